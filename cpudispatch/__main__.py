@@ -1,0 +1,6 @@
+"""`python -m cpudispatch`."""
+
+from .cli import main
+
+if __name__ == "__main__":
+    main()
