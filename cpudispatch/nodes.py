@@ -160,7 +160,9 @@ class _Convolution(_Node):
         constant_weights = as_bool(constant_weights, "constant_weights")
         # The output's size stands in for the end padding, of which a stride may leave a part unread.
         # So the layer in a log, which prints no end padding, equals the layer in the program.
-        geometry = (size, stride, tuple([before for before, _ in padding]), dilation, self.groups)
+        leading = tuple([before for before, _ in padding])
+        reach = tuple([(taps - 1) * gap for taps, gap in zip(self.kernel_size, dilation, strict=True)])
+        geometry = (size, stride, leading, reach, self.groups)
         switches = (self.channels_last, residual, strict, constant_weights)
         vars(self).update(
             stride=stride,
