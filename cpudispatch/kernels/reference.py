@@ -181,7 +181,7 @@ def _convolution_blocks(
 def _overlaps(
     node: ConvNode | ConvTransposeNode, axis: int, part: slice
 ) -> Iterator[tuple[int, slice, slice]]:
-    """For each tap of an axis that reaches this part of the output: the tap, the inputs, and where in the part.
+    """For each tap of an axis that reaches this part of the output: (tap, inputs, places in the part).
 
     A tap ties position p of one side to `p * stride + offset` of the other: from output to input in a
     convolution, and from input to output in a transposed one.
