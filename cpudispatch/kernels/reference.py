@@ -19,7 +19,7 @@ from ..nodes import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode, N
 # Elements in one block of input or output. It bounds the temporaries, and keeps them near the L2 cache.
 _BLOCK_ELEMENTS = 1 << 19
 
-_erfc = np.frompyfunc(math.erfc, 1, 1)
+_erfc: Any = np.frompyfunc(math.erfc, 1, 1)
 
 # A part of the channels-last output, as a slice of each axis but the last, and its sums of products.
 _Blocks = Iterator[tuple[tuple[slice, ...], np.ndarray]]
