@@ -1,0 +1,1 @@
+"""Benchmarks of cpudispatch. README.md in this folder has the commands and the method."""
