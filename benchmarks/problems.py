@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import dataclass
 
@@ -88,13 +87,14 @@ def true_answer(node: Node, operands: Operands) -> np.ndarray:
     x = np.pad(x, [(0, 0), (0, 0), *node.padding])
     total = np.zeros((batch, node.groups, outputs // node.groups, math.prod(extents)))
     multiply = np.multiply if w.shape[1] == 1 else np.matmul
-    for tap in itertools.product(*map(range, w.shape[2:])):
+    weights = w.reshape(node.groups, outputs // node.groups, w.shape[1], -1)
+    for index, tap in enumerate(np.ndindex(w.shape[2:])):
         window = [
             slice(offset * dilation, offset * dilation + (extent - 1) * stride + 1, stride)
             for offset, dilation, extent, stride in zip(tap, node.dilation, extents, node.stride, strict=True)
         ]
         pixels = x[:, :, *window].reshape(batch, node.groups, w.shape[1], -1)
-        total += multiply(w[:, :, *tap].reshape(node.groups, -1, w.shape[1]), pixels)
+        total += multiply(np.ascontiguousarray(weights[..., index]), pixels)
     total = total.reshape(batch, outputs, -1)
     if operands.bias is not None:
         total += operands.bias.astype(np.float64)[:, None]
