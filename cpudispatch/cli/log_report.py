@@ -9,7 +9,7 @@ from ..logs.events import Call
 from ..logs.findings import find, isa_of
 from ..logs.rebuild import flops_of, problem_name
 from ..logs.summary import HOW_TO_LOG, Executions, Summary, Tally, group, total, total_of
-from .output import print_table, print_text
+from .output import print_table, print_text, printable
 
 Document = dict[str, Any]
 
@@ -28,13 +28,13 @@ def describe(summary: Summary) -> Document:
     executions, on_gpu = summary.executions(), summary.executions(on_cpu=False)
     apart = {"gpu": total_of(on_gpu), "creation": total(summary.creations.values())}
     apart |= {aside.name: tally for aside, tally in summary.asides.items()}
-    problems = group(executions, lambda call: (call.kind, problem_name(call), call.impl_name))
+    problems = group(executions, lambda call: (problem_name(call), flops_of(call), call.kind, call.impl_name))
     return describe_totals(summary) | {
         "findings": [asdict(finding) for finding in find(summary)],
         "kinds": _totals_by(executions, lambda call: call.kind),
         "impls": _totals_by(executions, lambda call: call.impl_name),
         "isas": _totals_by(executions, isa_of),
-        "problems": [_describe_problem(members) for members in problems.values()],
+        "problems": [_describe_problem(*key, total_of(members)) for key, members in problems.items()],
         "gpu": _totals_by(on_gpu, lambda call: f"{call.kind} {call.impl_name}"),
         "apart": {name: _count_and_ms(tally) for name, tally in apart.items() if tally.calls},
         "refusals": [asdict(refusal) | {"count": count} for refusal, count in summary.refusals.items()],
@@ -59,13 +59,11 @@ def _totals_by(executions: Executions, key: Callable[[Call], str]) -> Document:
     return {name: _count_and_ms(total_of(members)) for name, members in group(executions, key).items()}
 
 
-def _describe_problem(members: Executions) -> Document:
-    call, tally = members[0][0], total_of(members)
-    flops = flops_of(call)
+def _describe_problem(problem: str, flops: int | None, kind: str, impl_name: str, tally: Tally) -> Document:
     return {
-        "kind": call.kind,
-        "problem": problem_name(call),
-        "impl": call.impl_name,
+        "kind": kind,
+        "problem": problem,
+        "impl": impl_name,
         **_count_and_ms(tally),
         "call_ms": tally.call_ms,
         "gflops": flops / tally.call_ms / 1e6 if flops and tally.call_ms else None,
@@ -109,8 +107,12 @@ def _show_findings(document: Document) -> None:
         print_text("\nNo findings.")
     for rank, finding in enumerate(document["findings"], 1):
         time = f"{finding['time_ms']:,.3f} ms: " if finding["time_ms"] else ""
-        print_text(f"{rank}. {time}{finding['title']}", "yellow")
-        print_text("\n".join([f"   {finding['advice']}", *(f"     {line}" for line in finding["details"])]))
+        print_text(f"{rank}. {time}{printable(finding['title'])}", "yellow")
+        print_text(
+            "\n".join(
+                [f"   {finding['advice']}", *(f"     {printable(line)}" for line in finding["details"])]
+            )
+        )
 
 
 def _show_totals_by(heading: str, totals: Document) -> None:

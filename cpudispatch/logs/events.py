@@ -68,6 +68,7 @@ class Refusal:
     candidate: str
     reason: str
     problem: str = ""
+    propagation: str = ""
 
 
 @dataclass(frozen=True)

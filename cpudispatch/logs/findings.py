@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from ..impl_type import ImplDescType
 from .events import Call
@@ -47,11 +48,15 @@ def find(summary: Summary) -> list[Finding]:
 
 def isa_of(call: Call) -> str:
     """The instruction set that an implementation is named for."""
-    flags = impl_type_of(call)
+    return _isa_named(call.impl_name, impl_type_of(call))
+
+
+@lru_cache(maxsize=1024)
+def _isa_named(impl_name: str, flags: ImplDescType) -> str:
     for tier in reversed(_TIERS):
         if ImplDescType[tier] in flags:
             return tier
-    if other := re.search(r"sve_?\d*|asimd|acl|rvv|kleidiai|mlas|blas|uni", call.impl_name):
+    if other := re.search(r"sve_?\d*|asimd|acl|rvv|kleidiai|mlas|blas|uni", impl_name):
         return other[0]
     return "reference" if ImplDescType.ref in flags else "not named"
 
@@ -74,7 +79,7 @@ def _problem_lines(summary: Summary, executions: Executions) -> list[str]:
         reasons = {
             f"  not {refusal.candidate}: {refusal.reason}": None
             for call, _ in members
-            for refusal in summary.refusals_of.get((call.kind, call.problem), ())
+            for refusal in summary.refusals_of.get((call.kind, call.problem, call.propagation), ())
         }
         lines += reasons
     if len(problems) > _DETAILS_SHOWN:

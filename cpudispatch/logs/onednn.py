@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 from functools import lru_cache
+from itertools import islice
 
 from . import events
 from .events import Call, Creation, DamagedRecord, Diagnostic, Event, Header, Incomplete, Refusal, Subject
@@ -184,11 +185,13 @@ def _parse_irregular(text: str, has_attributes: bool) -> list[Event]:
         component == "primitive" and operation.startswith("create") and not operation.endswith(_UNTIMED)
     )
     if not is_timed:
-        if not rest:
+        # Operations that we do not know are skipped, unless an execution seems to be behind them.
+        if not rest or (component == "primitive" and "exec," in text):
             raise DamagedRecord
         return []
 
-    for match in _TIME_BEFORE_TRAILER.finditer(text):
+    # The time is one of the first numbers. Trying them all would take quadratic time on a garbled line.
+    for match in islice(_TIME_BEFORE_TRAILER.finditer(text), 8):
         time = match[0][1:]
         if text[match.end()] == "," and time.isdigit():
             break  # The line may have been cut at a decimal comma.
@@ -236,6 +239,7 @@ def _parse_refusal(text: str) -> Refusal:
         # The long form repeats the fields of an execution. The problem is the eighth, barring decimal commas.
         for index in range(7, len(fields) - 1):
             if _SHAPE.match(fields[index]) or fields[index].isdigit():
-                candidate = fields[2].removesuffix("undef").rstrip(":")
-                return Refusal(kind, candidate, ",".join(fields[index + 1 :]).strip(" :"), fields[index])
+                candidate = fields[2].removesuffix("undef").rstrip(":") or source
+                reason = ",".join(fields[index + 1 :]).strip(" :")
+                return Refusal(kind, candidate, reason, fields[index], propagation=fields[3])
     return Refusal(kind, source, reason.strip(" :"))

@@ -19,7 +19,7 @@ _CLOCK = r"(\d{1,6}):(\d\d):(\d\d(?:[.,]\d+)?)"
 
 # A line without one of these is no concern of this module.
 _HINT = re.compile(r"EXECUTED|NOT_RUN|OPTIMIZED_OUT|layerName|Build \.\.|API version")
-JSON_START = re.compile(r'"(?:detailed|avg|average|sort|sorted)_performance"\s*:')
+JSON_START = re.compile(r'"(?:detailed|avg)_performance"\s*:')
 
 # Columns touch when a value is long, so values are found by the labels between them.
 _TEXT_ROW = re.compile(rf"{_STATUS}\s*(?=layerType:)")

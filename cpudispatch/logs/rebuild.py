@@ -52,10 +52,12 @@ def tensor_of(call: Call, name: str) -> Tensor:
     return Tensor()
 
 
-@lru_cache(maxsize=REMEMBERED_CALLS)
+_flags_of = lru_cache(maxsize=REMEMBERED_CALLS)(parse_impl_name)
+
+
 def impl_type_of(call: Call) -> ImplDescType:
     # GPU kernels use the same words, as in `ocl:ref:any`, but the flags describe CPU code.
-    return parse_impl_name(call.impl_name) if call.on_cpu else ImplDescType.unknown
+    return _flags_of(call.impl_name) if call.on_cpu else ImplDescType.unknown
 
 
 def has_shapes(call: Call) -> bool:

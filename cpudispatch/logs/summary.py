@@ -102,8 +102,8 @@ class Summary:
         self.asides: dict[Aside, Tally] = defaultdict(Tally)
         self.diagnostics: Counter[str] = Counter()
         self.refusals: Counter[Refusal] = Counter()
-        # By (kind, problem). The inner dictionaries are sets that keep oneDNN's order.
-        self.refusals_of: dict[tuple[str, str], dict[Refusal, None]] = defaultdict(dict)
+        # By (kind, problem, propagation). The inner dictionaries are sets that keep oneDNN's order.
+        self.refusals_of: dict[tuple[str, str, str], dict[Refusal, None]] = defaultdict(dict)
 
     def add(self, source: Source, name: str) -> None:
         log = LogFile(name)
@@ -123,11 +123,11 @@ class Summary:
                     self.creations[subject].add(time_ms)
                     if call.kind in unclaimed:
                         self._claim(unclaimed.pop(call.kind), call, just_created=True)
-                case Refusal(kind=kind, problem=problem):
+                case Refusal(kind=kind, problem=problem, propagation=propagation):
                     self.refusals[subject] += 1
                     unclaimed[kind][subject] = None
                     if problem:
-                        self.refusals_of[kind, problem][subject] = None
+                        self.refusals_of[kind, problem, propagation][subject] = None
                 case Aside():
                     self.asides[subject].add(time_ms)
                 case Diagnostic(text):
@@ -146,7 +146,7 @@ class Summary:
         """Give `call` the refusals that led up to it. Most name no problem, so only their place can tell."""
         named = {refusal.problem for refusal in refusals if refusal.problem}
         if named == {call.problem} or (just_created and not named):
-            key = call.kind, call.problem
+            key = call.kind, call.problem, call.propagation
             self.refusals_of[key] = refusals | self.refusals_of[key]
 
     def executions(self, on_cpu: bool = True) -> Executions:

@@ -119,6 +119,13 @@ def test_refusals_stand_under_the_slow_kernel_they_led_to():
     assert refusals.rule == "refusals"
 
 
+def test_refusals_keep_to_their_direction(line):
+    refusal = line("create:dispatch,convolution", impl="", ms="unsupported isa,src\\cpu\\some_conv.cpp:7")
+    text = refusal + line(impl="ref:any", ms=2) + line(impl="ref:any", prop="backward_data", ms=1)
+    forward, reason, backward = find(summarise(text))[0].details
+    assert reason == "  not some_conv: unsupported isa" and "backward_data" in backward
+
+
 def test_a_reason_keeps_its_commas():
     (finding,) = find(summarise(SAMPLES / "onednn_3.12_torch_dispatch_only.log"))
     assert any("f,t,l padding not supported" in detail for detail in finding.details)
@@ -142,8 +149,6 @@ def test_compare_matches_problems_across_releases():
     pairs = compare(*(summarise(SAMPLES / name) for name in names))
     unmatched = [(pair.kind, pair.problem) for pair in pairs if not (pair.before and pair.after)]
     loosely_printed = ("reorder", "concat", "lrn")
-    # The old MXNet runs a transposed convolution as the backward pass of a plain one.
-    assert sorted(kind for kind, _ in unmatched if kind not in loosely_printed) == [
-        "convolution",
-        "deconvolution",
-    ]
+    # The old MXNet skips the 3-D layer, and runs a transposed convolution as a backward pass.
+    kinds = sorted(kind for kind, _ in unmatched if kind not in loosely_printed)
+    assert kinds == ["convolution", "convolution", "deconvolution"]

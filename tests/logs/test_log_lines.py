@@ -177,6 +177,8 @@ def test_an_old_integer_kernel_gives_its_types():
         "a;b: c;EXECUTED;Convolution;jit_avx2_FP32;2.5;2.5;",
         "layerName,execStatus,layerType,execType,realTime (ms)\n"
         '"a;b: c",EXECUTED,Convolution,jit_avx2_FP32,"2,5"',
+        'layerName,execStatus,layerType,execType,realTime (ms),cpuTime (ms),"proportion (%)\n"\r\n'
+        "a;b: c,Status.EXECUTED,Convolution,jit_avx2_FP32,2.500,2.500,9.00%",
         "layerName;execStatus;layerType;execType;numaId;realTime (ms);cpuTime (ms)\n"
         "a;b: c;EXECUTED;Convolution;jit_avx2_FP32;0;2.5;2.5",
         '{"avg_performance":{"nodes":[{"cpu_time":1,"exec_type":"jit_avx2_FP32","name":"a;b: c",'
