@@ -19,6 +19,8 @@ _MARKER = re.compile(r"dnnl?_verbose,(?:v[0-9]+,)?(?:[0-9]+[.,][0-9]+,)?")
 # C's %g. Its exponent is bounded here so that no sum of times can overflow.
 _NUMBER = r"\d{1,15}(?:\.\d+)?(?:e[+-]0?\d\d)?"
 _TIME = re.compile(rf"{_NUMBER}\s*", re.ASCII)
+# The group is atomic so that a line is searched for one marker only, in linear time.
+_PLAIN_LINE = re.compile(rf"(?>(.*?){_MARKER.pattern})(.*),({_NUMBER})\s*$", re.ASCII)
 # A time, then whatever a terminal, Markdown, a JSON string, a spreadsheet or a remark put behind it.
 _TIME_BEFORE_TRAILER = re.compile(rf",{_NUMBER}(?=[\s`|\"'<*#\\)\]]|ms\b|(?<=\d),+\s*$)", re.ASCII)
 _SHAPE = re.compile(r"[\d*]+[x:][\d*]|[a-z]+\d+_?[a-z]+\d")
@@ -35,13 +37,11 @@ _UNTIMED = (":start", ":check", ":debuginfo", ":dispatch", "debuginfo")
 
 def parse_plain_line(line: str) -> Event | None:
     """The event of a line that holds one timed record and nothing behind it, as nearly all do; or None."""
-    marker = _MARKER.search(line)
-    if marker is None:
+    match = _PLAIN_LINE.match(line)
+    if match is None:
         return None
-    head, _, time = line[marker.end() :].rpartition(",")
-    if not _TIME.fullmatch(time):
-        return None
-    timed = _parse_timed(head, not line.endswith("mkl", 0, marker.start()))
+    prefix, head, time = match.groups()
+    timed = _parse_timed(head, prefix[-3:] != "mkl")
     if timed is None:
         return None
     subject, whole_part = timed

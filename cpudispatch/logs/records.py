@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from ..impl_type import ImplDescType
 from ..nodes import Node
 from .events import REMEMBERED_CALLS, Call, Incomplete
 from .rebuild import impl_type_of, node_of
-from .scan import Source, scan
+from .scan import Source, name_of, scan
 from .summary import HOW_TO_LOG, Summary
 
 
@@ -50,8 +49,9 @@ class Records(Iterator[Record]):
     def __next__(self) -> Record:
         for call, time_ms in self._events:
             if isinstance(call, Call):
-                if self._include_gpu or call.on_cpu:
-                    return Record(time_ms, *_fields_of(call))
+                record = Record(time_ms, *_fields_of(call))
+                if record.engine == "cpu" or self._include_gpu:
+                    return record
             elif isinstance(call, Incomplete):
                 self.incomplete += 1
         raise StopIteration
@@ -79,7 +79,7 @@ def problems(path: Source) -> list[tuple[Node, int]]:
     [((8, 32), 3)]
     """
     summary = Summary()
-    name = repr(os.fspath(path)) if isinstance(path, str | os.PathLike) else "the stream"
+    name = name_of(path)
     summary.add(path, name)
     if not summary.files[0].has_records:
         raise ArgumentError(f"{name} has no oneDNN or OpenVINO records. {HOW_TO_LOG}")

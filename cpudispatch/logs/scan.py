@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
+from ..errors import ArgumentError, ArgumentTypeError
 from . import onednn, openvino
 from .events import Event, Incomplete
 
@@ -25,8 +26,36 @@ _LONGEST_LINE = 1 << 20
 
 def scan(source: Source) -> Iterator[Event]:
     """Every event of a log, lazily. A stream is left open."""
-    with _open_text(source) as stream:
-        yield from _scan_text(stream)
+    counters = openvino.Counters()
+    number = 0
+    try:
+        with _open_text(source) as stream:
+            while line := stream.readline(_LONGEST_LINE):
+                number += 1
+                if "\x1b" in line:
+                    line = _COLOUR.sub("", line)
+
+                if event := onednn.parse_plain_line(line):
+                    yield event
+                elif (found := onednn.parse_line(line, number)) is not None:
+                    yield from found
+                elif start := openvino.JSON_START.search(line):
+                    text = line[start.start() :] + _COLOUR.sub("", stream.read())
+                    found, rest = openvino.parse_json(text, number)
+                    yield from found
+                    number += text.count("\n") - rest.count("\n") - 1
+                    stream = io.StringIO(rest)
+                else:
+                    yield from counters.parse_line(line, number)
+    except EOFError:  # a gzip file that is cut short
+        yield Incomplete(number + 1), 0.0
+    except (zlib.error, gzip.BadGzipFile) as error:
+        raise ArgumentError(f"the gzip data of {name_of(source)} is damaged: {error}") from None
+
+
+def name_of(source: Source) -> str:
+    """What an error message calls a log."""
+    return repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "the stream"
 
 
 @contextmanager
@@ -36,7 +65,7 @@ def _open_text(source: Source) -> Iterator[IO[str]]:
         if isinstance(source, str | os.PathLike):
             stream = stack.enter_context(open(source, "rb"))
         elif not hasattr(source, "readline"):
-            raise TypeError(f"a log is a path or an open file, got {type(source).__name__}")
+            raise ArgumentTypeError(f"a log is a path or an open file, got {type(source).__name__}")
 
         if isinstance(stream.read(0), bytes):
             stream = io.BufferedReader(stream)
@@ -47,28 +76,3 @@ def _open_text(source: Source) -> Iterator[IO[str]]:
             stream = io.TextIOWrapper(stream, encoding=encoding, errors="replace")
             stack.callback(stream.detach)
         yield stream
-
-
-def _scan_text(stream: IO[str]) -> Iterator[Event]:
-    counters = openvino.Counters()
-    number = 0
-    try:
-        while line := stream.readline(_LONGEST_LINE):
-            number += 1
-            if "\x1b" in line:
-                line = _COLOUR.sub("", line)
-
-            if event := onednn.parse_plain_line(line):
-                yield event
-            elif (found := onednn.parse_line(line, number)) is not None:
-                yield from found
-            elif start := openvino.JSON_START.search(line):
-                text = line[start.start() :] + _COLOUR.sub("", stream.read())
-                found, rest = openvino.parse_json(text, number)
-                yield from found
-                number += text.count("\n") - rest.count("\n") - 1
-                stream = io.StringIO(rest)
-            else:
-                yield from counters.parse_line(line, number)
-    except (EOFError, zlib.error, gzip.BadGzipFile):
-        yield Incomplete(number + 1), 0.0

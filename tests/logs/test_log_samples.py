@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from cpudispatch import logs
+from cpudispatch.errors import Error
 from cpudispatch.logs import events
 from cpudispatch.logs.compare import compare
 from cpudispatch.logs.findings import find
@@ -117,6 +118,14 @@ def test_a_cut_gzip_file_gives_what_it_holds(line):
     times = [record.time_ms for record in reader]
     assert len(times) > 2000 and times == [n + 0.5 for n in range(len(times))]
     assert reader.incomplete == 1
+
+
+@pytest.mark.parametrize("position", [2, 12, -6])
+def test_damaged_gzip_data_is_an_error(line, position):
+    packed = bytearray(gzip.compress(line().encode() * 100))
+    packed[position] ^= 0xFF
+    with pytest.raises(Error, match="gzip data of the stream is damaged"):
+        list(logs.read(io.BytesIO(packed)))
 
 
 def mutate(data, rng):
