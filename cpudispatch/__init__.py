@@ -1,0 +1,69 @@
+"""Pick and run the fastest convolution or matrix product for this CPU.
+
+>>> import numpy as np
+>>> import cpudispatch as cd
+>>> cd.conv(np.ones((1, 1, 4), "float32"), np.ones((1, 1, 3), "float32"), padding=1)
+array([[[2., 3., 3., 2.]]], dtype=float32)
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import Error, UnsupportedError
+from .impl_type import ImplDescType, format_impl_name, parse_impl_name
+from .locking import LOCK as _LOCK
+from .nodes import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode
+from .settings import get_num_threads, set_num_threads
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from .cpu import detect_cpu
+    from .dispatch.explanation import explain
+    from .dispatch.impl import Impl
+    from .dispatch.primitive import Primitive
+    from .dispatch.ranking import rank_impls, select_impl
+    from .functional.convolution import conv, conv_transpose
+    from .functional.products import linear, matmul, quantized_matmul
+    from .onnx import load
+    from .runtime.pool import get_flush_subnormals, set_flush_subnormals
+    from .tuning import tune
+
+# These load LLVM or an extra, so they are imported when first used.
+_LAZY = {
+    "detect_cpu": "cpu",
+    "explain": "dispatch.explanation",
+    "Impl": "dispatch.impl",
+    "Primitive": "dispatch.primitive",
+    "rank_impls": "dispatch.ranking",
+    "select_impl": "dispatch.ranking",
+    "conv": "functional.convolution",
+    "conv_transpose": "functional.convolution",
+    "linear": "functional.products",
+    "matmul": "functional.products",
+    "quantized_matmul": "functional.products",
+    "load": "onnx",
+    "get_flush_subnormals": "runtime.pool",
+    "set_flush_subnormals": "runtime.pool",
+    "tune": "tuning",
+}
+
+__all__ = [
+    "ConvNode", "ConvTransposeNode", "Error", "FullyConnectedNode", "GemmNode", "Impl", "ImplDescType",
+    "Primitive", "UnsupportedError", "conv", "conv_transpose", "detect_cpu", "explain", "format_impl_name",
+    "get_flush_subnormals", "get_num_threads", "linear", "load", "matmul", "parse_impl_name",
+    "quantized_matmul", "rank_impls", "select_impl", "set_flush_subnormals", "set_num_threads", "tune",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    with _LOCK:  # a child that is forked in the middle of an import could never finish it
+        value = getattr(importlib.import_module(f".{_LAZY[name]}", __name__), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

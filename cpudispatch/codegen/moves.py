@@ -1,0 +1,122 @@
+"""Kernels that pass over a block once: copying with any strides and types, and activations."""
+
+import numpy as np
+
+from . import functions
+from .compiler import Generator
+from .value import Value
+from .vector import Builder
+
+
+def _transpose(k: Builder, vectors: list[Value]) -> list[Value]:
+    """Transpose each 16-byte part of the vectors by itself, which is what shuffles do cheaply."""
+    size = len(vectors)
+
+    def interleave(a: Value, b: Value, half: int) -> Value:
+        lanes = [part + half * size // 2 + i for part in range(0, k.lanes, size) for i in range(size // 2)]
+        return k.shuffle(a, b, [lane + side for lane in lanes for side in (0, k.lanes)])
+
+    for _ in range(size.bit_length() - 1):
+        pairs = zip(vectors[: size // 2], vectors[size // 2 :], strict=True)
+        vectors = [interleave(a, b, half) for a, b in pairs for half in (0, 1)]
+    return vectors
+
+
+def _join(k: Builder, parts: list[Value], size: int) -> Value:
+    """One vector from the first `size` lanes of each part."""
+    parts = [k.shuffle(part, part, range(size)) for part in parts]
+    while len(parts) > 1:
+        size *= 2
+        parts = [k.shuffle(a, b, range(size)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
+@Generator
+def copy(k: Builder, source_type: np.dtype, target_type: np.dtype) -> None:
+    """Copy a box of three axes, converting through the kernel's type. Source and target do not overlap.
+
+    The arguments are source, target, three extents, three source strides and three target strides. It is
+    vectorised when the last axis is dense on both sides (or has source stride 0, which fills), or when it
+    is dense on one side and the middle axis is dense on the other. The last axis is the inner loop, so it
+    should be the one that is dense in the memory furthest away.
+    """
+    source, target, planes, rows, columns, *strides = k.arguments(2, 9)
+    from_plane, from_row, from_column, to_plane, to_row, to_column = strides
+    from_size, to_size = source_type.itemsize, target_type.itemsize
+    part = 16 // k.itemsize
+
+    def transpose(origin: Value, from_stride: Value, destination: Value, to_stride: Value) -> None:
+        """`lanes` short runs of the source become `part` whole vectors of the target."""
+        runs = [k.load(origin + from_stride * i, part, source_type) for i in range(k.lanes)]
+        for i, x in enumerate(_transpose(k, [_join(k, runs[i::part], part) for i in range(part)])):
+            k.store(x, destination + to_stride * i, dtype=target_type)
+
+    reads_along, writes_along = from_column.equals(from_size), to_column.equals(to_size)
+    is_straight = reads_along & writes_along & (columns >= k.lanes)
+    is_fill = from_column.equals(0) & writes_along & (columns >= k.lanes)
+    scatters = reads_along & to_row.equals(to_size) & (rows >= k.lanes) & (columns >= part) & ~is_straight
+    gathers = writes_along & from_row.equals(from_size) & (rows >= part) & (columns >= k.lanes) & ~is_straight
+
+    # A last vector that would pass the end is moved back, and copies some elements a second time.
+    with k.loop(planes) as plane:
+        origin, destination = source + plane * from_plane, target + plane * to_plane
+        with k.when(is_straight), k.loop(rows) as row:
+            start, end = origin + row * from_row, destination + row * to_row
+            last = columns - k.lanes
+            with k.loop(last - k.lanes, step=2 * k.lanes) as column:
+                for at in (column, column + k.lanes):
+                    k.store(
+                        k.load(start + at * from_size, dtype=source_type),
+                        end + at * to_size,
+                        dtype=target_type,
+                    )
+            for at in (k.at_least(last - k.lanes, 0), last):
+                k.store(
+                    k.load(start + at * from_size, dtype=source_type), end + at * to_size, dtype=target_type
+                )
+        with k.when(is_fill), k.loop(rows) as row:
+            x = k.broadcast(origin + row * from_row, source_type)
+            with k.loop(columns, step=k.lanes) as column:
+                at = k.at_most(column, columns - k.lanes)
+                k.store(x, destination + row * to_row + at * to_size, dtype=target_type)
+        with k.when(scatters), k.loop(rows, step=k.lanes) as row:
+            row = k.at_most(row, rows - k.lanes)
+            start, end = origin + row * from_row, destination + row * to_size
+            with k.loop(columns, step=part) as column:
+                at = k.at_most(column, columns - part)
+                transpose(start + at * from_size, from_row, end + at * to_column, to_column)
+        with k.when(gathers), k.loop(rows, step=part) as row:
+            row = k.at_most(row, rows - part)
+            start, end = origin + row * from_size, destination + row * to_row
+            with k.loop(columns, step=k.lanes) as column:
+                at = k.at_most(column, columns - k.lanes)
+                transpose(start + at * from_column, from_column, end + at * to_size, to_row)
+        with k.when(~(is_straight | is_fill | scatters | gathers)), k.loop(rows) as row:
+            start, end = origin + row * from_row, destination + row * to_row
+            with k.loop(columns) as column:
+                x = k.load(start + column * from_column, 1, source_type)
+                k.store(x, end + column * to_column, 1, target_type)
+
+
+@Generator
+def activate(k: Builder, name: str) -> None:
+    """Apply an activation in place to `rows` runs of `columns` elements. It has two `constants`."""
+    data, constants, rows, columns, row_stride = k.arguments(2, 3)
+    first, second = k.broadcast(constants), k.broadcast(constants + k.itemsize)
+    spare = k.local(k.vector_bytes)
+    k.store(k.splat(0), spare)
+    whole = (columns & -k.lanes) * k.itemsize
+    rest = columns * k.itemsize - whole
+
+    def move_rest(source: Value, target: Value) -> None:
+        with k.loop(rest, step=k.itemsize) as offset:
+            k.store(k.load(source + offset, 1), target + offset, 1)
+
+    with k.loop(rows) as row:
+        start = data + row * row_stride
+        with k.loop(whole, step=k.vector_bytes) as offset:
+            k.store(functions.activation(k, k.load(start + offset), name, first, second), start + offset)
+        with k.when(rest > 0):
+            move_rest(start + whole, spare)
+            k.store(functions.activation(k, k.load(spare), name, first, second), spare)
+            move_rest(spare, start + whole)

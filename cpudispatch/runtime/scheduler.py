@@ -1,0 +1,194 @@
+"""The pool's native code: how the caller and the workers share a step's items.
+
+The caller gives each thread an equal run of the items, so that a thread meets the same part of an image in
+layer after layer. A thread takes items from the front of its own run, then from the back of the others'.
+A step ends when its items are done, whoever did them, so a worker that is asleep stalls nobody.
+
+A thread reads what the step is only after it has claimed an item. The step cannot end before that item is
+reported done, so a late worker never touches a call that is over.
+"""
+
+import numpy as np
+
+from .native import (
+    Driver,
+    Record,
+    address_of,
+    atomic_add,
+    atomic_load,
+    atomic_replace,
+    atomic_store,
+    call,
+    ceil_div,
+    fields,
+    helper,
+    pause,
+    pointer,
+    record_at,
+    swap_float_mode,
+)
+from .system import ARRAY_DATA, TUPLE_ITEMS
+
+ALIGNMENT = 64
+MEMO_BYTES = 64  # in front of each thread's scratch; see `program.is_new`
+# A thread's run is one word: the step's thread count, the run's start and its end, with these bits for each.
+_BITS = 26
+MAX_ITEMS = (1 << _BITS) - 1  # of one step in one launch
+
+# A waiting thread spins, then also offers its core to other processes. An idle worker sleeps after about
+# a millisecond, which covers the Python between two calls.
+_SPINS_BEFORE_GIVING_WAY = 128
+_SPINS_BEFORE_SLEEP = 20_000
+
+_GAP = (np.int64, 16)  # keeps words that different threads write on different cache lines
+POOL = fields(
+    "threads workers float_mode acquire release give_way",
+    gap0=_GAP,
+    busy=np.int64,
+    gap1=_GAP,
+    current=fields("generation threads step frame scratch scratch_stride"),
+    gap2=_GAP,
+    done=np.int64,
+    gap3=_GAP,
+)
+WORKER = fields("run", gap0=_GAP, asleep=np.int64, lock=np.int64, pool=np.int64, index=np.int64, gap1=_GAP)
+STEP = fields("task args first count is_shared")
+# A call's memory holds the frame, each thread's scratch, and then the workspace.
+LAUNCH = fields("pool steps step_count frame_bytes scratch_stride")
+_WORKER_BYTES = WORKER.itemsize
+_STEP_BYTES = STEP.itemsize
+
+
+@helper
+def _worker(pool: Record, index: int) -> Record:
+    return record_at(pool.workers + index * _WORKER_BYTES, WORKER)
+
+
+@helper
+def _claim(pool: Record, owner: int, me: int) -> int:
+    """Take an item from a thread's run. Gives -1 if it is empty, or if this step has no place for `me`."""
+    address = address_of(_worker(pool, owner), "run")
+    while True:
+        run = atomic_load(address)
+        threads, start, end = run >> 2 * _BITS, run >> _BITS & MAX_ITEMS, run & MAX_ITEMS
+        if start >= end or me >= threads:
+            return -1
+        if atomic_replace(address, run, run + (1 << _BITS) if owner == me else run - 1):
+            return start if owner == me else end - 1
+
+
+@helper
+def _forget(scratch: int) -> None:
+    memo = pointer(scratch - MEMO_BYTES, np.int64)
+    for i in range(MEMO_BYTES // 8):
+        memo[i] = -1
+
+
+@helper
+def _wait(pool: Record, spins: int) -> None:
+    pause()
+    if spins >= _SPINS_BEFORE_GIVING_WAY and spins % 32 == 0:
+        call(pool.give_way)
+
+
+@helper
+def _work(pool: Record, me: int, threads: int) -> None:
+    """Do items until none is left to claim."""
+    done = 0
+    for turn in range(threads):
+        owner = (me + turn) % threads
+        while True:
+            item = _claim(pool, owner, me)
+            if item < 0:
+                break
+            step = record_at(pool.current.step, STEP)
+            scratch = pool.current.scratch + me * pool.current.scratch_stride
+            if done == 0:
+                _forget(scratch)
+                swap_float_mode(pool.float_mode)
+            call(step.task, step.args, pool.current.frame, step.first + item, scratch)
+            done += 1
+    if done:
+        atomic_add(address_of(pool, "done"), done)
+
+
+def _serve(me: Record) -> None:
+    """A worker's life."""
+    pool = record_at(me.pool, POOL)
+    generation, asleep = address_of(pool.current, "generation"), address_of(me, "asleep")
+    seen = spins = 0
+    while True:
+        now = atomic_load(generation)
+        if now != seen:
+            seen, threads = now, atomic_load(address_of(pool.current, "threads"))
+            if me.index < threads:
+                _work(pool, me.index, threads)
+                spins = 0
+        spins += 1
+        _wait(pool, spins)
+        if spins >= _SPINS_BEFORE_SLEEP:
+            # Whoever clears `asleep` owes the lock one release, unless that is the worker itself.
+            atomic_store(asleep, 1)
+            if atomic_load(generation) == seen or not atomic_replace(asleep, 1, 0):
+                call(pool.acquire, me.lock, 1)
+            spins = 0
+
+
+@helper
+def _share(pool: Record, step: int, threads: int) -> None:
+    """Run one step on the pool, whose holder the calling thread is."""
+    count = record_at(step, STEP).count
+    pool.current.step = step
+    pool.current.threads = threads
+    pool.done = 0
+    for index in range(threads):
+        start, end = ceil_div(count * index, threads), ceil_div(count * (index + 1), threads)
+        atomic_store(address_of(_worker(pool, index), "run"), (threads << _BITS | start) << _BITS | end)
+    atomic_add(address_of(pool.current, "generation"), 1)
+    for index in range(1, threads):
+        worker = _worker(pool, index)
+        if atomic_load(address_of(worker, "asleep")) and atomic_replace(address_of(worker, "asleep"), 1, 0):
+            call(pool.release, worker.lock)
+    _work(pool, 0, threads)
+    spins = 0
+    while atomic_load(address_of(pool, "done")) < count:
+        spins += 1
+        _wait(pool, spins)
+
+
+def _launch(program: Record, memory: int, threads: int, arrays: int, array_count: int) -> None:
+    """Run steps. `memory` has scratch for `threads`, and `arrays` is a tuple of ndarrays, as an object.
+
+    A caller without Python objects puts the addresses into the frame itself, and passes no arrays.
+    """
+    pool = record_at(program.pool, POOL)
+    scratch = memory + program.frame_bytes + MEMO_BYTES
+    frame = pointer(memory, np.int64)
+    frame[0] = 0
+    frame[1] = memory + program.frame_bytes + threads * program.scratch_stride
+    for i in range(array_count):
+        frame[2 + i] = pointer(pointer(arrays + TUPLE_ITEMS, np.int64)[i] + ARRAY_DATA, np.int64)[0]
+
+    callers_mode = swap_float_mode(pool.float_mode)
+    threads = min(threads, pool.threads)
+    has_pool = threads > 1 and atomic_replace(address_of(pool, "busy"), 0, 1)
+    if has_pool:
+        pool.current.frame = memory
+        pool.current.scratch = scratch
+        pool.current.scratch_stride = program.scratch_stride
+    for index in range(program.step_count):
+        address = program.steps + index * _STEP_BYTES
+        step = record_at(address, STEP)
+        if has_pool and step.is_shared:
+            _share(pool, address, min(threads, step.count))
+        else:
+            _forget(scratch)
+            for item in range(step.count):
+                call(step.task, step.args, memory, step.first + item, scratch)
+    if has_pool:
+        atomic_store(address_of(pool, "busy"), 0)
+    swap_float_mode(callers_mode)
+
+
+serve = Driver(_serve, WORKER)
+launch = Driver(_launch, LAUNCH, None, None, None, None)
