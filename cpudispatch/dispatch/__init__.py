@@ -1,0 +1,1 @@
+"""Choosing an implementation for a node, and preparing it to run."""

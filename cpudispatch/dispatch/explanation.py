@@ -1,0 +1,81 @@
+"""`explain`: a node's ranking and every refusal, for people and as JSON."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..impl_type import format_impl_name
+from ..isa import ISAS
+from ..kernels.family import LAST_RESORT
+from ..nodes import Node
+from .impl import Impl
+from .ranking import Priority, Ranking, parse_priority
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """Why a node gets the implementation that it gets. Print it."""
+
+    node: Node
+    ranking: list[Impl]
+    refusals: dict[str, str]  # the reason, by implementation name
+    notes: list[str]
+
+    def to_json(self) -> dict[str, Any]:
+        """The same as plain data."""
+        ranking = [
+            {
+                "name": impl.name,
+                "source": impl.source,
+                "estimate_ms": _milliseconds(impl),
+                "plan": str(impl.plan),
+            }
+            for impl in self.ranking
+        ]
+        refusals = [{"name": name, "reason": reason} for name, reason in self.refusals.items()]
+        return {"node": repr(self.node), "ranking": ranking, "refusals": refusals, "notes": self.notes}
+
+    def __str__(self) -> str:
+        width = max(map(len, [*(impl.name for impl in self.ranking), *self.refusals]))
+        lines = [repr(self.node), "", "Ranking:"]
+        for place, impl in enumerate(self.ranking, 1):
+            milliseconds = _milliseconds(impl)
+            time = "last resort" if milliseconds is None else f"{milliseconds:.3f} ms"
+            lines.append(f"{place:4}. {impl.name:{width}}  {impl.source:8}  {time:>12}  {impl.plan}")
+        if self.refusals:
+            lines += [
+                "",
+                "Refused:",
+                *(f"      {name:{width}}  {why}" for name, why in self.refusals.items()),
+            ]
+        if self.notes:
+            lines += ["", *(f"Note: {note}" for note in self.notes)]
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+    def __contains__(self, text: str) -> bool:
+        return text in str(self)
+
+
+def _milliseconds(impl: Impl) -> float | None:
+    return impl.estimate * 1e3 if impl.estimate < LAST_RESORT else None
+
+
+def explain(node: Node, *, priority: Priority = None, max_isa: str | None = None) -> Explanation:
+    """Return the ranking for a node, and the reason why each other implementation cannot run it.
+
+    >>> import cpudispatch as cd
+    >>> explain(cd.ConvNode((1, 8, 9, 9), (8, 8, 3, 3), stride=2)).refusals["jit_uni_winograd"]
+    'needs stride 1, got (2, 2)'
+    """
+    ranking = Ranking(node, max_isa)
+    impls = list(ranking.in_order(priority))
+    isas = [isa for isa in ISAS.values() if isa.triple is None]  # those of this architecture
+    known = [family.impl_type(node, isa) for family in ranking.families for isa in isas]
+    ranked = {impl.type for impl in impls}
+    refused = [flags for flags in dict.fromkeys(parse_priority(priority) + known) if flags not in ranked]
+    refusals = {format_impl_name(flags): ranking.why_not(flags) for flags in refused}
+    best = impls[0]
+    return Explanation(
+        node, impls, refusals, [*best.family.remarks(node, best.plan, best.target), *ranking.unused]
+    )

@@ -1,0 +1,118 @@
+"""An `Impl`: one family, instruction set and plan for one node. It packs weights and lists native steps."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from .. import arrays
+from ..dtypes import sum_dtype
+from ..impl_type import ImplDescType, format_impl_name
+from ..kernels.family import Family, Operands, Plan, Target, WeightFormat
+from ..nodes import ConvNode, ConvTransposeNode, FullyConnectedNode, Node
+from ..runtime import memory
+from ..runtime.program import Program, Step, slot
+from .primitive import Primitive
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """Constant weights and bias, ready for any plan with this weight format."""
+
+    format: WeightFormat | None
+    data: np.ndarray
+    bias: np.ndarray | None
+
+    def weights(self) -> np.ndarray:
+        """The weights exactly as they were given."""
+        return self.data if self.format is None else self.format.unpack(self.data)
+
+
+@dataclass(frozen=True, repr=False)
+class Impl:
+    """A way to run a node. `type`, `name`, `plan`, `source` and `prepare` are public; the rest may change."""
+
+    node: Node
+    family: Family
+    plan: Plan
+    target: Target
+    estimate: float  # seconds
+    source: str = "estimate"
+
+    @property
+    def type(self) -> ImplDescType:
+        return self.family.impl_type(self.node, self.target.isa)
+
+    @property
+    def name(self) -> str:
+        return format_impl_name(self.type)
+
+    def __repr__(self) -> str:
+        return f"<Impl {self.name} ({self.source}): {self.plan}>"
+
+    def prepare(self, weights: Any = None, bias: Any = None, **quantization: Any) -> Primitive:
+        """Generate the code and pack a copy of the weights. A GEMM of two changing operands takes none.
+
+        8-bit nodes also take `input_zero_point`, `weight_zero_point` and `scale`.
+
+        >>> import cpudispatch as cd
+        >>> run = cd.select_impl(cd.FullyConnectedNode((1, 2), (1, 2))).prepare([[3, 4]], [5])
+        >>> run(np.ones((1, 2), "float32"))
+        array([[12.]], dtype=float32)
+        """
+        return Primitive.prepare(self, weights, bias, quantization)
+
+    @property
+    def is_native(self) -> bool:
+        return self.family.is_native
+
+    @property
+    def weight_format(self) -> WeightFormat | None:
+        return self.family.weight_format(self.node, self.plan, self.target)
+
+    @property
+    def workspace_bytes(self) -> int:
+        """What `steps` needs at `Operands.workspace`, with room to pack weights that are not constant."""
+        return self.workspace_for(packs=not self.node.constant_weights)
+
+    def workspace_for(self, *, packs: bool) -> int:
+        own = memory.aligned(self.family.workspace_bytes(self.node, self.plan, self.target))
+        weight_format = self.weight_format
+        return own + (weight_format.nbytes if packs and weight_format else 0)
+
+    def dense_bias(self, bias: Any) -> np.ndarray:
+        """A checked bias in the type that is summed in."""
+        node = self.node
+        if isinstance(node, ConvNode | ConvTransposeNode):
+            count = node.out_channels
+        else:
+            count = node.out_features if isinstance(node, FullyConnectedNode) else node.n
+        return arrays.converted(bias, "bias", (count,), sum_dtype(node.dtype, node.weight_dtype))
+
+    def pack(self, weights: Any, bias: Any = None) -> Packed:
+        """Copy constants into this plan's format."""
+        given = arrays.dense(weights, "weights", self.node.weight_shape, self.node.weight_dtype)
+        own_bias = None if bias is None else self.dense_bias(bias).copy()
+        weight_format = self.weight_format
+        if weight_format is None:
+            data = memory.empty(given.shape, given.dtype)
+            data[...] = given
+        else:
+            data = memory.empty(weight_format.nbytes)
+            Program(weight_format.steps(slot(0), slot(1))).run(given, data)
+        return Packed(weight_format, data, own_bias)
+
+    def steps(self, operands: Operands) -> list[Step]:
+        """The native work. `operands.weights` is a `Packed`, or the ref of dense weights to pack each call."""
+        if 0 in self.node.output_shape:
+            return []
+        packing: list[Step] = []
+        if isinstance(packed := operands.weights, Packed):
+            operands = replace(
+                operands, weights=packed.data, bias=operands.bias if packed.bias is None else packed.bias
+            )
+        elif weight_format := self.weight_format:
+            place = operands.workspace + self.workspace_for(packs=False)
+            packing = weight_format.steps(operands.weights, place)
+            operands = replace(operands, weights=place)
+        return packing + self.family.steps(self.node, self.plan, self.target, operands)

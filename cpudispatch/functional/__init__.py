@@ -1,0 +1,1 @@
+"""The one-call functions: describe, select, prepare and run, with the first three remembered."""

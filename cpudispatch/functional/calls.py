@@ -1,0 +1,54 @@
+"""Remembering what a one-call function has selected and generated. Weights are never remembered."""
+
+import os
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from ..dispatch import remembered
+from ..dispatch.primitive import Runner
+from ..settings import get_num_threads
+
+MAX_REMEMBERED = 512  # calls for each function; one takes some 20 kB
+
+
+def remember(make: Callable[..., Runner]) -> Callable[..., Runner]:
+    """Cache a function of shapes, types and options for as long as the settings stay the same."""
+
+    @lru_cache(maxsize=MAX_REMEMBERED, typed=True)
+    def cached(settings: tuple[Any, ...], *arguments: Any) -> Runner:
+        return make(*arguments)
+
+    def find(*arguments: Any) -> Runner:
+        variable = os.environ.get
+        settings = (
+            get_num_threads(),
+            remembered.generation,
+            variable("CPUDISPATCH_MAX_ISA"),
+            variable("CPUDISPATCH_TUNING"),
+            variable("CPUDISPATCH_VERBOSE"),
+        )
+        return cached(settings, *arguments)
+
+    return find
+
+
+def frozen(option: Any) -> Any:
+    """An option as something hashable. One that is not valid stays invalid, for the node to refuse."""
+    if option is None or type(option) in (int, str, bool):
+        return option
+    if hasattr(option, "tolist"):
+        option = option.tolist()
+    if isinstance(option, list | tuple):
+        return tuple(map(frozen, option))
+    return option if isinstance(option, int | float | str) else _Shown(option)
+
+
+class _Shown:
+    """Stands for an option of a wrong type, which may not be hashable."""
+
+    def __init__(self, option: Any) -> None:
+        self._text = repr(option)
+
+    def __repr__(self) -> str:
+        return self._text

@@ -1,0 +1,117 @@
+"""`conv` and `conv_transpose`."""
+
+from typing import Any
+
+import numpy as np
+
+from .. import arrays
+from ..dispatch.primitive import Runner
+from ..dispatch.ranking import Name, demand_impl
+from ..nodes import ConvNode, ConvTransposeNode
+from .calls import frozen, remember
+
+_OPTIONS = (
+    "stride",
+    "padding",
+    "dilation",
+    "groups",
+    "channels_last",
+    "activation",
+    "strict",
+    "output_padding",
+)
+
+
+def conv(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    *,
+    channels_last: bool = False,
+    activation: Any = None,
+    residual: Any = None,
+    strict: bool = False,
+    impl: Name | None = None,
+    out: Any = None,
+) -> np.ndarray:
+    """Return `activation(x ⋆ w + bias + residual)`: cross-correlation over 1, 2 or 3 axes, as in PyTorch.
+
+    `x` is `(n, c, *spatial)`, or `(n, *spatial, c)` with `channels_last`. `w` is `(out, c // groups, *kernel)`.
+    `strict=True` rules out Winograd's algorithm, and `impl` demands an implementation by name. The weights
+    are packed at every call; to pack them once, use `select_impl(node).prepare(w, bias)`.
+
+    >>> conv(np.float32([[[1, 2, 3, 4]]]), np.float32([[[1, -1]]]), bias=[3], activation="relu")
+    array([[[2., 2., 2.]]], dtype=float32)
+    """
+    options = (impl, stride, padding, dilation, groups, channels_last, activation, strict)
+    return _run(ConvNode, x, w, bias, residual, out, options)
+
+
+def conv_transpose(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    *,
+    output_padding: Any = 0,
+    channels_last: bool = False,
+    activation: Any = None,
+    residual: Any = None,
+    strict: bool = False,
+    impl: Name | None = None,
+    out: Any = None,
+) -> np.ndarray:
+    """Return the transposed convolution, with `conv`'s options. `w` is `(c, out // groups, *kernel)`.
+
+    >>> conv_transpose(np.float32([[[1, 2]]]), np.float32([[[1, 10]]]), stride=2)
+    array([[[ 1., 10.,  2., 20.]]], dtype=float32)
+    """
+    options = (impl, stride, padding, dilation, groups, channels_last, activation, strict, output_padding)
+    return _run(ConvTransposeNode, x, w, bias, residual, out, options)
+
+
+def _run(
+    kind: type, x: Any, w: Any, bias: Any, residual: Any, out: Any, options: tuple[Any, ...]
+) -> np.ndarray:
+    x, w = arrays.as_array(x, "x"), arrays.as_array(w, "w")
+    described = (kind, x.shape, w.shape, x.dtype, w.dtype, bias is not None, residual is not None)
+    runner = _runner(*described, *map(frozen, options))
+    node = runner.impl.node
+    inputs = [np.asarray(x, node.dtype, "C"), np.asarray(w, node.weight_dtype, "C")]
+    if bias is not None:
+        inputs.append(runner.impl.dense_bias(bias))
+    if residual is not None:
+        inputs.append(arrays.converted(residual, "residual", runner.shape, runner.dtype))
+    return runner.run(out, *inputs)
+
+
+@remember
+def _runner(
+    kind: type,
+    x_shape: tuple[int, ...],
+    w_shape: tuple[int, ...],
+    x_type: np.dtype,
+    w_type: np.dtype,
+    has_bias: bool,
+    has_residual: bool,
+    impl: Name | None,
+    *options: Any,
+) -> Runner:
+    named = dict(zip(_OPTIONS, options, strict=False))
+    node = kind(
+        x_shape,
+        w_shape,
+        dtype=x_type,
+        weight_dtype=w_type,
+        residual=has_residual,
+        constant_weights=False,
+        **named,
+    )
+    return Runner(demand_impl(node, impl), None, takes_bias=has_bias)

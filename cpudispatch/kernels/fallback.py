@@ -1,0 +1,33 @@
+"""`ref_any`: the NumPy reference as a family. It takes every valid node, and comes last."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..impl_type import ImplDescType
+from ..nodes import Node
+from . import reference
+from .family import Family, Key, Plan, Target
+
+
+class Everything(Key):
+    """The key that refuses nothing."""
+
+    def refusal(self, *_: Any) -> None:
+        return None
+
+
+class Reference(Family):
+    name = "reference"
+    flags = ImplDescType.ref_any
+    key = Everything(frozenset({"ConvNode", "ConvTransposeNode", "GemmNode", "FullyConnectedNode"}))
+    is_native = False
+
+    def estimate(self, node: Node, plan: Plan, target: Target) -> float:
+        return math.inf
+
+    def compute(
+        self, node: Node, x: np.ndarray, weights: np.ndarray, *others: Any, **quantization: Any
+    ) -> np.ndarray:
+        return reference.compute(node, x, weights, *others, **quantization)

@@ -1,0 +1,198 @@
+"""What a kernel family is: a key of what it supports, further checks, plans, their cost and their steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+
+from ..dtypes import is_8bit, sum_dtype
+from ..impl_type import ImplDescType
+from ..isa import Isa
+from ..nodes import ConvNode, ConvTransposeNode, Node
+from ..runtime.program import Step
+
+# Added to an estimate, in seconds, this means "only if nothing else can".
+LAST_RESORT = 1e12
+
+# A ref (see `runtime.program`), or a dense array that stands for its address.
+Ref = int | np.ndarray
+
+FEATURES = frozenset({"strict", "stride", "dilation", "padding", "groups", "residual", "activation"})
+
+
+@dataclass(frozen=True)
+class Target:
+    """The machine that a plan is made for."""
+
+    isa: Isa
+    threads: int
+    l1_bytes: int
+    l2_bytes: int
+    l3_bytes: int
+
+
+@dataclass(frozen=True)
+class Key:
+    """What a family supports, or what a node requires."""
+
+    nodes: frozenset[str]  # names of node classes
+    types: frozenset[str] = frozenset({"float32", "float64"})  # that sums are in; "q8" for two 8-bit operands
+    ranks: frozenset[int] = frozenset({1, 2, 3})
+    layouts: frozenset[str] = frozenset({"channels first", "channels last"})
+    features: frozenset[str] = FEATURES
+    isas: frozenset[str] | None = None  # None is every instruction set
+
+    @staticmethod
+    def of(node: Node) -> "Key":
+        """What `node` requires."""
+        is_q8 = is_8bit(node.dtype) and is_8bit(node.weight_dtype)
+        uses = {"strict": node.strict, "residual": node.residual, "activation": node.activation is not None}
+        ranks: set[int] = set()
+        layouts: set[str] = set()
+        if isinstance(node, ConvNode | ConvTransposeNode):
+            ranks = {node.rank}
+            layouts = {"channels last" if node.channels_last else "channels first"}
+            uses["stride"] = max(node.stride) > 1
+            uses["dilation"] = max(node.dilation) > 1
+            uses["padding"] = any(map(any, node.padding))
+            uses["groups"] = node.groups > 1
+        return Key(
+            nodes=frozenset({type(node).__name__}),
+            types=frozenset({"q8" if is_q8 else str(sum_dtype(node.dtype, node.weight_dtype))}),
+            ranks=frozenset(ranks),
+            layouts=frozenset(layouts),
+            features=frozenset(name for name, is_used in uses.items() if is_used),
+        )
+
+    def refusal(self, required: "Key", node: Node, isa: Isa) -> str | None:
+        """Why this key does not cover `required`, which is `node`'s; None if it does."""
+        if not required.nodes <= self.nodes:
+            return f"runs {_either(self.nodes)}, got {_either(required.nodes)}"
+        if not required.types <= self.types:
+            wanted = _either(self.types).replace("q8", "8-bit integers")
+            return f"computes in {wanted}, got {node.dtype} with {node.weight_dtype} weights"
+        if not required.ranks <= self.ranks:
+            return f"needs {_either(self.ranks)} spatial axes, got {_either(required.ranks)}"
+        if not required.layouts <= self.layouts:
+            return f"needs {_either(self.layouts)}"
+        if self.isas is not None and isa.name not in self.isas:
+            return f"needs {_either(self.isas)}"
+        for feature in sorted(required.features - self.features):
+            if feature == "strict":
+                return "does not add up the plain products, as strict=True demands"
+            needed = f"{feature} 1" if feature in ("stride", "dilation", "groups") else f"no {feature}"
+            return f"needs {needed}, got {getattr(node, feature)}"
+        return None
+
+
+def _either(choices: frozenset[Any]) -> str:
+    return " or ".join(map(str, sorted(choices)))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A family's choices for one node. A subclass has only integer and string fields, so it is plain JSON."""
+
+    # For each field, every value that the family could ever use. Plans from files are checked against it.
+    ALLOWED: ClassVar[dict[str, range | tuple[Any, ...]]] = {}
+
+    def fault(self) -> str | None:
+        """Which field is out of bounds, if any."""
+        for field in fields(self):
+            value, allowed = getattr(self, field.name), self.ALLOWED[field.name]
+            if type(value) is not type(allowed[0]) or value not in allowed:
+                return f"{field.name} cannot be {value!r}"
+        return None
+
+    def __str__(self) -> str:
+        return " ".join(f"{field.name}={getattr(self, field.name)}" for field in fields(self)) or "-"
+
+
+class WeightFormat(Protocol):
+    """How packed weights lie in memory. Hashable, and independent of the image's size, so plans share it."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def steps(self, source: Ref, target: Ref) -> list[Step]:
+        """Pack dense weights of the node's shape and type."""
+
+    def unpack(self, packed: np.ndarray) -> np.ndarray:
+        """The exact weights, from the packed bytes."""
+
+
+@dataclass(frozen=True)
+class Operands:
+    """Where a node's dense arrays are. The output overlaps none of the others."""
+
+    x: Ref
+    weights: Any  # a Ref; `Impl.steps` also takes what `Impl.pack` made
+    y: Ref
+    bias: Ref = 0  # one value for each output channel, in the type that is summed in
+    residual: Ref = 0  # of the output's shape and type
+    workspace: int = 0  # aligned to a cache line
+
+
+class Family:
+    """One algorithm, for every instruction set. Families may share a name; the best plan stands for it."""
+
+    name: ClassVar[str]  # stored in tuning files, so it never changes
+    flags: ClassVar[ImplDescType]  # without the instruction set's
+    key: ClassVar[Key]
+    plan_type: ClassVar[type[Plan]] = Plan
+    # A family that is not native runs in Python through `compute`, and has no instruction set in its name.
+    is_native: ClassVar[bool] = True
+
+    def impl_type(self, node: Any, isa: Isa) -> ImplDescType:
+        """The flags that name this family's code for `isa`."""
+        return self.flags | isa.flag if self.is_native else self.flags
+
+    def decline(self, node: Any, target: Target) -> str | None:
+        """Why a node that the key admits cannot run here, in words that a user can act on."""
+        return None
+
+    def plans(self, node: Any, target: Target) -> Sequence[Any]:
+        """The few plans that could be the best. Every selection estimates them all."""
+        return [Plan()]
+
+    def variants(self, node: Any, target: Target) -> Sequence[Any]:
+        """All plans that are worth timing."""
+        return self.plans(node, target)
+
+    def misfit(self, node: Any, plan: Any, target: Target) -> str | None:
+        """Why a plan from a file, whose fields are within their bounds, cannot run this node."""
+        return None
+
+    def estimate(self, node: Any, plan: Any, target: Target) -> float:
+        """Seconds for a call on all threads, with the packing of weights that are not constant."""
+        raise NotImplementedError
+
+    def remarks(self, node: Any, plan: Any, target: Target) -> list[str]:
+        """What `explain` should add when this plan is chosen."""
+        return []
+
+    def weight_format(self, node: Any, plan: Any, target: Target) -> WeightFormat | None:
+        """How `steps` wants its weights. None means dense, as the node describes them."""
+        return None
+
+    def workspace_bytes(self, node: Any, plan: Any, target: Target) -> int:
+        """Memory that the steps share during a call."""
+        return 0
+
+    def steps(self, node: Any, plan: Any, target: Target, operands: Operands) -> list[Step]:
+        """The native work, for a node whose output is not empty."""
+        raise NotImplementedError
+
+    def compute(
+        self, node: Any, x: np.ndarray, weights: np.ndarray, *others: Any, **quantization: Any
+    ) -> np.ndarray:
+        """The work of a family that is not native, with the arguments of `reference.compute`."""
+        raise NotImplementedError
+
+
+def balanced(extent: int, limit: int, unit: int = 1) -> int:
+    """The size of the fewest near-equal parts, each whole units and at most `limit`, that cover `extent`."""
+    units = max(1, -(-extent // unit))
+    parts = -(-units // max(1, limit // unit))
+    return -(-units // parts) * unit
