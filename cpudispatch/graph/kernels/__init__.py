@@ -1,0 +1,1 @@
+"""Generated kernels for everything in a network that is not a convolution or a product."""

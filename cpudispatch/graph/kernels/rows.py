@@ -1,0 +1,103 @@
+"""Kernels that need a whole row before they can give any of it: reductions, Softmax and LayerNorm."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from ...codegen import functions
+from ...codegen.compiler import Generator
+from ...codegen.value import Value
+from ...codegen.vector import Builder
+from . import scalar_functions
+from .frame import Rows, combiner, narrowed, typed
+
+
+def _length(k: Builder, rows: Rows) -> Value:
+    return k.spread(rows.length.cast("sitofp", k.vector.element))
+
+
+def _summing(k: Builder, is_long: bool) -> Builder:
+    return typed(k, "float64") if is_long else k
+
+
+@Generator
+def reduce_rows(k: Builder, width: int, combine: str, is_long: bool) -> None:
+    """One number from each row. `is_long` adds up in float64."""
+    rows = Rows(k, 2, width)
+    wide = _summing(k, is_long)
+    with rows.each_row() as (y, x):
+        total = rows.fold(lambda at: wide.load(x + at * k.itemsize, width, k.dtype), *combiner(wide, combine))
+        k.store(narrowed(k, total / _length(wide, rows) if combine == "mean" else total), y, 1)
+
+
+def _shifted(k: Builder, rows: Rows, x: Value) -> Callable[[Value], Value]:
+    """How to load the row less its maximum. A NaN may get lost in that maximum, but comes back in a sum."""
+    top = rows.fold(lambda at: k.load(x + at * k.itemsize, rows.width), k.at_least, k.splat(-math.inf))
+    return lambda at: k.load(x + at * k.itemsize, rows.width) - top
+
+
+@Generator
+def softmax_rows(k: Builder, width: int) -> None:
+    rows = Rows(k, 2, width)
+    with rows.each_row() as (y, x):
+        shifted = _shifted(k, rows, x)
+
+        def exponential(at: Value) -> Value:
+            power = functions.exp(k, shifted(at))
+            k.store(power, y + at * k.itemsize, width)
+            return power
+
+        factor = 1 / rows.fold(exponential, *combiner(k, "sum"), chains=2)
+        # This pass works in place, so the last vector is read before its neighbour changes it.
+        end = rows.length - width
+        last = k.load(y + end * k.itemsize, width)
+        with k.loop(end, step=k.lanes) as at:
+            k.store(k.load(y + at * k.itemsize) * factor, y + at * k.itemsize)
+        k.store(last * factor, y + end * k.itemsize, width)
+
+
+@Generator
+def log_softmax_rows(k: Builder, width: int) -> None:
+    """The maximum's own 1 is kept out of the sum, so that a probability near 1 keeps its digits."""
+    rows = Rows(k, 2, width)
+    with rows.each_row() as (y, x):
+        shifted = _shifted(k, rows, x)
+
+        def smaller(at: Value) -> Value:
+            return k.select(shifted(at).equals(0), k.splat(0), functions.exp(k, shifted(at)))
+
+        ties = rows.fold(lambda at: k.select(shifted(at).equals(0), k.splat(1), 0), *combiner(k, "sum"))
+        logarithm = scalar_functions.log1p(k, rows.fold(smaller, *combiner(k, "sum"), chains=1) + (ties - 1))
+        with rows.each_vector() as at:
+            k.store(shifted(at) - logarithm, y + at * k.itemsize, width)
+
+
+@Generator
+def layer_norm_rows(k: Builder, width: int, kinds: tuple[tuple[str, bool], ...]) -> None:
+    """`kinds` names each further operand, "scale" or "bias", and says whether it is uniform along a row.
+
+    The parameter is epsilon, as the bits of a float64.
+    """
+    rows = Rows(k, 2 + len(kinds), width)
+    epsilon = narrowed(k, typed(k, np.dtype("float64")).broadcast(rows.parameters))
+    with rows.each_row() as (y, x, *affine):
+
+        def load(at: Value) -> Value:
+            return k.load(x + at * k.itemsize, width)
+
+        mean = rows.fold(load, *combiner(k, "sum")) / _length(k, rows)
+
+        def square(at: Value) -> Value:
+            centred = load(at) - mean
+            return centred * centred
+
+        factor = 1 / k.unary("sqrt", rows.fold(square, *combiner(k, "sum")) / _length(k, rows) + epsilon)
+        with rows.each_vector() as at:
+            result = (load(at) - mean) * factor
+            for (name, is_uniform), address in zip(kinds, affine, strict=True):
+                operand = k.broadcast(address) if is_uniform else k.load(address + at * k.itemsize, width)
+                result = result * operand if name == "scale" else result + operand
+            k.store(result, y + at * k.itemsize, width)

@@ -1,0 +1,18 @@
+"""Turns a graph into launches: chooses each tensor's order in memory, and each operation's kernel.
+
+Convolutions take their input channels last, and every other operation keeps the order that it is
+given. A network is thus reordered where it begins and ends, and elsewhere only out of need.
+"""
+
+from __future__ import annotations
+
+from ..graph import Graph
+from . import layers, movement, vector  # noqa: F401
+from .context import Lowering, Options, Schedule
+
+__all__ = ["Options", "Schedule", "lower"]
+
+
+def lower(graph: Graph, options: Options) -> Schedule:
+    """This generates no code and packs no weights, so it also serves `explain`."""
+    return Lowering(graph, options).finish()

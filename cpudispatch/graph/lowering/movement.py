@@ -1,0 +1,94 @@
+"""Operations that relabel a view, or copy parts of views."""
+
+from __future__ import annotations
+
+from .. import ops
+from ..kernels.gather import gather_rows
+from ..launches import PythonCall
+from ..sweep import Sweep, loop_nest, storage_type
+from ..views import View
+from .context import Lowering, lowers
+
+
+@lowers(ops.Reshape)
+def _reshape(lowering: Lowering, op: ops.Reshape) -> View:
+    x, shape = lowering.view(op.x), op.y.shape
+    view = x.reshaped(shape) or lowering.dense(x, x.order_for_reshape(shape)).reshaped(shape)
+    assert view is not None
+    return view
+
+
+@lowers(ops.Expand)
+def _expand(lowering: Lowering, op: ops.Expand) -> View:
+    return lowering.view(op.x).broadcast(op.y.shape)
+
+
+@lowers(ops.Transpose)
+def _transpose(lowering: Lowering, op: ops.Transpose) -> View:
+    return lowering.view(op.x).transposed(op.axes)
+
+
+@lowers(ops.Slice)
+def _slice(lowering: Lowering, op: ops.Slice) -> View:
+    return lowering.view(op.x).sliced(op.starts, op.y.shape, op.steps)
+
+
+@lowers(ops.Concat)
+def _concat(lowering: Lowering, op: ops.Concat) -> View:
+    parts = [lowering.view(part) for part in op.parts]
+    y = View.allocate(op.y.shape, op.y.dtype, leading(parts).order)
+    starts = [0] * op.y.ndim
+    for part in parts:
+        lowering.copy(part, y.sliced(starts, part.shape))
+        starts[op.axis] += part.shape[op.axis]
+    return y
+
+
+@lowers(ops.Pad)
+def _pad(lowering: Lowering, op: ops.Pad) -> View:
+    x, fill = lowering.view(op.x), lowering.view(op.fill)
+    y = inside = View.allocate(op.y.shape, op.y.dtype, x.order)
+    for axis in y.order:
+        before, after = op.padding[axis]
+        lowering.copy(fill, inside.along(axis, 0, before))
+        lowering.copy(fill, inside.along(axis, before + x.shape[axis], after))
+        inside = inside.along(axis, before, x.shape[axis])
+    lowering.copy(x, inside)
+    return y
+
+
+@lowers(ops.Gather)
+def _gather(lowering: Lowering, op: ops.Gather) -> View:
+    x, indices, axis = lowering.view(op.x), lowering.view(op.indices), op.axis
+    x = lowering.dense(x, x.order) if x.inner_stride != x.dtype.itemsize else x
+    # The indices' axes take the place of the axis that they pick from.
+    spread = len(indices.shape)
+    order: list[int] = []
+    for old in x.order:
+        order += range(axis, axis + spread) if old == axis else [old if old < axis else old + spread - 1]
+    y = View.allocate(op.y.shape, op.y.dtype, tuple(order))
+
+    before, after = x.strides[:axis], x.strides[axis + 1 :]
+    source = x.restrided(y.shape, (*before, *[0] * spread, *after))
+    picks = indices.restrided(y.shape, (*[0] * len(before), *indices.strides, *[0] * len(after)))
+    name, length = op.origins[0].name, x.shape[axis]
+    flag = lowering.flag(f"node {name!r} got an index outside an axis of length {length}").broadcast(y.shape)
+    views = loop_nest([y, source, picks, flag], y.order)
+    if views[2].strides[-1] or views[1].strides[-1] != y.dtype.itemsize:
+        views = [view.with_unit_axis() for view in views]
+    dtype, parameters = storage_type(y.dtype.itemsize), (length, x.strides[axis])
+    lowering.launch(Sweep(gather_rows, lowering.isa, dtype, (indices.dtype.name,), views, parameters))
+    return y
+
+
+@lowers(ops.Foreign)
+def _foreign(lowering: Lowering, op: ops.Foreign) -> list[View]:
+    results = [View.allocate(result.shape, result.dtype) for result in op.results]
+    operands = [lowering.view(operand) for operand in op.operands]
+    lowering.launch(PythonCall(op.origins[0].name, op.function, operands, results))
+    return results
+
+
+def leading(views: list[View]) -> View:
+    """The view whose order the result should take: the largest, and among equals one that we laid out."""
+    return max(views, key=lambda view: (view.stored_size, view.buffer.in_arena))

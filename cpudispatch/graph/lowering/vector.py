@@ -1,0 +1,182 @@
+"""Arithmetic on generated row kernels: formulas, windows, reductions, Softmax and LayerNorm."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+
+from .. import ops
+from ..builder import resized
+from ..kernels.formula import formula_cost, formula_rows
+from ..kernels.rows import layer_norm_rows, log_softmax_rows, reduce_rows, softmax_rows
+from ..kernels.window import window_rows
+from ..sweep import Sweep, loop_nest
+from ..tensors import constant
+from ..views import Order, View, channels_last
+from .context import Lowering, lowers
+from .movement import leading
+
+# Below this many channels, a vector along the channels is mostly empty.
+FEW_CHANNELS = 4
+# Up to this many taps, one pass over all axes costs less than a pass and a buffer for each axis.
+MAX_JOINT_TAPS = 9
+# A longer sum is added up in float64, since float32 would lose digits to it.
+LONG_SUM = 4096
+# A longer row is reduced in pieces, so that all threads take part.
+LONG_ROW = 16384
+
+
+@lowers(ops.Elementwise)
+def _elementwise(lowering: Lowering, op: ops.Elementwise) -> View:
+    shape = op.y.shape
+    operands = [lowering.view(operand).broadcast(shape) for operand in op.operands]
+    y = View.allocate(shape, op.y.dtype, leading(operands).order)
+    views = loop_nest([y, *(_along_rows(lowering, operand, y.order) for operand in operands)], y.order)
+    kinds = tuple((view.dtype.name, view.strides[-1] == 0) for view in views[1:])
+    # The kernel's type only sets the number of lanes.
+    dtype = np.dtype(np.float64 if y.dtype.itemsize == 8 else np.float32)
+    cost = formula_cost(op.formula)
+    lowering.launch(Sweep(formula_rows, lowering.isa, dtype, (op.formula, kinds), views, cost=cost))
+    return y
+
+
+def _along_rows(lowering: Lowering, view: View, order: Order) -> View:
+    """The operand, dense or uniform along the innermost axis of `order`."""
+    axis = next((axis for axis in reversed(order) if view.shape[axis] > 1), None)
+    if axis is None or view.strides[axis] in (0, view.dtype.itemsize):
+        return view
+    stored = tuple(length if stride else 1 for length, stride in zip(view.shape, view.strides, strict=True))
+    return lowering.dense(view.restrided(stored, view.strides), order).broadcast(view.shape)
+
+
+@lowers(ops.Window)
+def _window(lowering: Lowering, op: ops.Window) -> View:
+    x, taps = lowering.view(op.x), op.taps
+    order = x.order
+    if min(taps) >= 2 and x.shape[1] >= FEW_CHANNELS:
+        order = channels_last(op.x.ndim)
+    if x.order != order or x.inner_stride != x.dtype.itemsize:
+        x = lowering.dense(x, order)
+
+    # What grows is best computed last, and in the order in which the caller wants it.
+    if (
+        op.y in lowering.graph.outputs
+        and op.y.size > 2 * op.x.size
+        and op.x.ndim - 1 in taps
+        and len(taps) > 1
+    ):
+        *others, innermost = sorted(taps)
+        x = _window_pass(lowering, x, order, op.combine, {innermost: taps[innermost]})
+        order, taps = tuple(range(op.x.ndim)), {axis: taps[axis] for axis in others}
+        x = lowering.dense(x, order)
+    elif (
+        order[-1] not in taps and math.prod(int(item.count.max()) for item in taps.values()) <= MAX_JOINT_TAPS
+    ):
+        if len(taps) <= 3:
+            return _window_pass(lowering, x, order, op.combine, taps)
+
+    # Shrinking starts with the outer axes and growing ends with them, as their rows are the longest.
+    for axis in sorted(taps, key=order.index, reverse=op.y.size > op.x.size):
+        x = _window_pass(lowering, x, order, op.combine, {axis: taps[axis]})
+    return x
+
+
+def _window_pass(lowering: Lowering, x: View, order: Order, combine: str, taps: dict[int, ops.Taps]) -> View:
+    shape = resized(x.shape, {axis: len(along.first) for axis, along in taps.items()})
+    y = View.allocate(shape, x.dtype, order)
+    views = [y, x.restrided(shape, [0 if axis in taps else stride for axis, stride in enumerate(x.strides)])]
+    steps = []
+    for axis in sorted(taps, key=order.index):
+        first, count, step, weights = taps[axis]
+        tables = [np.stack([first * x.strides[axis], count], axis=1).astype(np.int64)]
+        if combine in ("sum", "blend"):
+            assert weights is not None
+            tables.append(weights.astype(x.dtype))
+        for table in tables:
+            view = lowering.view(constant(table))
+            views.append(
+                view.restrided(shape, [view.strides[0] * (other == axis) for other in range(len(shape))])
+            )
+        steps.append(step * x.strides[axis])
+
+    views = loop_nest(views, order)
+    if views[1].strides[-1] != x.dtype.itemsize or any(table.strides[-1] for table in views[2:]):
+        views = [view.with_unit_axis() for view in views]
+    count = math.prod(int(along.count.max()) for along in taps.values())
+    is_long = combine == "sum" and count > LONG_SUM
+    details = (combine, len(taps), is_long)
+    lowering.launch(
+        Sweep(window_rows, lowering.isa, x.dtype, details, views, tuple(steps), cost=max(count, 1))
+    )
+    return y
+
+
+@lowers(ops.Reduce)
+def _reduce(lowering: Lowering, op: ops.Reduce) -> View:
+    x = lowering.view(op.x)
+    order = x.order
+    if x.inner_stride != x.dtype.itemsize or 0 in (x.strides[axis] for axis in op.axes):
+        x = lowering.dense(x, order)
+    # The innermost axes that are reduced, and lie densely, make one row.
+    row: list[int] = []
+    length = 1
+    for axis in (axis for axis in reversed(order) if x.shape[axis] > 1):
+        if axis not in op.axes or x.strides[axis] != length * x.dtype.itemsize:
+            break
+        if row and length * x.shape[axis] > LONG_ROW:
+            break
+        row.append(axis)
+        length *= x.shape[axis]
+    combine = "sum" if op.combine == "mean" else op.combine
+
+    if row:
+        y = View.allocate(resized(x.shape, dict.fromkeys(row, 1)), x.dtype, order)
+        source = x.restrided((*y.shape, length), (*x.strides, x.dtype.itemsize))
+        views = loop_nest(
+            [y.with_unit_axis().broadcast(source.shape), source], (*order, len(order)), whole_rows=True
+        )
+        details = (op.combine, combine == "sum" and length > LONG_SUM)
+        lowering.launch(Sweep(reduce_rows, lowering.isa, x.dtype, details, views, whole_rows=True))
+        x = y
+    for axis in (axis for axis in order if axis in op.axes and axis not in row):
+        count = x.shape[axis]
+        weight = np.full((1, 1), 1 / count if op.combine == "mean" else 1)
+        x = _window_pass(
+            lowering, x, order, combine, {axis: ops.Taps(np.array([0]), np.array([count]), 1, weight)}
+        )
+    return x
+
+
+def _rows(lowering: Lowering, x: View, axis: int, others: Sequence[View] = ()) -> tuple[View, list[View]]:
+    """A result with `axis` innermost, and the loops over its rows, the rows of `x` and those of `others`."""
+    order = (*(other for other in x.order if other != axis), axis)
+    if x.shape[axis] > 1 and x.strides[axis] != x.dtype.itemsize:
+        x = lowering.dense(x, order)
+    y = View.allocate(x.shape, x.dtype, order)
+    operands = [_along_rows(lowering, other.broadcast(x.shape), order) for other in others]
+    return y, loop_nest([y, x, *operands], order, whole_rows=True)
+
+
+@lowers(ops.Softmax)
+def _softmax(lowering: Lowering, op: ops.Softmax) -> View:
+    y, views = _rows(lowering, lowering.view(op.x), op.axis)
+    generator = log_softmax_rows if op.log else softmax_rows
+    lowering.launch(Sweep(generator, lowering.isa, y.dtype, (), views, cost=5, whole_rows=True))
+    return y
+
+
+@lowers(ops.LayerNorm)
+def _layer_norm(lowering: Lowering, op: ops.LayerNorm) -> View:
+    affine = {name: item for name, item in (("scale", op.scale), ("bias", op.bias)) if item is not None}
+    y, views = _rows(lowering, lowering.view(op.x), op.x.ndim - 1, [*map(lowering.view, affine.values())])
+    kinds = tuple((name, view.strides[-1] == 0) for name, view in zip(affine, views[2:], strict=True))
+    (epsilon_bits,) = struct.unpack("q", struct.pack("d", op.epsilon))
+    lowering.launch(
+        Sweep(
+            layer_norm_rows, lowering.isa, y.dtype, (kinds,), views, (epsilon_bits,), cost=3, whole_rows=True
+        )
+    )
+    return y

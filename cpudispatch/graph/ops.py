@@ -1,0 +1,230 @@
+"""The operations of a graph. They are few: a model's many operators are composed from them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .tensors import Tensor
+
+
+class Origin(NamedTuple):
+    """The node of the user's model that an operation came from."""
+
+    name: str
+    operator: str
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Op:
+    """`origins` lists the node that the operation stands for, then those fused into it."""
+
+    origins: tuple[Origin, ...]
+    y: Tensor
+
+    @property
+    def inputs(self) -> Sequence[Tensor]:
+        raise NotImplementedError
+
+    @property
+    def outputs(self) -> Sequence[Tensor]:
+        return (self.y,)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Unary(Op):
+    x: Tensor
+
+    @property
+    def inputs(self) -> Sequence[Tensor]:
+        return (self.x,)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Layer(Op):
+    """`activation(x ∗ weights + bias + residual)`: the operations that go through `select_impl`."""
+
+    x: Tensor
+    weights: Tensor
+    bias: Tensor | None = None
+    residual: Tensor | None = None
+    activation: Any = None
+
+    @property
+    def inputs(self) -> Sequence[Tensor]:
+        return [item for item in (self.x, self.weights, self.bias, self.residual) if item is not None]
+
+    @property
+    def has_constant_weights(self) -> bool:
+        return self.weights.constant is not None and (self.bias is None or self.bias.constant is not None)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Conv(Layer):
+    """A convolution; a transposed one if `output_padding` is given."""
+
+    stride: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    dilation: tuple[int, ...]
+    groups: int
+    output_padding: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MatMul(Layer):
+    """`x @ weights`. The weights are one matrix, or have the same batch axes as `x`."""
+
+
+class Term(NamedTuple):
+    """One line of a formula. Arguments count the operands first, then the earlier terms."""
+
+    function: str
+    arguments: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Elementwise(Op):
+    """The last term of `formula`, at every position of the broadcast operands."""
+
+    operands: tuple[Tensor, ...]
+    formula: tuple[Term, ...]
+
+    @property
+    def inputs(self) -> Sequence[Tensor]:
+        return self.operands
+
+    @property
+    def function(self) -> str | None:
+        """The function applied to the operands, until fusion makes a longer formula of it."""
+        return self.formula[0].function if len(self.formula) == 1 else None
+
+
+def single_function(function: str, operands: Sequence[Tensor], y: Tensor, origins: tuple[Origin, ...]) -> Op:
+    """The operation `y = function(*operands)`."""
+    term = Term(function, tuple(range(len(operands))), y.dtype.name)
+    return Elementwise(origins=origins, y=y, operands=tuple(operands), formula=(term,))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Reshape(Unary):
+    pass
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Expand(Unary):
+    pass
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Transpose(Unary):
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Slice(Unary):
+    starts: tuple[int, ...]
+    steps: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pad(Op):
+    x: Tensor
+    fill: Tensor
+    padding: tuple[tuple[int, int], ...]
+
+    @property
+    def inputs(self) -> Sequence[Tensor]:
+        return (self.x, self.fill)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Concat(Op):
+    parts: tuple[Tensor, ...]
+    axis: int
+
+    @property
+    def inputs(self) -> Sequence[Tensor]:
+        return self.parts
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Gather(Op):
+    x: Tensor
+    indices: Tensor
+    axis: int
+
+    @property
+    def inputs(self) -> Sequence[Tensor]:
+        return (self.x, self.indices)
+
+
+class Taps(NamedTuple):
+    """The inputs that each output position along an axis reads: `first + step * range(count)`.
+
+    `weights` has a row for each position: a factor for each tap, or one for their sum.
+    """
+
+    first: np.ndarray
+    count: np.ndarray
+    step: int = 1
+    weights: np.ndarray | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Window(Unary):
+    """Combines neighbours, one axis after another: pools and interpolation are separable.
+
+    `combine` is "max", "sum" (one weight for each position) or "blend" (one for each tap).
+    """
+
+    combine: str
+    taps: dict[int, Taps]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Reduce(Unary):
+    """`combine` is "sum", "mean", "max" or "min". The reduced axes stay, with length 1."""
+
+    combine: str
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Softmax(Unary):
+    axis: int
+    log: bool = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LayerNorm(Op):
+    """Zero mean and unit variance along the last axis, then `* scale + bias`."""
+
+    x: Tensor
+    epsilon: float
+    scale: Tensor | None = None
+    bias: Tensor | None = None
+
+    @property
+    def inputs(self) -> Sequence[Tensor]:
+        return [item for item in (self.x, self.scale, self.bias) if item is not None]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Foreign(Op):
+    """Something that only Python can do: `function` maps the input arrays to the output arrays."""
+
+    operands: tuple[Tensor, ...]
+    results: tuple[Tensor, ...]
+    function: Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
+
+    @property
+    def inputs(self) -> Sequence[Tensor]:
+        return self.operands
+
+    @property
+    def outputs(self) -> Sequence[Tensor]:
+        return self.results

@@ -1,0 +1,106 @@
+"""What ran, or would run, for each node of a model: the result of `explain` and `profile`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .ops import Origin
+
+
+@dataclass(frozen=True)
+class Row:
+    """One operation. `impl` is "view" where no data moves, and `seconds` is None unless it was timed."""
+
+    name: str
+    operator: str
+    impl: str
+    shape: tuple[int, ...] | None
+    fused: tuple[Origin, ...] = ()
+    flops: int = 0
+    seconds: float | None = None
+
+    @property
+    def gflops(self) -> float | None:
+        return self.flops / self.seconds / 1e9 if self.flops and self.seconds else None
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "operator": self.operator,
+            "impl": self.impl,
+            "shape": None if self.shape is None else list(self.shape),
+            "fused": [origin._asdict() for origin in self.fused],
+            "flops": self.flops,
+            "time_ms": None if self.seconds is None else self.seconds * 1e3,
+            "gflops": self.gflops,
+        }
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Print it, iterate over its rows, or take `to_json()`."""
+
+    rows: Sequence[Row]
+    input_shapes: dict[str, tuple[int, ...]]
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def seconds(self) -> float:
+        return sum(row.seconds or 0.0 for row in self.rows)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "inputs": {name: list(shape) for name, shape in self.input_shapes.items()},
+            "nodes": [row.to_json() for row in self.rows],
+            "time_ms": self.seconds * 1e3 if self._is_timed else None,
+        }
+
+    def __repr__(self) -> str:
+        timed = ["ms", "GFLOP/s"] if self._is_timed else []
+        table = [["node", "operator", "implementation", "output", *timed, "fused"]]
+        for row in self.rows:
+            times = [f"{(row.seconds or 0) * 1e3:.3f}", f"{row.gflops:.1f}" if row.gflops else ""]
+            shape = "?" if row.shape is None else _shape_text(row.shape)
+            cells = [row.name, row.operator, row.impl, shape, *times[: len(timed)]]
+            table.append([_printable(cell) for cell in (*cells, " ".join(o.operator for o in row.fused))])
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        justify = [str.rjust if heading in timed else str.ljust for heading in table[0]]
+        lines = [
+            "  ".join(align(cell, width) for cell, width, align in zip(cells, widths, justify, strict=True))
+            for cells in table
+        ]
+        inputs = ", ".join(f"{name} {_shape_text(shape)}" for name, shape in self.input_shapes.items())
+        return "\n".join([_printable(f"inputs: {inputs}"), *map(str.rstrip, lines), self._summary()])
+
+    @property
+    def _is_timed(self) -> bool:
+        return any(row.seconds is not None for row in self.rows)
+
+    def _summary(self) -> str:
+        if not self._is_timed:
+            counts = Counter(row.impl for row in self.rows).most_common()
+            return f"{len(self.rows)} operations: " + ", ".join(f"{count} {impl}" for impl, count in counts)
+        seconds: dict[str, float] = {}
+        for row in self.rows:
+            if row.seconds:
+                seconds[row.impl] = seconds.get(row.impl, 0.0) + row.seconds
+        ranked = sorted(seconds.items(), key=lambda item: -item[1])
+        shares = ", ".join(f"{impl} {spent / self.seconds:.0%}" for impl, spent in ranked)
+        return f"total {self.seconds * 1e3:.3f} ms: {shares}"
+
+
+def _shape_text(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def _printable(text: str) -> str:
+    """Names come from a file, so they must not be able to steer a terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

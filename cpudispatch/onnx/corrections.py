@@ -1,0 +1,48 @@
+"""Operators that `onnx.reference` lacks or gets wrong. It takes these classes in their place, by name."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from onnx.reference.op_run import OpRun
+from onnx.reference.ops import op_loop, op_scatter_elements
+
+
+class Loop(op_loop.Loop):
+    """The original never runs a loop without a condition, and joins its results along the wrong axis."""
+
+    op_domain = ""
+
+    def _run(  # type: ignore[override]
+        self,
+        limit: Any = None,
+        condition: Any = None,
+        *state: Any,
+        context: Any = None,
+        body: Any = None,
+        **options: Any,
+    ) -> tuple[Any, ...]:
+        goes_on = np.array(True) if condition is None else condition
+        scans: list[list[np.ndarray]] = [[] for _ in body.output_names[1 + len(state) :]]
+        turn = 0
+        while (condition is None or goes_on) and (limit is None or turn < limit):
+            inputs = dict(zip(body.input_names, (np.array(turn, np.int64), goes_on, *state), strict=True))
+            goes_on, *results = body.run(None, (context or {}) | inputs)
+            state = tuple(results[: len(state)])
+            for scan, result in zip(scans, results[len(state) :], strict=True):
+                scan.append(result)
+            turn += 1
+        return (*state, *(np.stack(scan) if scan else np.empty(0, np.float32) for scan in scans))
+
+
+class Scatter(OpRun):
+    """ScatterElements had this name before opset 11."""
+
+    op_domain = ""
+
+    def _run(self, data: Any, indices: Any, updates: Any, axis: int = 0) -> tuple[Any, ...]:  # type: ignore[override]
+        return (op_scatter_elements.scatter_elements(data, indices, updates, axis=axis),)
+
+
+CORRECTIONS = [Loop, Scatter]

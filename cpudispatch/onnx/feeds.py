@@ -1,0 +1,161 @@
+"""Checks what a caller feeds to a model against the inputs that the model declares."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from ..arguments import as_shape
+from ..arrays import as_array
+from ..errors import ArgumentError, ArgumentTypeError
+from ..graph.errors import ModelError
+from .source import Source, describe
+
+# What `explain` and `problems` assume for a symbolic size when they are given no shape.
+IMAGE_SIDE = 224
+SEQUENCE_LENGTH = 128
+
+
+class Input:
+    """One declared input. One that has an initializer need not be fed."""
+
+    def __init__(self, proto: onnx.ValueInfoProto, *, has_default: bool) -> None:
+        self.name = proto.name
+        self.info = describe(proto)
+        self.has_default = has_default
+        self.is_optional = proto.type.HasField("optional_type")
+        kind = proto.type.tensor_type
+        self.has_rank = kind.HasField("shape")
+        self.dtype = np.dtype(helper.tensor_dtype_to_np_dtype(kind.elem_type)) if kind.elem_type else None
+
+    @property
+    def is_fixed(self) -> bool:
+        is_numeric = self.dtype is not None and self.dtype.kind != "O"
+        return is_numeric and self.has_rank and all(isinstance(size, int) for size in self.info.shape)
+
+    def checked(self, value: Any) -> Any:
+        """The value as a dense array of the declared type. Sequences and maps pass as they are."""
+        if self.dtype is None:
+            return value
+        if type(value) is not np.ndarray or value.dtype != self.dtype:
+            value = self._converted(value)
+        self.check_shape(value.shape)
+        return value if value.flags.c_contiguous and value.flags.aligned else value.copy()
+
+    def check_shape(self, shape: Sequence[int]) -> None:
+        declared = self.info.shape
+        if self.has_rank and (
+            len(shape) != len(declared)
+            or any(
+                isinstance(size, int) and size != given for size, given in zip(declared, shape, strict=True)
+            )
+        ):
+            raise ArgumentError(f"input {self.name!r} must have shape {declared}, got {list(shape)}")
+
+    def stand_in(self, shape: Sequence[int] | None) -> np.ndarray | None:
+        """An array that has the shape and takes no memory. Without a shape, a usual one is assumed."""
+        if self.dtype is None:
+            return None
+        if shape is None and not self.has_rank:
+            raise ArgumentError(f"input {self.name!r} declares no shape, so it needs one in shapes")
+        if shape is None:
+            usual = IMAGE_SIDE if len(self.info.shape) == 4 else SEQUENCE_LENGTH
+            sizes = enumerate(self.info.shape)
+            shape = [size if isinstance(size, int) else usual if axis else 1 for axis, size in sizes]
+        shape = as_shape(shape, f"the shape of input {self.name!r}")
+        self.check_shape(shape)
+        return np.broadcast_to(np.zeros((), self.dtype), shape)
+
+    def _converted(self, value: Any) -> np.ndarray:
+        assert self.dtype is not None
+        is_text = self.dtype.kind == "O"
+        try:
+            array = np.asarray(value) if is_text else as_array(value, f"input {self.name!r}")
+        except (ValueError, RuntimeError) as error:
+            raise ArgumentError(f"input {self.name!r} is no array: {error}") from None
+        if is_text:
+            fits = array.dtype.kind in "OUST"
+        elif isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic):
+            # Python's numbers have no width, so they take the model's if they fit it.
+            fits = array.dtype.kind in "biuf" and (
+                self.dtype.kind not in "biu" or _is_exact(array, self.dtype)
+            )
+        else:
+            fits = array.dtype.newbyteorder("=") == self.dtype
+        if not fits:
+            raise ArgumentTypeError(f"input {self.name!r} must be of type {self.dtype}, got {array.dtype}")
+        return array.astype(self.dtype, copy=False)
+
+
+def _is_exact(array: np.ndarray, dtype: np.dtype) -> bool:
+    with np.errstate(invalid="ignore"):
+        return bool((array.astype(dtype) == array).all())
+
+
+class Inputs:
+    """All inputs of a model."""
+
+    def __init__(self, source: Source) -> None:
+        try:
+            declared = source.skeleton.graph.input
+            self.all = {item.name: Input(item, has_default=item.name in source.weights) for item in declared}
+        except (KeyError, ValueError) as error:
+            raise ModelError(f"an input of the model has an unknown type: {error}") from None
+        self.required = [item for item in self.all.values() if not item.has_default]
+
+    def checked(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """The values to run on, in the model's order."""
+        self._check_names(feed, "input_feed")
+        values = {}
+        for name, declared in self.all.items():
+            if name in feed:
+                values[name] = declared.checked(feed[name])
+            elif declared.is_optional:
+                values[name] = None
+            elif not declared.has_default:
+                raise ArgumentError(f"input {name!r} is missing; the model needs {self._names()}")
+        return values
+
+    def stand_ins(self, shapes: Mapping[str, Sequence[int]] | None) -> dict[str, Any]:
+        shapes = {} if shapes is None else shapes
+        self._check_names(shapes, "shapes")
+        # A symbolic size that was given for one input holds for the others.
+        sizes = {
+            symbol: size
+            for name, shape in shapes.items()
+            for symbol, size in zip(self.all[name].info.shape, as_shape(shape, "shapes"), strict=False)
+            if isinstance(symbol, str)
+        }
+        values = {}
+        for declared in self.required:
+            value = declared.stand_in(shapes.get(declared.name))
+            if value is not None and declared.name not in shapes:
+                pairs = zip(declared.info.shape, value.shape, strict=True)
+                value = declared.stand_in([sizes.get(str(symbol), size) for symbol, size in pairs])
+            values[declared.name] = value
+        return values
+
+    def made_up(self) -> dict[str, Any]:
+        """Inputs of the assumed shapes: random floats, and ones for the rest, such as tokens and masks."""
+        random = np.random.default_rng(0)
+        feed = {}
+        for name, like in self.stand_ins(None).items():
+            if like is None or like.dtype.kind == "O":
+                raise ArgumentError(f"input {name!r} is no array of numbers, so it cannot be made up")
+            numbers = random.random(like.shape) if like.dtype.kind == "f" else np.ones(like.shape)
+            feed[name] = np.asarray(numbers, like.dtype)
+        return feed
+
+    def _check_names(self, given: Any, argument: str) -> None:
+        if not isinstance(given, Mapping):
+            raise ArgumentTypeError(f"{argument} must be a dict by input name, got {type(given).__name__}")
+        for name in given:
+            if name not in self.all:
+                raise ArgumentError(f"the model has no input {name!r}; it needs {self._names()}")
+
+    def _names(self) -> str:
+        return ", ".join(repr(item.name) for item in self.required) or "none"

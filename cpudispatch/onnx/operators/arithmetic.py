@@ -1,0 +1,199 @@
+"""Broadcast arithmetic, comparisons and activations."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+
+import numpy as np
+from onnx import helper
+
+from ...graph.builder import GraphBuilder
+from ...graph.tensors import Tensor
+from .registry import FLOATS, NUMBERS, STORABLE, Call, Declined, operator
+
+_UNARY = {
+    "Ceil": "ceil",
+    "Erf": "erf",
+    "Exp": "exp",
+    "Floor": "floor",
+    "HardSwish": "hardswish",
+    "Log": "log",
+    "Relu": "relu",
+    "Round": "round",
+    "Sigmoid": "sigmoid",
+    "Sqrt": "sqrt",
+    "Tanh": "tanh",
+}
+_COMPARISONS = {"Less": "less", "LessOrEqual": "less_equal", "Equal": "equal"}
+_MIRRORED_COMPARISONS = {"Greater": "less", "GreaterOrEqual": "less_equal"}
+
+
+@operator(*_UNARY)
+def unary(g: GraphBuilder, call: Call) -> Tensor:
+    return g.apply(_UNARY[call.node.operator], call.x)
+
+
+@operator("Abs", "Neg", types=NUMBERS)
+def signs(g: GraphBuilder, call: Call) -> Tensor:
+    return g.apply(call.node.operator.lower(), call.x)
+
+
+@operator("Reciprocal")
+def reciprocal(g: GraphBuilder, call: Call) -> Tensor:
+    return g.apply("div", 1, call.x)
+
+
+def _pair(g: GraphBuilder, call: Call) -> tuple[Tensor, Tensor]:
+    """Both operands. Before opset 7, an attribute could say where the second one's axes belong."""
+    a, b = call[0], call[1]
+    if call.attribute("broadcast") and call.attribute("axis") is not None:
+        b = g.reshape(b, b.shape + (1,) * (a.ndim - call.axis() - b.ndim))
+    return a, b
+
+
+@operator("Add", "Sub", "Mul", types=NUMBERS)
+@operator("Div")
+def binary(g: GraphBuilder, call: Call) -> Tensor:
+    return g.apply(call.node.operator.lower(), *_pair(g, call))
+
+
+@operator("Sum", "Max", "Min", types=NUMBERS)
+def variadic(g: GraphBuilder, call: Call) -> Tensor:
+    function = {"Sum": "add", "Max": "max", "Min": "min"}[call.node.operator]
+    return reduce(lambda a, b: g.apply(function, a, b), call.tensors())
+
+
+@operator("Mean")
+def mean(g: GraphBuilder, call: Call) -> Tensor:
+    return g.apply("div", reduce(lambda a, b: g.apply("add", a, b), call.tensors()), len(call.inputs))
+
+
+@operator("Pow")
+def power(g: GraphBuilder, call: Call) -> Tensor:
+    """The exponents that networks use: a small whole number, or a half."""
+    x, exponent = call.x, call[1].scalar()
+    if call[1].ndim > x.ndim or exponent not in (0.5, 1, 2, 3, 4):
+        raise Declined
+    if exponent == 0.5:
+        return g.apply("sqrt", x)
+    return reduce(lambda a, b: g.apply("mul", a, b), [x] * int(exponent))
+
+
+@operator(*_COMPARISONS, *_MIRRORED_COMPARISONS, types=(*NUMBERS, "bool"))
+def compare(g: GraphBuilder, call: Call) -> Tensor:
+    a, b = _pair(g, call)
+    name = call.node.operator
+    return (
+        g.apply(_COMPARISONS[name], a, b)
+        if name in _COMPARISONS
+        else g.apply(_MIRRORED_COMPARISONS[name], b, a)
+    )
+
+
+@operator("And", "Or", types=("bool",))
+def logic(g: GraphBuilder, call: Call) -> Tensor:
+    return g.apply("min" if call.node.operator == "And" else "max", *_pair(g, call))
+
+
+@operator("Not", types=("bool",))
+def negation(g: GraphBuilder, call: Call) -> Tensor:
+    return g.apply("equal", call.x, False)
+
+
+@operator("Where", types=("bool",))
+def where(g: GraphBuilder, call: Call) -> Tensor:
+    if call[1].dtype.name not in STORABLE:
+        raise Declined
+    return g.apply("where", *call.tensors())
+
+
+@operator("Cast", "CastLike", types=STORABLE)
+def cast(g: GraphBuilder, call: Call) -> Tensor:
+    target = call.attribute("to")
+    if isinstance(target, str):  # opset 1
+        raise Declined
+    dtype = call[1].dtype if target is None else np.dtype(helper.tensor_dtype_to_np_dtype(target))
+    if dtype.name not in STORABLE:
+        raise Declined
+    # A half type goes to and from float32 only. From float64 that would round twice.
+    if call.x.dtype.name == "float64" and dtype.name in ("float16", "bfloat16"):
+        raise Declined
+    if call.x.dtype != dtype and {call.x.dtype.name, dtype.name} & {"float16", "bfloat16"}:
+        return g.cast(g.cast(call.x, np.dtype(np.float32)), dtype)
+    return g.cast(call.x, dtype)
+
+
+@operator("Clip", types=NUMBERS)
+def clip(g: GraphBuilder, call: Call) -> Tensor:
+    x = call.x
+    low, high = -math.inf, math.inf
+    if x.dtype.name not in FLOATS:
+        low, high = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
+    bounds = call.optional(1) or call.attribute("min", low), call.optional(2) or call.attribute("max", high)
+    return g.apply("clip", x, *bounds)
+
+
+@operator("LeakyRelu")
+def leaky_relu(g: GraphBuilder, call: Call) -> Tensor:
+    return g.apply("leaky_relu", call.x, call.attribute("alpha", 0.01))
+
+
+@operator("PRelu")
+def prelu(g: GraphBuilder, call: Call) -> Tensor:
+    x, slope = call[0], call[1]
+    if call.opset < 7 and slope.ndim == 1 and x.ndim > 2:  # one slope for each channel
+        slope = g.reshape(slope, slope.shape + (1,) * (x.ndim - 2))
+    return g.apply("leaky_relu", x, slope)
+
+
+@operator("HardSigmoid")
+def hard_sigmoid(g: GraphBuilder, call: Call) -> Tensor:
+    line = g.apply("add", g.apply("mul", call.x, call.attribute("alpha", 0.2)), call.attribute("beta", 0.5))
+    return g.apply("clip", line, 0, 1)
+
+
+@operator("Gelu")
+def gelu(g: GraphBuilder, call: Call) -> Tensor:
+    x = call.x
+    if call.attribute("approximate", "none") != "tanh":
+        return g.apply("gelu", x)
+    # (1 + tanh(u)) / 2 is sigmoid(2 u).
+    factor = 2 * math.sqrt(2 / math.pi)
+    inner = g.apply("add", g.apply("mul", g.apply("mul", x, x), 0.044715 * factor), factor)
+    return g.apply("mul", x, g.apply("sigmoid", g.apply("mul", x, inner)))
+
+
+@operator("Swish")
+def swish(g: GraphBuilder, call: Call) -> Tensor:
+    return g.apply("mul", call.x, g.apply("sigmoid", g.apply("mul", call.x, call.attribute("alpha", 1.0))))
+
+
+def _exponential_unit(g: GraphBuilder, x: Tensor, alpha: float) -> Tensor:
+    return g.apply("where", g.apply("less", x, 0), g.apply("mul", g.apply("expm1", x), alpha), x)
+
+
+@operator("Elu")
+def elu(g: GraphBuilder, call: Call) -> Tensor:
+    return _exponential_unit(g, call.x, call.attribute("alpha", 1.0))
+
+
+@operator("Selu")
+def selu(g: GraphBuilder, call: Call) -> Tensor:
+    unit = _exponential_unit(g, call.x, call.attribute("alpha", 1.6732631921768188))
+    return g.apply("mul", unit, call.attribute("gamma", 1.0507010221481323))
+
+
+@operator("Softplus")
+def softplus(g: GraphBuilder, call: Call) -> Tensor:
+    return g.apply("softplus", call.x)
+
+
+@operator("Mish")
+def mish(g: GraphBuilder, call: Call) -> Tensor:
+    return g.apply("mul", call.x, g.apply("tanh", g.apply("softplus", call.x)))
+
+
+@operator("Softsign")
+def softsign(g: GraphBuilder, call: Call) -> Tensor:
+    return g.apply("div", call.x, g.apply("add", g.apply("abs", call.x), 1))

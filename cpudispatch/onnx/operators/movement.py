@@ -1,0 +1,190 @@
+"""Operators that move or relabel elements and compute nothing. They take any type."""
+
+from __future__ import annotations
+
+import math
+from itertools import accumulate
+
+import numpy as np
+
+from ...graph.builder import GraphBuilder
+from ...graph.limits import check_table_rows
+from ...graph.tensors import Tensor, constant, literal
+from .registry import STORABLE, Call, Declined, normal_axes, operator, same_type
+
+
+@operator("Identity", types=None, is_free=True)
+def identity(g: GraphBuilder, call: Call) -> Tensor:
+    return call.x
+
+
+@operator("Dropout", settings=(2,))
+def dropout(g: GraphBuilder, call: Call) -> list[Tensor]:
+    if any(call.setting(2) or ()):  # training
+        raise Declined
+    mask = literal(1, np.dtype(bool) if call.opset >= 10 else call.x.dtype)
+    return [call.x, g.expand(mask, call.x.shape)]
+
+
+@operator("Shape", types=None, is_free=True)
+def shape(g: GraphBuilder, call: Call) -> Tensor:
+    return constant(np.array(call.x.shape[call.attribute("start", 0) : call.attribute("end")], np.int64))
+
+
+@operator("Size", types=None, is_free=True)
+def size(g: GraphBuilder, call: Call) -> Tensor:
+    return constant(np.array(call.x.size, np.int64))
+
+
+@operator("Reshape", types=STORABLE, settings=(1,))
+def reshape(g: GraphBuilder, call: Call) -> Tensor:
+    x, wanted = call.x, call.required_setting(1, "shape")
+    sizes = list(wanted)
+    if not call.attribute("allowzero"):
+        sizes = [x.shape[axis] if size == 0 and axis < x.ndim else size for axis, size in enumerate(sizes)]
+    if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0 and x.size % known == 0:
+        sizes[sizes.index(-1)] = x.size // known
+    return g.reshape(x, sizes)
+
+
+@operator("Flatten", types=STORABLE)
+def flatten(g: GraphBuilder, call: Call) -> Tensor:
+    x = call.x
+    axis = x.ndim if call.attribute("axis", 1) == x.ndim else call.axis(1)
+    return g.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+@operator("Squeeze", types=STORABLE, settings=(1,))
+def squeeze(g: GraphBuilder, call: Call) -> Tensor:
+    x, named = call.x, call.setting(1, "axes")
+    axes = normal_axes(named, x.ndim) if named else [axis for axis in range(x.ndim) if x.shape[axis] == 1]
+    if any(x.shape[axis] != 1 for axis in axes):
+        raise ValueError(f"cannot remove axes {named} from shape {x.shape}")
+    return g.reshape(x, [length for axis, length in enumerate(x.shape) if axis not in axes])
+
+
+@operator("Unsqueeze", types=STORABLE, settings=(1,))
+def unsqueeze(g: GraphBuilder, call: Call) -> Tensor:
+    sizes, named = list(call.x.shape), call.required_setting(1, "axes")
+    for axis in sorted(normal_axes(named, len(sizes) + len(named))):
+        sizes.insert(axis, 1)
+    return g.reshape(call.x, sizes)
+
+
+@operator("Transpose", types=STORABLE)
+def transpose(g: GraphBuilder, call: Call) -> Tensor:
+    return g.transpose(call.x, call.attribute("perm") or range(call.x.ndim)[::-1])
+
+
+@operator("Expand", types=STORABLE, settings=(1,))
+def expand(g: GraphBuilder, call: Call) -> Tensor:
+    return g.expand(call.x, tuple(call.required_setting(1, "shape")))
+
+
+@operator("Tile", types=STORABLE, settings=(1,))
+def tile(g: GraphBuilder, call: Call) -> Tensor:
+    x, repeats = call.x, call.required_setting(1, "repeats")
+    if call.opset < 6:
+        raise Declined
+    if len(repeats) != x.ndim or min(repeats, default=0) < 0:
+        raise ValueError(f"repeats {repeats} do not fit shape {x.shape}")
+    pairs = list(zip(repeats, x.shape, strict=True))
+    spaced = g.reshape(x, [extent for length in x.shape for extent in (1, length)])
+    tiled = g.expand(spaced, tuple(extent for pair in pairs for extent in pair))
+    return g.reshape(tiled, [times * length for times, length in pairs])
+
+
+@operator("DepthToSpace", types=STORABLE)
+def depth_to_space(g: GraphBuilder, call: Call) -> Tensor:
+    block, (n, c, h, w) = _block(call), call.x.shape
+    c //= block * block
+    if call.attribute("mode", "DCR") == "DCR":
+        cells = g.transpose(g.reshape(call.x, (n, block, block, c, h, w)), (0, 3, 4, 1, 5, 2))
+    else:
+        cells = g.transpose(g.reshape(call.x, (n, c, block, block, h, w)), (0, 1, 4, 2, 5, 3))
+    return g.reshape(cells, (n, c, h * block, w * block))
+
+
+@operator("SpaceToDepth", types=STORABLE)
+def space_to_depth(g: GraphBuilder, call: Call) -> Tensor:
+    block, (n, c, h, w) = _block(call), call.x.shape
+    h, w = h // block, w // block
+    order = (0, 3, 5, 1, 2, 4) if call.attribute("mode", "DCR") == "DCR" else (0, 1, 3, 5, 2, 4)
+    cells = g.transpose(g.reshape(call.x, (n, c, h, block, w, block)), order)
+    return g.reshape(cells, (n, c * block * block, h, w))
+
+
+def _block(call: Call) -> int:
+    block = call.attribute("blocksize")
+    if block < 1 or call.x.ndim != 4:
+        raise ValueError(f"blocksize {block} does not fit shape {call.x.shape}")
+    return block
+
+
+@operator("Concat", types=STORABLE)
+def concat(g: GraphBuilder, call: Call) -> Tensor:
+    return g.concat(call.tensors(), call.axis(1))
+
+
+@operator("Split", types=STORABLE, settings=(1,))
+def split(g: GraphBuilder, call: Call) -> list[Tensor]:
+    x, axis, count = call.x, call.axis(0), len(call.node.outputs)
+    length = x.shape[axis]
+    sizes = call.setting(1, "split")
+    if not sizes:
+        part = -(-length // count)
+        sizes = [part] * (count - 1) + [length - part * (count - 1)]
+    if len(sizes) != count or sum(sizes) != length or min(sizes) < 0:
+        raise ValueError(f"cannot split axis {axis} of shape {x.shape} into {count} parts of sizes {sizes}")
+    ends = accumulate(sizes)
+    return [g.slice(x, {axis: range(end - size, end)}) for size, end in zip(sizes, ends, strict=True)]
+
+
+@operator("Slice", types=STORABLE, settings=(1, 2, 3, 4))
+def slice_(g: GraphBuilder, call: Call) -> Tensor:
+    x, starts, ends = call.x, call.required_setting(1, "starts"), call.required_setting(2, "ends")
+    axes = normal_axes(call.setting(3, "axes") or range(len(starts)), x.ndim)
+    steps = call.setting(4) or [1] * len(starts)
+    if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
+        raise ValueError(f"starts {starts}, ends {ends}, axes {axes} and steps {steps} do not make a slice")
+    ranges = {}
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        # Unlike Python, ONNX moves a start before the beginning onto it, in either direction.
+        ranges[axis] = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
+    return g.slice(x, ranges)
+
+
+@operator("Gather", types=STORABLE)
+def gather(g: GraphBuilder, call: Call) -> Tensor:
+    if call[1].dtype.name not in ("int32", "int64"):
+        raise ValueError(f"indices must be int32 or int64, got {call[1].dtype}")
+    return g.gather(call.x, call[1], call.axis(0))
+
+
+@operator("Pad", types=STORABLE, settings=(1, 3))
+def pad(g: GraphBuilder, call: Call) -> Tensor:
+    x, mode = call.x, call.attribute("mode", "constant")
+    pads = call.attribute("paddings") or call.required_setting(1, "pads")
+    axes = normal_axes(call.setting(3) or range(x.ndim), x.ndim)
+    if len(pads) != 2 * len(axes):
+        raise ValueError(f"pads {pads} must have two numbers for each of {len(axes)} axes")
+    padding = [(0, 0)] * x.ndim
+    crops = {}
+    for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
+        padding[axis] = (max(before, 0), max(after, 0))
+        crops[axis] = range(max(-before, 0), x.shape[axis] + min(after, 0))
+        if crops[axis].stop < crops[axis].start:
+            raise Declined
+    x = g.slice(x, crops)
+    if mode == "constant":
+        fill = call.optional(2) or literal(call.attribute("value", 0), x.dtype)
+        same_type(x, fill)
+        return g.pad(x, padding, fill)
+    if mode not in ("edge", "reflect", "wrap"):
+        raise ValueError(f"mode must be constant, edge, reflect or wrap, got {mode!r}")
+    positions = {}
+    for axis, pair in enumerate(padding):
+        if any(pair):
+            check_table_rows(x.shape[axis] + sum(pair))
+            positions[axis] = np.pad(np.arange(x.shape[axis]), pair, mode)
+    return g.take(x, positions)

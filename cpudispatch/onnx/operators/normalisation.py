@@ -1,0 +1,119 @@
+"""Softmax and the normalisations. The latter are spelt out here, and the passes fuse them again."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...graph.builder import GraphBuilder
+from ...graph.ops import Taps
+from ...graph.taps import pool_taps
+from ...graph.tensors import Tensor
+from .registry import FLOAT32, Call, Declined, operator
+
+
+@operator("Softmax", "LogSoftmax")
+def softmax(g: GraphBuilder, call: Call) -> Tensor:
+    x, log = call.x, call.node.operator == "LogSoftmax"
+    if call.opset >= 13:
+        return g.softmax(x, call.axis(-1), log=log)
+    # Older opsets normalise over all axes from `axis` on.
+    axis = call.axis(min(1, x.ndim - 1))
+    return g.reshape(g.softmax(_merged_from(g, x, axis), axis, log=log), x.shape)
+
+
+def _merged_from(g: GraphBuilder, x: Tensor, axis: int) -> Tensor:
+    return g.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
+
+
+def _per_channel(g: GraphBuilder, call: Call, position: int) -> Tensor:
+    """An input with one number for each channel, shaped to broadcast against the first input."""
+    x, values = call.x, g.cast(call[position], call.x.dtype)
+    if values.shape != (x.shape[1:2] or (1,)):
+        raise ValueError(
+            f"input {position} has shape {values.shape}, but the channels are axis 1 of {x.shape}"
+        )
+    return g.reshape(values, values.shape + (1,) * (x.ndim - 2))
+
+
+@operator("BatchNormalization")
+def batch_norm(g: GraphBuilder, call: Call) -> Tensor:
+    if call.attribute("training_mode") or not call.attribute("spatial", 1) or call.wants(1):
+        raise Declined
+    scale, bias, mean, variance = (_per_channel(g, call, position) for position in range(1, 5))
+    deviation = g.apply("sqrt", g.apply("add", variance, call.attribute("epsilon", 1e-5)))
+    factor = g.apply("div", scale, deviation)
+    return g.apply("add", g.apply("mul", call.x, factor), g.apply("sub", bias, g.apply("mul", mean, factor)))
+
+
+def _standardised(
+    g: GraphBuilder, call: Call, x: Tensor, axes: Sequence[int]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`(x - mean) / deviation` over `axes`, then the mean and the deviation."""
+    if x.size == 0:
+        raise Declined
+    mean = g.reduce(x, "mean", axes)
+    centred = g.apply("sub", x, mean)
+    variance = g.reduce(g.apply("mul", centred, centred), "mean", axes)
+    deviation = g.apply("sqrt", g.apply("add", variance, call.attribute("epsilon", 1e-5)))
+    return g.apply("div", centred, deviation), mean, deviation
+
+
+@operator("LayerNormalization")
+def layer_norm(g: GraphBuilder, call: Call) -> list[Tensor]:
+    x, axis = call.x, call.axis(-1)
+    y, mean, deviation = _standardised(g, call, _merged_from(g, x, axis), [axis])
+    y = g.apply("mul", g.reshape(y, x.shape), call[1])
+    if bias := call.optional(2):
+        y = g.apply("add", y, bias)
+    if y.shape != x.shape:
+        raise ValueError(f"the scale or the bias does not fit an input of shape {x.shape}")
+    shape = x.shape[:axis] + (1,) * (x.ndim - axis)
+    return [y, *(g.cast(g.reshape(item, shape), FLOAT32) for item in (mean, g.apply("div", 1, deviation)))]
+
+
+@operator("RMSNormalization")
+def rms_norm(g: GraphBuilder, call: Call) -> Tensor:
+    x = call.x
+    if x.size == 0 or call[1].dtype != x.dtype:
+        raise Declined
+    square = g.reduce(g.apply("mul", x, x), "mean", range(call.axis(-1), x.ndim))
+    root = g.apply("sqrt", g.apply("add", square, call.attribute("epsilon", 1e-5)))
+    return g.apply("mul", g.apply("div", x, root), call[1])
+
+
+@operator("InstanceNormalization")
+def instance_norm(g: GraphBuilder, call: Call) -> Tensor:
+    y, _, _ = _standardised(g, call, call.x, range(2, call.x.ndim))
+    return g.apply("add", g.apply("mul", y, _per_channel(g, call, 1)), _per_channel(g, call, 2))
+
+
+@operator("GroupNormalization")
+def group_norm(g: GraphBuilder, call: Call) -> Tensor:
+    x, groups = call.x, call.attribute("num_groups")
+    if x.ndim < 2 or groups < 1 or x.shape[1] % groups:
+        raise ValueError(f"num_groups is {groups}, which does not divide the channels of shape {x.shape}")
+    if call.opset < 21:  # had one scale for each group
+        raise Declined
+    grouped = g.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    y = g.reshape(_standardised(g, call, grouped, range(2, grouped.ndim))[0], x.shape)
+    return g.apply("add", g.apply("mul", y, _per_channel(g, call, 1)), _per_channel(g, call, 2))
+
+
+@operator("LRN")
+def local_response_norm(g: GraphBuilder, call: Call) -> Tensor:
+    x, size = call.x, call.attribute("size")
+    if size < 1 or x.ndim < 2:
+        raise ValueError(f"size {size} does not fit an input of shape {x.shape}")
+    alpha, bias = call.attribute("alpha", 1e-4), call.attribute("bias", 1.0)
+    if alpha < 0 or bias <= 0:  # the logarithm below needs a positive base
+        raise Declined
+    channels = x.shape[1]
+    window = pool_taps(channels, channels, size, 1, 1, ((size - 1) // 2, size // 2))
+    taps = Taps(window.first, window.count, 1, np.full((channels, 1), alpha / size))
+    base = g.apply("add", g.window(g.apply("mul", x, x), "sum", {1: taps}), bias)
+    return g.apply(
+        "mul", x, g.apply("exp", g.apply("mul", g.apply("log", base), -call.attribute("beta", 0.75)))
+    )

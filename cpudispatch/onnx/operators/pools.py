@@ -1,0 +1,73 @@
+"""Pools and reductions."""
+
+from __future__ import annotations
+
+from ...graph.builder import GraphBuilder
+from ...graph.limits import check_table_rows
+from ...graph.taps import pool_taps
+from ...graph.tensors import Tensor
+from . import geometry
+from .registry import Call, Declined, normal_axes, operator
+
+
+@operator("MaxPool", "AveragePool")
+def pool(g: GraphBuilder, call: Call) -> Tensor:
+    x = call.x
+    rank = x.ndim - 2
+    kernel = geometry.per_axis(call, "kernel_shape", rank, 1)
+    stride = geometry.per_axis(call, "strides", rank, 1)
+    dilation = geometry.per_axis(call, "dilations", rank, 1)
+    spans = geometry.spans(kernel, dilation)
+    padding = geometry.window_padding(call, x.shape[2:], spans, stride)
+    rounds_up = call.attribute("ceil_mode") and geometry.auto_pad(call) == "NOTSET"
+    count_padding = bool(call.attribute("count_include_pad"))
+    # Without pads, ONNX defines another divisor for a last, dilated window than ONNX Runtime uses.
+    if rounds_up and count_padding and max(dilation) > 1 and call.attribute("pads") is None:
+        raise Declined
+
+    taps = {}
+    for axis, length in enumerate(x.shape[2:]):
+        step, pair = stride[axis], padding[axis]
+        room = length + sum(pair) - spans[axis]
+        outputs = (-(-room // step) if rounds_up else room // step) + 1
+        # Rounding up never adds a window that would start in the padding at the end.
+        if rounds_up and (outputs - 1) * step >= length + pair[0]:
+            outputs -= 1
+        if outputs < 1:
+            raise ValueError(f"kernel_shape {list(kernel)} is larger than the padded input {x.shape}")
+        check_table_rows(outputs)
+        if (kernel[axis], step, pair) != (1, 1, (0, 0)):
+            along = pool_taps(
+                length, outputs, kernel[axis], step, dilation[axis], pair, count_padding=count_padding
+            )
+            taps[2 + axis] = along
+    return g.window(x, "max" if call.node.operator == "MaxPool" else "sum", taps)
+
+
+@operator("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(g: GraphBuilder, call: Call) -> Tensor:
+    if 0 in call.x.shape[2:]:
+        raise Declined
+    return g.reduce(call.x, "max" if "Max" in call.node.operator else "mean", range(2, call.x.ndim))
+
+
+@operator(
+    *(f"Reduce{name}" for name in ("Mean", "Sum", "Max", "Min", "SumSquare", "L1", "L2")), settings=(1,)
+)
+def reduction(g: GraphBuilder, call: Call) -> Tensor:
+    x, name = call.x, call.node.operator.removeprefix("Reduce")
+    axes = normal_axes(call.setting(1, "axes") or [], x.ndim)
+    if not axes and not call.attribute("noop_with_empty_axes"):
+        axes = list(range(x.ndim))
+    if any(x.shape[axis] == 0 for axis in axes):
+        raise Declined
+    if name in ("SumSquare", "L2"):
+        x = g.apply("mul", x, x)
+    elif name == "L1":
+        x = g.apply("abs", x)
+    y = g.reduce(x, name.lower() if name in ("Mean", "Max", "Min") else "sum", axes)
+    if name == "L2":
+        y = g.apply("sqrt", y)
+    if call.attribute("keepdims", 1):
+        return y
+    return g.reshape(y, [length for axis, length in enumerate(x.shape) if axis not in axes])

@@ -1,0 +1,110 @@
+"""8-bit models: quantising, dequantising and the exact integer product."""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import helper
+
+from ...dtypes import is_8bit
+from ...graph.builder import GraphBuilder
+from ...graph.tensors import Tensor, derived
+from .registry import FLOAT32, Call, Declined, operator, same_type
+
+INT32 = np.dtype(np.int32)
+UINT8 = np.dtype(np.uint8)
+# At this depth, products of 255 by 255 still add up within int32.
+MAX_DEPTH = 2**31 // 255**2
+
+
+def _along_axis(g: GraphBuilder, call: Call, parameter: Tensor) -> Tensor:
+    """A scale or zero point, shaped to broadcast against the first input."""
+    if call.attribute("block_size"):
+        raise Declined
+    if parameter.size == 1:
+        return g.reshape(parameter, ())
+    x, axis = call.x, call.axis(1)
+    if parameter.shape != (x.shape[axis],):
+        raise ValueError(
+            f"a scale or zero point of shape {parameter.shape} does not fit axis {axis} of {x.shape}"
+        )
+    return g.reshape(parameter, parameter.shape + (1,) * (x.ndim - axis - 1))
+
+
+def _quantised(g: GraphBuilder, x: Tensor, scale: Tensor, zero: Tensor | float, dtype: np.dtype) -> Tensor:
+    steps = g.apply("add", g.apply("round", g.apply("div", x, scale)), zero)
+    return g.cast(g.apply("clip", steps, np.iinfo(dtype).min, np.iinfo(dtype).max), dtype)
+
+
+@operator("QuantizeLinear", types=("float32",))
+def quantize(g: GraphBuilder, call: Call) -> Tensor:
+    zero, named = call.optional(2), call.attribute("output_dtype")
+    dtype = zero.dtype if zero else np.dtype(helper.tensor_dtype_to_np_dtype(named)) if named else UINT8
+    if dtype.name not in ("int8", "uint8", "int16", "uint16") or call[1].dtype != FLOAT32:
+        raise Declined
+    if call.attribute("precision"):
+        raise Declined
+    offset = g.cast(_along_axis(g, call, zero), FLOAT32) if zero else 0
+    return _quantised(g, call.x, _along_axis(g, call, call[1]), offset, dtype)
+
+
+@operator("DequantizeLinear", types=("int8", "uint8", "int16", "uint16", "int32"))
+def dequantize(g: GraphBuilder, call: Call) -> Tensor:
+    if call.attribute("output_dtype") or call[1].dtype != FLOAT32:
+        raise Declined
+    steps = g.cast(call.x, FLOAT32)
+    if zero := call.optional(2):
+        steps = g.apply("sub", steps, g.cast(_along_axis(g, call, zero), FLOAT32))
+    return g.apply("mul", steps, _along_axis(g, call, call[1]))
+
+
+@operator("DynamicQuantizeLinear", types=("float32",))
+def quantize_dynamically(g: GraphBuilder, call: Call) -> list[Tensor]:
+    x = call.x
+    if x.size == 0:
+        raise Declined
+    low, high = (g.apply(end, g.reshape(g.reduce(x, end, range(x.ndim)), ()), 0) for end in ("min", "max"))
+    # An input of zeros has no range, and gets the scale that ONNX Runtime gives it.
+    scale = g.apply("where", g.apply("equal", low, high), 1, g.apply("div", g.apply("sub", high, low), 255))
+    zero = g.apply("round", g.apply("clip", g.apply("div", g.apply("neg", low), scale), 0, 255))
+    return [_quantised(g, x, scale, zero, UINT8), scale, g.cast(zero, UINT8)]
+
+
+@operator("MatMulInteger", types=("int8", "uint8"))
+def matmul_integer(g: GraphBuilder, call: Call) -> Tensor:
+    """`(a - p) @ (b - q)` is `a @ b - p * column_sums(b) - (row_sums(a) - depth * p) * q`.
+
+    The zero points may thus change from call to call, as they do in a dynamically quantised model.
+    """
+    a, b, p, q = call[0], call[1], call.optional(2), call.optional(3)
+    same_type(a, p)
+    same_type(b, q)
+    if not is_8bit(b.dtype) or min(a.ndim, b.ndim) < 2 or 0 in (a.size, b.size) or a.shape[-1] > MAX_DEPTH:
+        raise Declined
+    depth = a.shape[-1]
+    y = g.matmul(a, b, dtype=INT32)
+    shape = y.shape
+    if p := _offset(g, p):
+        p = g.reshape(p, (p.size, 1)) if p.ndim == 1 else p
+        y = g.apply("sub", y, g.apply("mul", p, _column_sums(g, b)))
+    if q := _offset(g, q):
+        row_sums = g.matmul(a, derived(np.ones, (depth, 1), np.dtype(np.int8), depth), dtype=INT32)
+        if p:
+            row_sums = g.apply("sub", row_sums, g.apply("mul", p, depth))
+        y = g.apply("sub", y, g.apply("mul", row_sums, q))
+    if y.shape != shape:
+        raise ValueError(f"the zero points do not fit a product of shape {shape}")
+    return y
+
+
+def _offset(g: GraphBuilder, zero_point: Tensor | None) -> Tensor | None:
+    """A zero point as int32; None if it is known to be zero."""
+    if zero_point is None or (zero_point.constant and not zero_point.array().any()):
+        return None
+    return g.cast(zero_point, INT32)
+
+
+def _column_sums(g: GraphBuilder, b: Tensor) -> Tensor:
+    if b.constant:
+        return derived(np.sum, (*b.shape[:-2], 1, b.shape[-1]), INT32, b, -2, INT32)
+    depth = b.shape[-2]
+    return g.matmul(derived(np.ones, (1, depth), UINT8, depth), b, dtype=INT32)

@@ -1,0 +1,173 @@
+"""The table of native operators, and the view of a node that their functions get."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...dtypes import is_half
+from ...graph.builder import GraphBuilder
+from ...graph.tensors import Tensor
+from ..source import SourceNode
+
+FLOAT32 = np.dtype(np.float32)
+FLOATS = ("float32", "float64")
+INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+NUMBERS = FLOATS + INTEGERS
+STORABLE = (*NUMBERS, "bool", "float16", "bfloat16")
+
+
+class Declined(Exception):
+    """The node may be valid, but this form of it has no native code."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A node with its inputs as tensors."""
+
+    node: SourceNode
+    inputs: Sequence[Tensor | None]
+
+    @property
+    def opset(self) -> int:
+        return self.node.opset
+
+    @property
+    def x(self) -> Tensor:
+        return self[0]
+
+    def __getitem__(self, position: int) -> Tensor:
+        tensor = self.optional(position)
+        if tensor is None:
+            raise ValueError(f"input {position} is missing")
+        return tensor
+
+    def optional(self, position: int) -> Tensor | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def tensors(self) -> list[Tensor]:
+        return [self[position] for position in range(len(self.inputs))]
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return self.node.attributes.get(name, default)
+
+    def setting(self, position: int, attribute: str = "") -> list[Any] | None:
+        """The numbers in an input, which older opsets keep in an attribute. None if there are neither."""
+        tensor = self.optional(position)
+        if tensor is None:
+            return self.attribute(attribute)
+        if tensor.constant is None:
+            raise Declined
+        return tensor.array().ravel().tolist()
+
+    def required_setting(self, position: int, attribute: str) -> list[Any]:
+        numbers = self.setting(position, attribute)
+        if numbers is None:
+            raise ValueError(f"{attribute} is missing")
+        return numbers
+
+    def axis(self, default: int | None = None) -> int:
+        """The `axis` attribute, as an axis of the first input."""
+        return normal_axes([self.attribute("axis", default)], self.x.ndim)[0]
+
+    def wants(self, position: int) -> bool:
+        """Whether an optional output is asked for."""
+        return any(self.node.outputs[position : position + 1])
+
+
+def normal_axes(axes: Sequence[int], ndim: int) -> list[int]:
+    if not all(-ndim <= axis < ndim for axis in axes) or len({axis % ndim for axis in axes}) != len(axes):
+        raise ValueError(f"axes {list(axes)} do not fit a tensor with {ndim} axes")
+    return [axis % ndim for axis in axes]
+
+
+def same_type(*tensors: Tensor | None) -> None:
+    types = [str(tensor.dtype) for tensor in tensors if tensor is not None]
+    if len(set(types)) > 1:
+        raise ValueError(f"operands must have one type, got {', '.join(types)}")
+
+
+Translation = Callable[[GraphBuilder, Call], Tensor | Sequence[Tensor]]
+
+
+@dataclass(frozen=True)
+class Operator:
+    translation: Translation
+    types: tuple[str, ...] | None
+    settings: tuple[int, ...]
+    is_free: bool
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(
+    *names: str, types: tuple[str, ...] | None = FLOATS, settings: tuple[int, ...] = (), is_free: bool = False
+) -> Callable[[Translation], Translation]:
+    """Register a translation.
+
+    `types` are those that the first input may have (None: any), and `settings` the positions of inputs
+    whose values must be known. A free operator computes nothing, so it is translated even for constants.
+    """
+
+    def register(translation: Translation) -> Translation:
+        OPERATORS.update(dict.fromkeys(names, Operator(translation, types, settings, is_free)))
+        return translation
+
+    return register
+
+
+class Translator:
+    """Translates the nodes of one graph.
+
+    Half-precision nodes compute in float32, as in ONNX Runtime. Their results are rounded only for
+    a reader that needs the half type itself, so between two native nodes nothing is converted.
+    """
+
+    def __init__(self, builder: GraphBuilder) -> None:
+        self._builder = builder
+        self._wide: dict[Tensor, Tensor] = {}
+
+    def translate(self, node: SourceNode, tensors: Mapping[str, Tensor]) -> list[Tensor] | None:
+        """The node's named outputs; None if it has to run on the reference."""
+        known = OPERATORS.get(node.operator)
+        if known is None:
+            return None
+        inputs = [tensors[name] if name else None for name in node.inputs]
+        half = next((item.dtype for item in inputs if item and is_half(item.dtype)), None)
+        if known.is_free or node.operator in ("Cast", "CastLike"):
+            half = None
+        if half is not None:
+            inputs = [item and self._widened(item) for item in inputs]
+        call = Call(node, inputs)
+        if known.types is not None and call.x.dtype.name not in known.types:
+            return None
+        try:
+            found = known.translation(self._builder, call)
+        except Declined:
+            return None
+        results = [found] if isinstance(found, Tensor) else list(found)
+        if any(node.outputs[len(results) :]):
+            return None
+        if half is not None:
+            # Only LayerNormalization has more float outputs than one that are not of the inputs' type.
+            narrow = 1 if node.operator == "LayerNormalization" else len(results)
+            results[:narrow] = [self._narrowed(result, half) for result in results[:narrow]]
+        return [result for name, result in zip(node.outputs, results, strict=False) if name]
+
+    def _widened(self, tensor: Tensor) -> Tensor:
+        if not is_half(tensor.dtype):
+            return tensor
+        if tensor not in self._wide:
+            self._wide[tensor] = self._builder.cast(tensor, FLOAT32)
+        return self._wide[tensor]
+
+    def _narrowed(self, tensor: Tensor, half: np.dtype) -> Tensor:
+        if tensor.dtype != FLOAT32:
+            return tensor
+        narrow = self._builder.cast(tensor, half)
+        self._wide[narrow] = tensor
+        return narrow

@@ -1,0 +1,117 @@
+"""What the onnx package does for us: checks a node, infers its results' types, and runs it in NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper, shape_inference
+
+from ..errors import UnsupportedError
+from ..graph.tensors import Tensor
+from ..locking import LOCK
+from .source import Source, SourceNode, is_fixed, nested_nodes
+
+# Inference reads the values of inputs that hold sizes or axes, and those are short.
+MAX_SIZE_LIST = 64
+
+_RANDOM = {"Bernoulli", "Dropout", "Multinomial"} | {
+    f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")
+}
+
+
+def is_plain(value: Any) -> bool:
+    """Whether this is an array of numbers, as against strings, a sequence, a map or nothing."""
+    return isinstance(value, np.ndarray) and value.dtype.kind not in "OUST"
+
+
+def is_random(node: SourceNode) -> bool:
+    return any(inner.op_type in _RANDOM for inner in nested_nodes(node.proto))
+
+
+class Reference:
+    """Serves the nodes of one model."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._evaluators: dict[SourceNode, Any] = {}
+        self._context = onnx.checker.C.CheckerContext()
+        self._context.ir_version = onnx.IR_VERSION
+        self._context.opset_imports = source.opsets
+
+    def check(self, nodes: Sequence[SourceNode], native: Mapping[str, Any]) -> None:
+        """Refuse nodes that break their schema, and name all operators that nothing implements."""
+        missing: dict[str, str] = {}
+        for node in nodes:
+            with node.blamed():
+                if node.operator not in native and not self._is_implemented(node):
+                    missing.setdefault(node.operator, node.name)
+                elif not node.subgraphs and not node.proto.domain:
+                    onnx.checker.check_node(node.proto, self._context)
+        if missing:
+            names = ", ".join(f"{operator!r} (node {name!r})" for operator, name in missing.items())
+            raise UnsupportedError(f"neither cpudispatch nor onnx.reference implements {names}")
+
+    def run(self, node: SourceNode, values: Sequence[Any]) -> list[Any]:
+        """The node's named outputs, from the values of `node.reads`."""
+        with node.blamed(), np.errstate(all="ignore"):
+            results = self._evaluator(node).run(None, dict(zip(node.reads, values, strict=True)))
+        return [np.asarray(result) if isinstance(result, np.generic) else result for result in results]
+
+    def infer(self, node: SourceNode, operands: Sequence[Tensor]) -> list[Tensor] | None:
+        """The node's named outputs as new tensors; None if only running it can tell their shapes."""
+        version = self._source.opsets.get(node.domain, 0)
+        # The shapes that a subgraph declares are never checked against what it computes.
+        if node.subgraphs or not onnx.defs.has(node.proto.op_type, version, node.domain):
+            return None
+        types, data = {}, {}
+        for name, tensor in zip(node.reads, operands, strict=True):
+            types[name] = helper.make_tensor_type_proto(
+                helper.np_dtype_to_tensor_dtype(tensor.dtype), tensor.shape
+            )
+            if tensor.constant and tensor.size <= MAX_SIZE_LIST:
+                data[name] = numpy_helper.from_array(tensor.array())
+        schema = onnx.defs.get_schema(node.proto.op_type, version, node.domain)
+        opsets = list(self._source.skeleton.opset_import)
+        inferred = shape_inference.infer_node_outputs(schema, node.proto, types, data, opset_imports=opsets)
+        results = []
+        for name in filter(None, node.outputs):
+            kind = inferred.get(name, onnx.TypeProto()).tensor_type
+            if kind.elem_type in (onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING):
+                return None
+            if not kind.HasField("shape") or not all(map(is_fixed, kind.shape.dim)):
+                return None
+            shape = tuple(dim.dim_value for dim in kind.shape.dim)
+            results.append(Tensor(shape, np.dtype(helper.tensor_dtype_to_np_dtype(kind.elem_type))))
+        return results
+
+    def _is_implemented(self, node: SourceNode) -> bool:
+        if node.domain not in self._source.opsets:
+            return False
+        try:
+            self._evaluator(node)
+        except NotImplementedError as error:
+            if node.subgraphs:
+                raise ValueError(f"its subgraph cannot run: {error}") from None
+            return False
+        return True
+
+    def _evaluator(self, node: SourceNode) -> Any:
+        if node not in self._evaluators:
+            # Importing it takes as long as loading a small model, and many models never need it.
+            with LOCK:  # a child that is forked in the middle of an import could never finish it
+                from onnx.reference import ReferenceEvaluator
+
+                from .corrections import CORRECTIONS
+
+            graph = onnx.GraphProto(node=[node.proto])
+            graph.node[0].domain = node.domain
+            # Without declared types, an operator that is defined as a function is expanded when it runs.
+            graph.output.extend(onnx.ValueInfoProto(name=name) for name in filter(None, node.outputs))
+            functions = list(self._source.skeleton.functions)
+            self._evaluators[node] = ReferenceEvaluator(
+                graph, self._source.opsets, functions, new_ops=CORRECTIONS
+            )
+        return self._evaluators[node]

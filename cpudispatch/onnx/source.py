@@ -1,0 +1,149 @@
+"""A model as it was read: its nodes, weights, inputs and outputs, before any shape is known."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, helper, numpy_helper
+
+from ..graph.errors import ModelError
+
+
+@dataclass(frozen=True)
+class ValueInfo:
+    """An input or output of a model, with the attributes of ONNX Runtime's `NodeArg`.
+
+    `type` is a text such as "tensor(float)". In `shape`, a symbolic size is its name or None.
+    """
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+class SourceNode:
+    """One node of the file. An omitted optional input or output has the name ""."""
+
+    def __init__(self, proto: onnx.NodeProto, opset: int) -> None:
+        self.proto = proto
+        self.opset = opset
+        self.domain = "" if proto.domain == "ai.onnx" else proto.domain
+        self.operator = f"{self.domain}.{proto.op_type}" if self.domain else proto.op_type
+        self.inputs = tuple(proto.input)
+        self.outputs = tuple(proto.output)
+        self.name = proto.name or next(filter(None, self.outputs), "")
+        self.subgraphs = list(subgraphs(proto))
+        self.branches: dict[bool, list[SourceNode]] = {}  # of an If, once they have been inlined
+        captured = (name for graph in self.subgraphs for name in outer_names(graph))
+        # Every value that it reads, those that its subgraphs take from outside included.
+        self.reads = tuple(dict.fromkeys(filter(None, (*self.inputs, *captured))))
+
+    @cached_property
+    def attributes(self) -> dict[str, Any]:
+        return {attribute.name: _attribute_value(attribute) for attribute in self.proto.attribute}
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Turn a failure inside into a ModelError that names this node."""
+        try:
+            yield
+        except ModelError:
+            raise
+        except Exception as error:  # onnx.reference raises every kind
+            cause = error
+            while cause.__cause__ is not None and isinstance(cause.__cause__, Exception):
+                cause = cause.__cause__
+            raise ModelError(f"node {self.name!r} ({self.operator!r}): {one_line(cause)}") from error
+
+
+@dataclass(frozen=True)
+class Source:
+    """`skeleton` is the file without its weights, which are in `weights`. The two pickle as the model."""
+
+    skeleton: onnx.ModelProto
+    weights: dict[str, np.ndarray]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Source, (self.skeleton, self.weights)
+
+    @cached_property
+    def opsets(self) -> dict[str, int]:
+        versions = {entry.domain: entry.version for entry in self.skeleton.opset_import}
+        if "ai.onnx" in versions:
+            versions[""] = versions.pop("ai.onnx")
+        return versions
+
+    def node(self, proto: onnx.NodeProto) -> SourceNode:
+        return SourceNode(proto, self.opsets.get("", 0))
+
+
+def describe(value: onnx.ValueInfoProto) -> ValueInfo:
+    dims = value.type.tensor_type.shape.dim
+    shape = [dim.dim_value if is_fixed(dim) else dim.dim_param or None for dim in dims]
+    return ValueInfo(value.name, _type_name(value.type), shape)
+
+
+def is_fixed(dim: onnx.TensorShapeProto.Dimension) -> bool:
+    """Some exporters write -1 for a size that may change."""
+    return dim.HasField("dim_value") and dim.dim_value >= 0
+
+
+def _type_name(proto: onnx.TypeProto) -> str:
+    def element(number: int) -> str:
+        return onnx.TensorProto.DataType.Name(number).lower()
+
+    match proto.WhichOneof("value"):
+        case "tensor_type":
+            return f"tensor({element(proto.tensor_type.elem_type)})"
+        case "sequence_type":
+            return f"seq({_type_name(proto.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({_type_name(proto.optional_type.elem_type)})"
+        case "map_type":
+            return f"map({element(proto.map_type.key_type)},{_type_name(proto.map_type.value_type)})"
+    return "undefined"
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.type == AttributeProto.GRAPH:
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def nested_nodes(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    """The node itself, and all nodes in its subgraphs."""
+    yield node
+    for graph in subgraphs(node):
+        for inner in graph.node:
+            yield from nested_nodes(inner)
+
+
+def outer_names(graph: onnx.GraphProto) -> Iterator[str]:
+    """The names that a subgraph uses and does not define."""
+    defined = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+    defined.update(name for node in graph.node for name in node.output)
+    used = [value.name for value in graph.output]
+    for node in graph.node:
+        used += node.input
+        used += (name for inner in subgraphs(node) for name in outer_names(inner))
+    return (name for name in used if name not in defined)
+
+
+def _attribute_value(attribute: AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def one_line(error: BaseException) -> str:
+    """A library's message, cut to a length that can be read, and with no control character."""
+    text = " ".join(str(error).split())[:400] or type(error).__name__
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

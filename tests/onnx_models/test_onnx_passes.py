@@ -1,0 +1,143 @@
+"""What gets fused, and what must not be. Every case is also compared with ONNX Runtime."""
+
+import math
+
+import numpy as np
+import pytest
+from onnx_support import Sketch, computing
+
+
+@pytest.fixture
+def s():
+    return Sketch()
+
+
+def conv(s, x=None, **attributes):
+    x = x or s.input(s.normal(1, 8, 9, 9))
+    return s.node("Conv", x, s.normal(8, 8, 3, 3) / 8, **({"pads": [1] * 4} | attributes))
+
+
+def batch_norm(s, x, channels=8):
+    return s.node("BatchNormalization", x, *np.abs(s.normal(4, channels)) + 0.5)
+
+
+def test_a_residual_block_is_two_convolutions_between_two_reorders(s):
+    x = s.input(s.normal(1, 8, 9, 9))
+    y = batch_norm(s, conv(s, s.node("Relu", batch_norm(s, conv(s, x)))))
+    report = s.check(s.node("Relu", s.node("Add", x, y)))
+    assert computing(report) == ["Conv BatchNormalization Relu", "Conv BatchNormalization Add Relu"]
+    assert [row.impl == "reorder" for row in report] == [True, False, False, True]
+
+
+def test_channels_stay_last_through_pools_joins_and_resizing(s):
+    x = conv(s)
+    small = conv(s, s.node("MaxPool", x, kernel_shape=[3, 3], strides=[3, 3]))
+    gate = s.node("Sigmoid", s.node("GlobalAveragePool", x))
+    large = s.node("Resize", s.node("Mul", small, gate), "", [1.0, 1, 3, 3], mode="linear")
+    y = s.node("Conv", s.node("Concat", x, large, axis=1), s.normal(4, 16, 1, 1))
+    assert sum(row.impl == "reorder" for row in s.check(y)) == 2
+
+
+def test_batch_norm_folds_into_a_grouped_transposed_convolution(s):
+    y = s.node("ConvTranspose", s.input(s.normal(1, 4, 5, 5)), s.normal(4, 3, 2, 2), group=2, strides=[2, 2])
+    assert computing(s.check(s.node("Relu", batch_norm(s, y, 6)))) == [
+        "ConvTranspose BatchNormalization Relu"
+    ]
+
+
+@pytest.mark.parametrize(("value", "expected"), [(0.0, ["Conv Pad"]), (1.0, ["Pad", "Conv"])])
+def test_only_zeros_fold_into_the_padding(s, value, expected):
+    padded = s.node("Pad", s.input(s.normal(1, 8, 9, 9)), [0, 0, 0, 1, 0, 0, 2, 1], value)
+    assert computing(s.check(conv(s, padded))) == expected
+
+
+def silu(s, x):
+    return s.node("Mul", x, s.node("Sigmoid", x))
+
+
+def gelu_gate(s, x):
+    return s.node("Add", s.node("Erf", s.node("Div", x, math.sqrt(2))), 1.0)
+
+
+def gelu_halved_last(s, x):
+    return s.node("Mul", s.node("Mul", x, gelu_gate(s, x)), 0.5)
+
+
+def gelu_halved_first(s, x):
+    return s.node("Mul", s.node("Mul", 0.5, x), gelu_gate(s, x))
+
+
+def gelu_with_halved_gate(s, x):
+    return s.node("Mul", x, s.node("Mul", gelu_gate(s, x), 0.5))
+
+
+def hardswish_by_hard_sigmoid(s, x):
+    return s.node("Mul", x, s.node("HardSigmoid", x, alpha=1 / 6))
+
+
+def hardswish_by_clip(s, x):
+    return s.node("Div", s.node("Mul", x, s.node("Clip", s.node("Add", x, 3.0), 0.0, 6.0)), 6.0)
+
+
+SPELLINGS = [
+    *(silu, gelu_halved_last, gelu_halved_first, gelu_with_halved_gate),
+    *(hardswish_by_hard_sigmoid, hardswish_by_clip),
+]
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_spelt_activations_fuse_into_layers(s, spelling):
+    product = s.node("Add", s.normal(24), s.node("MatMul", s.input(s.normal(2, 5, 16)), s.normal(16, 24)))
+    rows = computing(s.check(spelling(s, batch_norm(s, conv(s))), spelling(s, product)))
+    assert sorted(row.split()[0] for row in rows) == ["Conv", "MatMul"]
+
+
+def test_a_lookalike_of_gelu_is_left_as_it_is(s):
+    x = conv(s)
+    gate = s.node("Add", s.node("Erf", s.node("Div", x, 1.4)), 1.0)
+    assert len(computing(s.check(s.node("Mul", s.node("Mul", x, gate), 0.5)))) == 2
+
+
+def test_a_value_that_is_also_an_output_is_not_fused_away(s):
+    y = conv(s)
+    assert computing(s.check(y, s.node("Relu", y))) == ["Conv", "Relu"]
+
+
+def test_an_activation_before_the_sum_stays_before_it(s):
+    x = s.input(s.normal(1, 8, 9, 9))
+    assert computing(s.check(s.node("Add", x, silu(s, conv(s, x))))) == ["Conv Sigmoid Mul", "Add"]
+
+
+def test_a_layer_takes_only_the_first_of_two_activations(s):
+    assert computing(s.check(s.node("Tanh", s.node("Relu", conv(s))))) == ["Conv Relu", "Tanh"]
+
+
+def test_a_spelt_layer_norm_is_one_operation():
+    s = Sketch(opset=11)
+    x = s.input(s.normal(3, 7, 50) + 10)
+    centred = s.node("Sub", x, s.node("ReduceMean", x, axes=[-1]))
+    variance = s.node("ReduceMean", s.node("Pow", centred, 2.0), axes=[-1])
+    y = s.node("Div", centred, s.node("Sqrt", s.node("Add", variance, 1e-12)))
+    report = s.check(s.node("Add", s.node("Mul", y, s.normal(50)), s.normal(50)))
+    assert computing(report) == ["ReduceMean Sub Pow ReduceMean Add Sqrt Div Mul Add"]
+
+
+def test_a_long_chain_of_arithmetic_is_a_few_passes(s):
+    y = s.input(s.normal(5, 33))
+    for _ in range(15):
+        y = s.node("Tanh", s.node("Add", y, s.normal(33)))
+    assert len(computing(s.check(y))) == 2
+
+
+def test_shape_arithmetic_is_folded(s):
+    x = s.input(s.normal(2, 3, 4))
+    batch = s.node("Unsqueeze", s.node("Gather", s.node("Shape", x), 0), [0])
+    y = s.node("Relu", s.node("Reshape", x, s.node("Concat", batch, [-1], axis=0)))
+    assert [row.operator for row in s.check(y)] == ["Reshape", "Relu"]
+
+
+def test_a_half_precision_model_is_computed_in_float32(s):
+    x = s.input(s.normal(1, 8, 9, 9, dtype=np.float16))
+    y = s.node("Relu", s.node("Conv", x, s.normal(8, 8, 3, 3, dtype=np.float16)))
+    y = s.node("Softmax", s.node("Flatten", s.node("GlobalAveragePool", y)))
+    assert "Conv Relu" in computing(s.check(y, tolerance=2e-3))
