@@ -9,6 +9,7 @@ array([[[2., 3., 3., 2.]]], dtype=float32)
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from .dispatch import remembered as _remembered
 from .errors import Error, UnsupportedError
 from .impl_type import ImplDescType, format_impl_name, parse_impl_name
 from .locking import LOCK as _LOCK
@@ -18,6 +19,7 @@ from .settings import get_num_threads, set_num_threads
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from .config import show_config
     from .cpu import detect_cpu
     from .dispatch.explanation import explain
     from .dispatch.impl import Impl
@@ -27,10 +29,11 @@ if TYPE_CHECKING:
     from .functional.products import linear, matmul, quantized_matmul
     from .onnx import load
     from .runtime.pool import get_flush_subnormals, set_flush_subnormals
-    from .tuning import tune
+    from .tuning.tuner import tune
 
 # These load LLVM or an extra, so they are imported when first used.
 _LAZY = {
+    "show_config": "config",
     "detect_cpu": "cpu",
     "explain": "dispatch.explanation",
     "Impl": "dispatch.impl",
@@ -45,15 +48,27 @@ _LAZY = {
     "load": "onnx",
     "get_flush_subnormals": "runtime.pool",
     "set_flush_subnormals": "runtime.pool",
-    "tune": "tuning",
+    "tune": "tuning.tuner",
 }
 
 __all__ = [
     "ConvNode", "ConvTransposeNode", "Error", "FullyConnectedNode", "GemmNode", "Impl", "ImplDescType",
     "Primitive", "UnsupportedError", "conv", "conv_transpose", "detect_cpu", "explain", "format_impl_name",
     "get_flush_subnormals", "get_num_threads", "linear", "load", "matmul", "parse_impl_name",
-    "quantized_matmul", "rank_impls", "select_impl", "set_flush_subnormals", "set_num_threads", "tune",
+    "quantized_matmul", "rank_impls", "select_impl", "set_flush_subnormals", "set_num_threads",
+    "show_config", "tune",
 ]  # fmt: skip
+
+
+def _stored_choices(node: Any, target: Any) -> Any:
+    """Let ranking see what tuning has stored. The first selection loads the look-up, which takes over."""
+    with _LOCK:
+        from .tuning.lookup import stored_choices
+    _remembered.lookup = stored_choices
+    return stored_choices(node, target)
+
+
+_remembered.lookup = _stored_choices
 
 
 def __getattr__(name: str) -> Any:

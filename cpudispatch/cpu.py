@@ -7,13 +7,13 @@ import os
 import platform
 import re
 import sys
-import threading
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
 from . import cpuid, topology
 from .errors import ArgumentError, ArgumentTypeError
 from .isa import IS_ARM, IS_X86, ISAS, VNNI_FEATURES, Isa, with_vnni
+from .locking import LOCK
 
 MAX_ISA_VARIABLE = "CPUDISPATCH_MAX_ISA"
 
@@ -21,13 +21,6 @@ _ALIASES = {"any": "uni", "sse41": "sse42", "avx512_core": "avx512", "neon": "as
 
 # Bytes by level where the machine does not say: the small end of today's CPUs, so that blocks still fit.
 _DEFAULT_CACHES = {1: 32 << 10, 2: 256 << 10, 3: 4 << 20}
-
-# Held while detection is inside LLVM, so that a forked child never inherits LLVM's lock taken.
-_llvm_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_llvm_lock.acquire, after_in_parent=_llvm_lock.release, after_in_child=_llvm_lock.release
-    )
 
 
 @dataclass(frozen=True)
@@ -92,7 +85,7 @@ def host_features() -> frozenset[str]:
         return frozenset({"neon", "asimd"})  # one feature by two names, and part of every 64-bit Arm CPU
     if not IS_X86:
         return frozenset()
-    with _llvm_lock:
+    with LOCK:
         import llvmlite.binding as llvm
 
         return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
@@ -108,7 +101,7 @@ def _describe(isa: str) -> Cpu:
 @cache
 def _processor() -> tuple[str, dict[int, int]]:
     if IS_X86:
-        with _llvm_lock:
+        with LOCK:
             hw_id, sizes = cpuid.read_processor()
         return hw_id, sizes or topology.cache_sizes()
     if sys.platform == "linux":

@@ -1,9 +1,10 @@
-"""What the operating system says about the machine: usable cores, the cgroup quota, caches.
+"""What the operating system says about the machine: usable cores, the cgroup limits, caches.
 
 All of it comes from Linux's /proc and /sys. Elsewhere the files are missing, and the answers are the
 number of logical CPUs and no limits. `root` lets a test supply its own files.
 """
 
+import math
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
@@ -31,7 +32,7 @@ def usable_cores(root: Path = _ROOT, cpus: Iterable[int] | None = None) -> int:
 
 def _quotas(root: Path) -> Iterator[float]:
     """The CPU quota, in cores, of each cgroup that holds this process and has one."""
-    for folder in _cgroup_folders(root):
+    for folder in _cgroup_folders(root, "cpu"):
         version_2 = _read(folder / "cpu.max").split()
         numbers = version_2 or [_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")]
         # No quota is "max" in version 2 and -1 in version 1.
@@ -39,7 +40,17 @@ def _quotas(root: Path) -> Iterator[float]:
             yield int(numbers[0]) / int(numbers[1])
 
 
-def _cgroup_folders(root: Path) -> Iterator[Path]:
+def memory_bytes(root: Path = _ROOT) -> float:
+    """The machine's memory, or the cgroup's limit if that is less. Infinite where the system does not say."""
+    physical = (
+        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+    )
+    names = ("memory.max", "memory.limit_in_bytes")
+    limits = [_read(folder / name) for folder in _cgroup_folders(root, "memory") for name in names]
+    return min([physical, *(int(limit) for limit in limits if limit.isdecimal())])
+
+
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
     """This process's cgroups and all their ancestors.
 
     A container often has its own group mounted at the top while /proc gives the host's path for it.
@@ -47,10 +58,10 @@ def _cgroup_folders(root: Path) -> Iterator[Path]:
     """
     for line in _read(root / "proc/self/cgroup").splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
         group = PurePosixPath(path.lstrip("/"))
-        for mount in {controllers, "cpu"} if controllers else {""}:
+        for mount in {controllers, controller} if controllers else {""}:
             for ancestor in (group, *group.parents):
                 yield root / "sys/fs/cgroup" / mount / ancestor
 

@@ -7,6 +7,7 @@ from typing import NoReturn
 
 import click
 
+from .. import __version__
 from ..errors import Error
 from .output import printable
 
@@ -25,7 +26,7 @@ class _LazyGroup(click.Group):
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="cpudispatch")
+@click.version_option(__version__)
 def group() -> None:
     """Pick and run the fastest convolution or matrix product for this CPU."""
 

@@ -3,8 +3,8 @@
 import json
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import click
 from rich import box
@@ -16,6 +16,8 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON i
 
 # Output that goes to a file or a pipe is never folded, so that it can be searched.
 _UNLIMITED_WIDTH = 10_000
+
+_Item = TypeVar("_Item")
 
 
 def printable(text: object) -> str:
@@ -59,6 +61,20 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title:
     with screen.capture() as capture:
         screen.print(table)
     click.echo("\n".join(line.rstrip() for line in capture.get().splitlines()))
+
+
+def progress(items: Sequence[_Item], description: str) -> Iterator[_Item]:
+    """Yield the items, with a progress bar on standard error if that is a terminal."""
+    from rich.progress import Progress
+
+    screen = console(stderr=True)
+    # No thread redraws it, since that would disturb whatever is being timed.
+    with Progress(console=screen, auto_refresh=False, transient=True, disable=not screen.is_terminal) as bar:
+        task = bar.add_task(description, total=len(items))
+        for item in items:
+            bar.refresh()
+            yield item
+            bar.advance(task)
 
 
 def format_bytes(count: float) -> str:

@@ -1,0 +1,165 @@
+"""The PROBLEM argument of `explain`, `bench` and `tune`, and the options that shape it."""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields, replace
+from functools import wraps
+from typing import Any
+
+import click
+
+from .. import networks
+from ..descriptor import format_problem, parse_problem
+from ..errors import ArgumentError
+from ..nodes import ConvTransposeNode, GemmNode, Node
+from ..settings import set_num_threads
+
+HELP = f"""A PROBLEM is a oneDNN descriptor (mb1_ic64oc64_ih56oh56kh3ph1, mb8ic512oc100, 128x768:768x3072; put
+deconv: before a transposed convolution), a network ({", ".join(networks.NAMES)}), a .onnx model or a log."""
+
+_OPTIONS = (
+    click.option("--dtype", help="The input's type.  [default: float32]"),
+    click.option("--weight-dtype", help="The weights' type.  [default: the input's]"),
+    click.option(
+        "--channels-last/--channels-first",
+        default=None,
+        help="The layout.  [default: first for a descriptor, last for a network]",
+    ),
+    click.option(
+        "--constant-weights/--changing-weights",
+        default=None,
+        help="Whether weights are packed once.  [default: constant, except in a matrix product]",
+    ),
+    click.option("--activation", help="What to fuse, such as relu, leaky_relu:0.1 or clip:0:1."),
+    click.option("--strict", is_flag=True, help="Admit only kernels that add up the plain products."),
+    click.option("--batch", type=click.IntRange(min=1), help="The batch size of convolutions and layers."),
+    click.option("--shape", multiple=True, metavar="NAME=1x3x224x224", help="The shape of a model's input."),
+    click.option("--threads", type=int, help="Threads to use."),
+    click.option("--max-isa", help="The best instruction set to use."),
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the command line says about its problems. None leaves a problem as it is."""
+
+    dtype: str | None
+    weight_dtype: str | None
+    channels_last: bool | None
+    constant_weights: bool | None
+    activation: str | None
+    strict: bool
+    batch: int | None
+    shape: tuple[str, ...]
+    max_isa: str | None
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The model inputs' shapes by name."""
+        shapes = {}
+        for text in self.shape:
+            match = re.fullmatch(r"(.+)=([0-9]{1,12}(?:[x,][0-9]{1,12})*)", text)
+            if match is None:
+                raise ArgumentError(f"--shape must look like x=1x3x224x224, got {text!r}")
+            shapes[match[1]] = tuple(map(int, re.split("[x,]", match[2])))
+        return shapes
+
+
+def problem_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Give a command the shared options, as one argument `options`. `--threads` takes effect here."""
+
+    @wraps(function)
+    def command(threads: int | None, **arguments: Any) -> Any:
+        if threads is not None:
+            set_num_threads(threads)
+        options = Options(**{field.name: arguments.pop(field.name) for field in fields(Options)})
+        return function(options=options, **arguments)
+
+    decorated: Callable[..., Any] = command
+    for option in reversed(_OPTIONS):
+        decorated = option(decorated)
+    return decorated
+
+
+def is_model(text: str) -> bool:
+    return text.lower().endswith(".onnx")
+
+
+def is_descriptor(text: str) -> bool:
+    """Tell whether a PROBLEM is meant as one node. A descriptor has no dot or slash, except in its name."""
+    is_file = text == "-" or os.path.exists(text) or re.match(r'[^"]*[./\\]', text)
+    return not (is_file or text in networks.NAMES)
+
+
+def read_problems(texts: Iterable[str], options: Options) -> dict[Node, int]:
+    """The distinct nodes of some PROBLEM arguments, in order, and how often each occurs."""
+    counts: dict[Node, int] = {}
+    for text in texts:
+        found = _read(text, options)
+        if not found:
+            raise ArgumentError(f"{text!r} has no convolution or matrix product whose shape is known")
+        for node, count in found:
+            node = _adjusted(node, options)
+            counts[node] = counts.get(node, 0) + count
+    return counts
+
+
+def _read(text: str, options: Options) -> list[tuple[Node, int]]:
+    if text in networks.NAMES:
+        return list(networks.layers(text, channels_last=True))
+    if is_descriptor(text):
+        if not re.search("[0-9][a-z_]", text) or re.fullmatch(r"[a-z]+[0-9]*(_v[0-9])?", text):
+            names = ", ".join(networks.NAMES)
+            raise ArgumentError(f"the problem {text!r} is no descriptor, no file and no network ({names})")
+        return [(parse_problem(text), 1)]
+    if is_model(text):
+        from .. import onnx
+
+        return onnx.problems(text, options.shapes)
+    from .. import logs
+
+    return logs.problems(click.get_binary_stream("stdin") if text == "-" else text)
+
+
+def _adjusted(node: Node, options: Options) -> Node:
+    """The node with those options applied that its kind has."""
+    is_gemm = isinstance(node, GemmNode)
+    changes: dict[str, Any] = {
+        "dtype": options.dtype,
+        "rhs_dtype" if is_gemm else "weight_dtype": options.weight_dtype or options.dtype,
+        "is_rhs_constant" if is_gemm else "constant_weights": options.constant_weights,
+        "activation": _activation(options.activation),
+        "strict": options.strict or None,
+    }
+    if not isinstance(node, GemmNode):
+        batch, *rest = node.input_shape
+        if options.channels_last not in (None, node.channels_last):
+            rest = [*rest[1:], rest[0]] if options.channels_last else [rest[-1], *rest[:-1]]
+        changes |= {"input_shape": (options.batch or batch, *rest), "channels_last": options.channels_last}
+    names = {field.name for field in fields(node) if field.init}
+    return replace(
+        node, **{name: value for name, value in changes.items() if name in names and value is not None}
+    )
+
+
+def _activation(text: str | None) -> Any:
+    if text is None or ":" not in text:
+        return text
+    name, *constants = text.split(":")
+    try:
+        return (name, *map(float, constants))
+    except ValueError:
+        raise ArgumentError(
+            f"--activation must look like relu, leaky_relu:0.1 or clip:0:1, got {text!r}"
+        ) from None
+
+
+def label(node: Node) -> str:
+    """A short descriptor for tables, which can be given back as a PROBLEM. It leaves out what is implied."""
+    text = re.sub(r"s[dhw]1(?![0-9])|[dp][dhw]0", "", format_problem(node))
+    parts = text.split("_")
+    axes = [re.sub("[dhw](?=[0-9])", "", part) for part in parts[2:]]
+    if len(set(axes)) == 1:
+        parts = parts[:3]
+    return "deconv:" * isinstance(node, ConvTransposeNode) + "_".join(parts)

@@ -1,0 +1,68 @@
+"""What ranking asks of tuning: the stored choices for a node, as CPUDISPATCH_TUNING allows."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from .. import settings
+from ..cpu import detect_cpu
+from ..descriptor import node_key
+from ..dispatch.remembered import Choice
+from ..errors import ArgumentError
+from ..kernels.family import Target
+from ..locking import LOCK
+from ..nodes import Node
+from . import shipped
+from .files import Entry, Key
+from .store import open_store
+
+_forced_mode: ContextVar[str | None] = ContextVar("tuning_mode", default=None)
+
+
+@contextmanager
+def forced_mode(mode: str) -> Iterator[None]:
+    """Select in this thread as if CPUDISPATCH_TUNING were `mode`."""
+    token = _forced_mode.set(mode)
+    try:
+        yield
+    finally:
+        _forced_mode.reset(token)
+
+
+def current_mode() -> str:
+    return _forced_mode.get() or settings.tuning_mode()
+
+
+def key_for(node: Node, target: Target) -> Key:
+    """Where a result for this node is filed. `target` is that of the best usable instruction set."""
+    return Key(detect_cpu().hw_id, target.isa.name, target.threads, node_key(node))
+
+
+def stored_choices(node: Node, target: Target) -> list[Choice]:
+    """The user's result, then the shipped one. In the mode "tune", a node without the first is tuned now."""
+    mode = current_mode()
+    if mode == "off":
+        return []
+    key, store = key_for(node, target), open_store(settings.tuning_file())
+    if mode == "tune" and store.get(key) is None:
+        with LOCK:
+            from .tuner import tune_node
+        tune_node(node, max_isa=target.isa.name)
+    found = {"tuned": store.get(key), "table": _shipped_entry(node, key)}
+    return [_choice(source, entry) for source, entry in found.items() if entry]
+
+
+def _shipped_entry(node: Node, key: Key) -> Entry | None:
+    table = shipped.table_for(key.hw_id)
+    if table is None:
+        return None
+    try:
+        filed_under = shipped.representative(node)
+    except ArgumentError:  # the bucket's batch size takes it past the size limit
+        return None
+    return table.entries.get(key._replace(hw_id=table.hw_id, node=node_key(filed_under)))
+
+
+def _choice(source: str, entry: Entry) -> Choice:
+    plan = entry["plan"] if isinstance(entry["plan"], dict) else {}
+    return Choice(source, entry["impl"], str(entry.get("family")), plan)

@@ -1,0 +1,227 @@
+"""The search for one node's fastest plan, within a time budget.
+
+1. Admission: candidates are prepared and checked, the most promising first.
+2. Heats: they run in interleaved rounds, so that drift hits all alike, and the slower half drops out.
+3. The duel: the survivor meets the incumbent on fresh timings, since the best of many noisy ones is
+   partly luck. It wins only by a margin above the noise.
+"""
+
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ..dispatch.impl import Impl
+from ..dispatch.primitive import Runner
+from ..dispatch.ranking import Ranking
+from ..kernels.family import LAST_RESORT
+from ..topology import usable_cores
+from .workload import Workload
+
+# Shares of the budget by which each phase ends. The rest is for saving the result.
+_ADMISSION_END, _HEATS_END, _DUEL_END = 0.55, 0.75, 0.95
+# Rounds that suffice; a search that has had them ends early.
+_HEAT_ROUNDS, _DUEL_ROUNDS = 5, 40
+_MIN_DUEL_ROUNDS = 3
+
+# A plan is not tried if it is expected to take this many times as long as the best.
+_PRUNE_FAMILY, _PRUNE_PLAN = 4.0, 2.0
+_MAX_PACKED_BYTES = 512 << 20  # for all candidates together
+
+# A gain must exceed both: placing the same arrays elsewhere in memory moves a time by about 2%.
+_MIN_GAIN = 0.02
+_STANDARD_ERRORS = 3.0
+# BLAS is timed apart from the rest, so drift is not cancelled and it needs a wider margin.
+_MIN_BLAS_GAIN = 0.1
+# About how many times longer than a generated kernel the float64 reference takes.
+_REFERENCE_SLOWDOWN = 50
+
+
+@dataclass(eq=False)
+class Candidate:
+    impl: Impl
+    runner: Runner
+    times: list[float] = field(default_factory=list)
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.times)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a search found. `after` is `before` unless something clearly beat it."""
+
+    before: Impl
+    after: Impl
+    before_seconds: float
+    after_seconds: float
+    timed: int  # candidates
+    wrong: tuple[Impl, ...]  # candidates whose output failed the check
+
+
+def is_clear_win(incumbent: Sequence[float], challenger: Sequence[float]) -> bool:
+    """Tell from the times of paired rounds whether the challenger is faster beyond noise."""
+    gains = [math.log(old / new) for old, new in zip(incumbent, challenger, strict=True)]
+    if len(gains) < _MIN_DUEL_ROUNDS:
+        return False
+    gain = statistics.median(gains)
+    # The standard error of a median, from the median deviation, which a descheduled round does not move.
+    error = 1.86 * statistics.median(abs(each - gain) for each in gains) / math.sqrt(len(gains))
+    return gain > max(_MIN_GAIN, _STANDARD_ERRORS * error)
+
+
+def _identity(impl: Impl) -> tuple[object, ...]:
+    return impl.family, impl.target, impl.plan
+
+
+class Search:
+    """One search. `run` may be called once."""
+
+    def __init__(self, ranking: Ranking, incumbent: Impl, budget: float, cold: bool) -> None:
+        self._ranking, self._incumbent = ranking, incumbent
+        self._budget, self._cold = budget, cold
+        self._start = time.perf_counter()
+        self._work = Workload(ranking.node)
+        self._admitted: list[Candidate] = []
+        self._wrong: list[Impl] = []
+        self._admission_seconds = 0.0  # what the latest candidate took to admit
+
+    def run(self) -> Outcome | None:
+        """Search. None means that no candidate gave the right output."""
+        before = self._begin()
+        self._admit_all()
+        if not self._admitted:
+            return None
+        best = self._heats(list(self._admitted))
+        if before in self._admitted and not self._duel(before, best):
+            best = before
+        best = self._try_blas(best)
+        return Outcome(
+            before.impl, best.impl, before.seconds, best.seconds, len(self._admitted), tuple(self._wrong)
+        )
+
+    def _has_time(self, seconds: float, phase_end: float) -> bool:
+        return time.perf_counter() + seconds < self._start + phase_end * self._budget
+
+    def _begin(self) -> Candidate:
+        """Time the incumbent, and settle what outputs are checked against."""
+        paused = time.perf_counter()
+        first = Candidate(self._incumbent, self._work.prepare(self._incumbent))
+        self._start += time.perf_counter() - paused  # this code would be generated without tuning too
+        first.times.append(self._work.time(first.runner, cold=self._cold))
+        self._admission_seconds = 2 * first.seconds
+        if _REFERENCE_SLOWDOWN * min(first.seconds, first.impl.estimate) < self._budget / 10:
+            self._work.expect_reference()
+            self._admit(first.impl)
+            return self._admitted[0] if self._admitted else first
+        self._work.expect(self._work.out.copy())
+        if self._has_time(first.seconds, _ADMISSION_END):
+            first.times = [
+                self._work.time(first.runner, cold=self._cold)
+            ]  # the first call paid for page faults
+        self._admitted.append(first)
+        return first
+
+    def _admit(self, impl: Impl) -> Candidate | None:
+        """Prepare, check and time a candidate."""
+        candidate = Candidate(impl, self._work.prepare(impl))
+        start = time.perf_counter()
+        if self._work.check(candidate.runner) > self._work.tolerance:
+            self._wrong.append(impl)
+            return None
+        candidate.times.append(self._work.time(candidate.runner, cold=self._cold))
+        self._admission_seconds = time.perf_counter() - start
+        self._admitted.append(candidate)
+        return candidate
+
+    def _plans(self) -> list[list[Impl]]:
+        """The plans of each promising family and instruction set. Both are ordered by estimate."""
+        node, groups = self._ranking.node, []
+        for family, target in self._ranking.runnable():
+            # A narrower vector can suit few channels, but two steps down never pays.
+            if family.is_native and target in self._ranking.targets[:2]:
+                plans = dict.fromkeys([*family.plans(node, target), *family.variants(node, target)])
+                impls = [
+                    Impl(node, family, plan, target, family.estimate(node, plan, target)) for plan in plans
+                ]
+                groups.append(sorted(impls, key=lambda impl: impl.estimate))
+        groups.sort(key=lambda group: group[0].estimate)
+        return [group for group in groups if group[0].estimate <= _PRUNE_FAMILY * groups[0][0].estimate]
+
+    def _admit_all(self) -> None:
+        """Try each family's favourite, then the other plans.
+
+        An estimate compares the plans of one family better than it compares families. So the favourite's
+        measured time scales the estimates of the rest.
+        """
+        groups = self._plans()
+        queue: list[tuple[float, Impl]] = []
+        for favourite, *others in groups:
+            if candidate := self._offer(favourite):
+                scale = candidate.seconds / max(favourite.estimate, 1e-12)
+                queue += [(scale * impl.estimate, impl) for impl in others if impl.estimate < LAST_RESORT]
+        fastest = min((candidate.seconds for candidate in self._admitted), default=0.0)
+        for expected, impl in sorted(queue, key=lambda pair: pair[0]):
+            if expected < _PRUNE_PLAN * fastest:
+                self._offer(impl)
+
+    def _offer(self, impl: Impl) -> Candidate | None:
+        """Admit a plan, unless it has been tried or time or memory has run out."""
+        for candidate in self._admitted:
+            if _identity(candidate.impl) == _identity(impl):
+                return candidate
+        has_room = self._work.packed_bytes < _MAX_PACKED_BYTES
+        is_new = _identity(impl) not in map(_identity, self._wrong)
+        can_try = has_room and self._has_time(self._admission_seconds, _ADMISSION_END)
+        return self._admit(impl) if is_new and (can_try or not self._admitted) else None
+
+    def _rounds(self, candidates: list[Candidate], count: int, phase_end: float) -> list[list[float]]:
+        """Time the candidates in turn, for as many of `count` rounds as fit. Return each one's new times."""
+        fresh: dict[Candidate, list[float]] = {candidate: [] for candidate in candidates}
+        cost = sum(candidate.seconds for candidate in candidates)
+        for number in range(count):
+            if not self._has_time(cost, phase_end):
+                break
+            # What ran just before decides what the caches hold, so the order alternates.
+            for candidate in candidates[:: -1 if number % 2 else 1]:
+                fresh[candidate].append(self._work.time(candidate.runner, cold=self._cold))
+        for candidate, times in fresh.items():
+            if len(times) >= _MIN_DUEL_ROUNDS:
+                candidate.times = list(
+                    times
+                )  # these were taken side by side, which the earlier ones were not
+            else:
+                candidate.times += times
+        return list(fresh.values())
+
+    def _heats(self, field: list[Candidate]) -> Candidate:
+        while len(field) > 1:
+            self._rounds(field, max(_HEAT_ROUNDS, _DUEL_ROUNDS // len(field)), _HEATS_END)
+            field = sorted(field, key=lambda candidate: candidate.seconds)[: (len(field) + 1) // 2]
+        return field[0]
+
+    def _duel(self, incumbent: Candidate, challenger: Candidate) -> bool:
+        if challenger is incumbent:
+            self._rounds([incumbent], _HEAT_ROUNDS, _DUEL_END)
+            return False
+        return is_clear_win(*self._rounds([incumbent, challenger], _DUEL_ROUNDS, _DUEL_END))
+
+    def _try_blas(self, best: Candidate) -> Candidate:
+        """BLAS goes last, because its idle threads spin and would slow down whatever is timed next."""
+        node = self._ranking.node
+        for family, target in self._ranking.runnable():
+            # It brings its own threads, so it would win unfairly where we are held to fewer than all cores.
+            if family.is_native or family is self._incumbent.family or target.threads < usable_cores():
+                continue
+            plan = family.plans(node, target)[0]
+            impl = Impl(node, family, plan, target, family.estimate(node, plan, target))
+            if math.isfinite(impl.estimate) and self._has_time(20 * best.seconds, _DUEL_END):
+                if (rival := self._admit(impl)) and rival.seconds < 2 * best.seconds:
+                    (times,) = self._rounds([rival], _HEAT_ROUNDS, _DUEL_END)
+                    if len(times) >= _MIN_DUEL_ROUNDS and rival.seconds < (1 - _MIN_BLAS_GAIN) * min(
+                        best.times
+                    ):
+                        best = rival
+        return best

@@ -1,0 +1,123 @@
+"""Made-up operands for a node, on which implementations are run, checked and timed."""
+
+import math
+import time
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..dispatch.impl import Impl, Packed
+from ..dispatch.primitive import Runner
+from ..dtypes import is_bfloat16, is_half
+from ..kernels import reference
+from ..nodes import GemmNode, Node
+from ..runtime import memory
+from ..topology import memory_bytes
+from .eviction import evict
+
+# Operands repeat after this many elements, since drawing them all would take longer than timing them.
+# It is prime, so no stride of a kernel lines up with it.
+_PERIOD = 65_521
+# Room for packed weights, workspace and the expected output, as a multiple of the operands' size.
+_HEADROOM = 6
+
+
+def fits_in_memory(node: Node) -> bool:
+    """Tell whether a node can be run and checked on this machine."""
+    operands = zip(
+        (node.input_shape, node.weight_shape, node.output_shape),
+        (node.dtype, node.weight_dtype, node.output_dtype),
+        strict=True,
+    )
+    return _HEADROOM * sum(math.prod(shape) * dtype.itemsize for shape, dtype in operands) < memory_bytes()
+
+
+def _is_float(dtype: np.dtype) -> bool:
+    return dtype.kind in "fc" or is_bfloat16(dtype)
+
+
+def _random(
+    rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype, scale: float = 1
+) -> np.ndarray:
+    count = min(math.prod(shape), _PERIOD)
+    if _is_float(dtype):
+        values = scale * rng.standard_normal(count)
+    else:
+        values = rng.integers(-8 if dtype.kind == "i" else 0, 8, count)
+    array = memory.empty(shape, dtype)
+    array[...] = np.resize(values.astype(dtype), shape)
+    return array
+
+
+class Workload:
+    """One node's operands, and the output that implementations must give for them."""
+
+    def __init__(self, node: Node) -> None:
+        rng = np.random.default_rng(0)
+        depth = node.flops / max(2 * math.prod(node.output_shape), 1)
+        self.node = node
+        self.x = _random(rng, node.input_shape, node.dtype)
+        # Outputs of about 1 keep an activation from hiding a wrong sum.
+        self.weights = _random(rng, node.weight_shape, node.weight_dtype, max(depth, 1) ** -0.5)
+        self.residual = _random(rng, node.output_shape, node.output_dtype) if node.residual else None
+        self.out = memory.empty(node.output_shape, node.output_dtype)
+        self._packed: dict[Any, Packed] = {}
+        self._expected = self.out
+        self._largest = 1.0
+
+    @property
+    def tolerance(self) -> float:
+        """The greatest error of a right result, as a share of the largest output. It allows for Winograd."""
+        dtype = self.node.output_dtype
+        if not _is_float(dtype):
+            return 0.0
+        if is_half(dtype):
+            return 8e-3 if is_bfloat16(dtype) else 1e-3  # one unit in the last place
+        return 5e-5 if np.finfo(dtype).bits == 32 else 1e-11
+
+    @property
+    def packed_bytes(self) -> int:
+        return sum(packed.data.nbytes for packed in self._packed.values())
+
+    def prepare(self, impl: Impl) -> Runner:
+        """Make an implementation ready. Weights that are not constant are packed in each call, as in use."""
+        if not self.node.constant_weights:
+            return Runner(impl, None)
+        if impl.weight_format not in self._packed:
+            self._packed[impl.weight_format] = impl.pack(self.weights)
+        return Runner(impl, self._packed[impl.weight_format])
+
+    def time(self, runner: Runner, *, cold: bool) -> float:
+        """Seconds for one call, which leaves its result in `out`. With `cold`, weights come from memory."""
+        inputs = [self.x, self.weights] if runner.packed is None else [self.x]
+        if self.residual is not None:
+            inputs.append(self.residual)
+        # The right side of a product of two changing operands has just been computed, so it is warm in use.
+        if cold and (self.node.constant_weights or not isinstance(self.node, GemmNode)):
+            evict(self.weights if runner.packed is None else runner.packed.data)
+        start = time.perf_counter()
+        runner.run(self.out, *inputs)
+        return time.perf_counter() - start
+
+    def expect_reference(self) -> None:
+        """Check against the NumPy reference, computed in float64 if the result is a real float."""
+        node = self.node
+        if _is_float(node.output_dtype) and node.output_dtype.kind != "c":
+            node = replace(node, dtype="float64")
+        self.expect(reference.compute(node, self.x, self.weights, None, self.residual))
+
+    def expect(self, output: np.ndarray) -> None:
+        self._expected = output.astype(np.float32) if is_half(output.dtype) else output
+        self._largest = max(float(np.abs(self._expected).max(initial=0)), 1.0)
+
+    def check(self, runner: Runner) -> float:
+        """Run once, and return the greatest error as a share of the largest expected output."""
+        self.out.reshape(-1).view(np.uint8).fill(0xFF)  # NaN, so that an output which is left out shows
+        self.time(runner, cold=False)
+        got, expected = self.out.reshape(-1), self._expected.reshape(-1)
+        wide = np.result_type(expected, np.float32)
+        parts = (slice(start, start + _PERIOD) for start in range(0, got.size, _PERIOD))
+        errors = [np.abs(got[part].astype(wide) - expected[part]).max() for part in parts]
+        worst = float(np.max(errors, initial=0))
+        return math.inf if math.isnan(worst) else worst / self._largest
