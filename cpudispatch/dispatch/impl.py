@@ -9,9 +9,10 @@ from .. import arrays
 from ..dtypes import sum_dtype
 from ..impl_type import ImplDescType, format_impl_name
 from ..kernels.family import Family, Operands, Plan, Target, WeightFormat
-from ..nodes import ConvNode, ConvTransposeNode, FullyConnectedNode, Node
+from ..nodes import Node
 from ..runtime import memory
 from ..runtime.program import Program, Step, slot
+from . import quantization
 from .primitive import Primitive
 
 
@@ -50,17 +51,30 @@ class Impl:
     def __repr__(self) -> str:
         return f"<Impl {self.name} ({self.source}): {self.plan}>"
 
-    def prepare(self, weights: Any = None, bias: Any = None, **quantization: Any) -> Primitive:
+    def prepare(
+        self,
+        weights: Any = None,
+        bias: Any = None,
+        *,
+        input_zero_point: Any = 0,
+        weight_zero_point: Any = 0,
+        scale: Any = None,
+    ) -> Primitive:
         """Generate the code and pack a copy of the weights. A GEMM of two changing operands takes none.
 
-        8-bit nodes also take `input_zero_point`, `weight_zero_point` and `scale`.
+        The keywords are for 8-bit nodes. With `scale` the result is `scale * sum + bias` in float32.
+        `scale` and `weight_zero_point` are a scalar, or one value for each output channel.
 
         >>> import cpudispatch as cd
         >>> run = cd.select_impl(cd.FullyConnectedNode((1, 2), (1, 2))).prepare([[3, 4]], [5])
         >>> run(np.ones((1, 2), "float32"))
         array([[12.]], dtype=float32)
         """
-        return Primitive.prepare(self, weights, bias, quantization)
+        node, values = self.node, (input_zero_point, weight_zero_point, scale)
+        given = quantization.checked(
+            (node.dtype, node.weight_dtype), quantization.output_channels(node), values
+        )
+        return Primitive.prepare(self, weights, bias, given)
 
     @property
     def is_native(self) -> bool:
@@ -80,19 +94,16 @@ class Impl:
         weight_format = self.weight_format
         return own + (weight_format.nbytes if packs and weight_format else 0)
 
-    def dense_bias(self, bias: Any) -> np.ndarray:
-        """A checked bias in the type that is summed in."""
+    def dense_bias(self, bias: Any, *, is_scaled: bool = False) -> np.ndarray:
+        """A checked bias in the type that is summed in, or in float32 if it is added after a scale."""
         node = self.node
-        if isinstance(node, ConvNode | ConvTransposeNode):
-            count = node.out_channels
-        else:
-            count = node.out_features if isinstance(node, FullyConnectedNode) else node.n
-        return arrays.converted(bias, "bias", (count,), sum_dtype(node.dtype, node.weight_dtype))
+        dtype = np.dtype(np.float32) if is_scaled else sum_dtype(node.dtype, node.weight_dtype)
+        return arrays.converted(bias, "bias", (quantization.output_channels(node),), dtype)
 
-    def pack(self, weights: Any, bias: Any = None) -> Packed:
+    def pack(self, weights: Any, bias: Any = None, *, is_scaled: bool = False) -> Packed:
         """Copy constants into this plan's format."""
         given = arrays.dense(weights, "weights", self.node.weight_shape, self.node.weight_dtype)
-        own_bias = None if bias is None else self.dense_bias(bias).copy()
+        own_bias = None if bias is None else self.dense_bias(bias, is_scaled=is_scaled).copy()
         weight_format = self.weight_format
         if weight_format is None:
             data = memory.empty(given.shape, given.dtype)

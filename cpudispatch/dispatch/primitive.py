@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .. import arrays, settings, verbose
-from ..errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from ..kernels.family import Operands
+from ..errors import ArgumentError, ArgumentTypeError
+from ..kernels.family import Operands, Quantization, Strides
 from ..nodes import GemmNode
 from ..runtime import memory
 from ..runtime.program import WORKSPACE, Program, slot
+from . import quantization
 
 if TYPE_CHECKING:
     from .impl import Impl, Packed
@@ -23,19 +24,38 @@ _BYTES_TO_ALIGN = 32 << 10
 
 
 class Runner:
-    """Runs an implementation on checked, dense inputs: x, then weights, bias and residual if they change."""
+    """Runs an implementation on checked inputs: x, then weights, bias and residual if they change.
 
-    def __init__(self, impl: Impl, packed: Packed | None, *, takes_bias: bool = False) -> None:
+    An 8-bit node's zero points and scale are `constants`, or further inputs that `takes` names; both as
+    `quantization.checked` gives them. Inputs are dense, unless a product is given their `strides`. `shape`
+    is what the result is reshaped to.
+    """
+
+    def __init__(
+        self,
+        impl: Impl,
+        packed: Packed | None,
+        *,
+        takes_bias: bool = False,
+        constants: dict[str, np.ndarray] | None = None,
+        takes: tuple[str, ...] = (),
+        strides: Strides | None = None,
+        shape: tuple[int, ...] | None = None,
+    ) -> None:
         node = impl.node
         self.impl = impl
         self.packed = packed
-        self.shape = node.output_shape
-        self.dtype = node.output_dtype
+        self._constants = constants or {}
+        if not takes:
+            quantization.check_range(node, self._constants, packed.bias if packed else None)
+        self.shape = node.output_shape if shape is None else shape
+        self.dtype = np.dtype(np.float32) if "scale" in (*self._constants, *takes) else node.output_dtype
         self.names = [
             "x",
             *["weights"] * (packed is None),
             *["bias"] * takes_bias,
             *["residual"] * node.residual,
+            *takes,
         ]
         self._is_verbose = settings.verbose()
         self._empty = (
@@ -46,22 +66,36 @@ class Runner:
             refs: dict[str, Any] = {"weights": packed} | {
                 name: slot(i) for i, name in enumerate(["y", *self.names])
             }
-            steps = impl.steps(Operands(**refs, workspace=WORKSPACE))
-            self.program = Program(steps, impl.workspace_for(packs=packed is None))
+            centring = Quantization(**self._constants, **{name: refs.pop(name) for name in takes})
+            operands = Operands(
+                **refs, workspace=WORKSPACE, quantization=centring, strides=strides or Strides()
+            )
+            self.program = Program(impl.steps(operands), impl.workspace_for(packs=packed is None))
 
     def run(self, out: Any, *inputs: np.ndarray) -> np.ndarray:
         if out is None:
             y = self._new_output()
+        elif (
+            type(out) is np.ndarray
+            and out.shape == self.shape
+            and out.dtype == self.dtype
+            and out.flags.carray
+        ):
+            y = out
+            for array in inputs:
+                if np.may_share_memory(out, array):
+                    y = self._new_output()
+                    break
         else:
-            y = out = arrays.checked_out(out, self.shape, self.dtype)
-            is_usable = y.flags.c_contiguous and y.dtype.isnative
-            if not is_usable or any(np.may_share_memory(y, array) for array in inputs):
-                y = self._new_output()
+            out = arrays.checked_out(out, self.shape, self.dtype)
+            if type(out) is np.ndarray and out.dtype == self.dtype and out.flags.carray:
+                return self.run(out, *inputs)
+            y = self._new_output()
         start = time.perf_counter() if self._is_verbose else 0.0
-        if self.program is None:
-            y[...] = self._compute(dict(zip(self.names, inputs, strict=True)))
-        else:
+        if self.program is not None:
             self.program.run(y, *inputs)
+        elif y.size:
+            y[...] = self._compute(dict(zip(self.names, inputs, strict=True))).reshape(self.shape)
         if self._is_verbose:
             verbose.report(self.impl.node, self.impl.name, time.perf_counter() - start)
         if out is None or out is y:
@@ -82,7 +116,8 @@ class Runner:
         if self.packed is not None:
             given |= {"weights": self.packed.data, "bias": self.packed.bias}
         others = given.get("bias"), given.get("residual")
-        return self.impl.family.compute(self.impl.node, given["x"], given["weights"], *others)
+        centring = self._constants | {name: given[name] for name in quantization.NAMES if name in given}
+        return self.impl.family.compute(self.impl.node, given["x"], given["weights"], *others, **centring)
 
 
 class OutputTooLargeError(ArgumentError, MemoryError):
@@ -98,16 +133,15 @@ class Primitive:
         self._node = runner.impl.node
 
     @staticmethod
-    def prepare(impl: Impl, weights: Any, bias: Any, quantization: dict[str, Any]) -> Primitive:
-        if quantization:
-            raise UnsupportedError(f"{', '.join(quantization)} needs an 8-bit node")
+    def prepare(impl: Impl, weights: Any, bias: Any, constants: dict[str, np.ndarray]) -> Primitive:
         if weights is not None:
-            return Primitive(Runner(impl, impl.pack(weights, bias)))
+            packed = impl.pack(weights, bias, is_scaled="scale" in constants)
+            return Primitive(Runner(impl, packed, constants=constants))
         if not isinstance(impl.node, GemmNode) or impl.node.is_rhs_constant:
             raise ArgumentTypeError(f"prepare needs weights of shape {impl.node.weight_shape}, got None")
         if bias is not None:
             raise ArgumentError("bias needs a constant right side: pass the weights to prepare as well")
-        return Product(Runner(impl, None))
+        return Product(Runner(impl, None, constants=constants))
 
     def __call__(self, x: Any, out: Any = None, residual: Any = None) -> np.ndarray:
         node = self._node

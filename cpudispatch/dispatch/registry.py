@@ -1,10 +1,16 @@
 """The kernel families. Selection, tuning, the tests and the benchmarks all walk this one list."""
 
+from ..kernels.blas import Blas
 from ..kernels.fallback import Reference
 from ..kernels.family import Family
+from ..kernels.fully_connected import FullyConnected
+from ..kernels.gemm import Gemm
 from . import remembered
 
 FAMILIES: list[Family] = [
+    Gemm(),
+    FullyConnected(),
+    Blas(),
     Reference(),
 ]
 

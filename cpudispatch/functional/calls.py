@@ -3,23 +3,24 @@
 import os
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from ..dispatch import remembered
-from ..dispatch.primitive import Runner
 from ..settings import get_num_threads
+
+_Prepared = TypeVar("_Prepared")
 
 MAX_REMEMBERED = 512  # calls for each function; one takes some 20 kB
 
 
-def remember(make: Callable[..., Runner]) -> Callable[..., Runner]:
+def remember(make: Callable[..., _Prepared]) -> Callable[..., _Prepared]:
     """Cache a function of shapes, types and options for as long as the settings stay the same."""
 
     @lru_cache(maxsize=MAX_REMEMBERED, typed=True)
-    def cached(settings: tuple[Any, ...], *arguments: Any) -> Runner:
+    def cached(settings: tuple[Any, ...], *arguments: Any) -> _Prepared:
         return make(*arguments)
 
-    def find(*arguments: Any) -> Runner:
+    def find(*arguments: Any) -> _Prepared:
         variable = os.environ.get
         settings = (
             get_num_threads(),

@@ -123,6 +123,36 @@ class WeightFormat(Protocol):
 
 
 @dataclass(frozen=True)
+class Quantization:
+    """What an 8-bit node's sums are centred and scaled by. 0 stands for a zero point of 0, or for no scale.
+
+    With `scale`, the output, the bias and the residual are float32.
+    """
+
+    input_zero_point: Ref = 0  # one value of the input's type
+    weight_zero_point: Ref = 0  # an int32 for each output channel
+    scale: Ref = 0  # a float32 for each output channel
+    input_scale: Ref = 0  # one float32, a further factor of `scale`
+
+
+@dataclass(frozen=True)
+class Strides:
+    """The strides, in bytes, of a GemmNode's arrays where they are views: one for each axis of its shapes.
+
+    The last axis of each is dense. A batch axis of an input may have stride 0. A residual lies like `y`.
+    """
+
+    x: tuple[int, ...] | None = None
+    weights: tuple[int, ...] | None = None  # only for a right side that is not constant
+    y: tuple[int, ...] | None = None
+
+
+def is_given(ref: Ref) -> bool:
+    """Tell whether an operand is there."""
+    return isinstance(ref, np.ndarray) or ref != 0
+
+
+@dataclass(frozen=True)
 class Operands:
     """Where a node's dense arrays are. The output overlaps none of the others."""
 
@@ -132,6 +162,8 @@ class Operands:
     bias: Ref = 0  # one value for each output channel, in the type that is summed in
     residual: Ref = 0  # of the output's shape and type
     workspace: int = 0  # aligned to a cache line
+    quantization: Quantization = Quantization()
+    strides: Strides = Strides()
 
 
 class Family:

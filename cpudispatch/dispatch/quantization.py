@@ -1,0 +1,99 @@
+"""An 8-bit node's zero points and scale, checked, and the depth up to which its sums are exact."""
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from .. import arrays
+from ..activation import clip_bounds
+from ..dtypes import is_8bit
+from ..errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from ..nodes import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode, Node
+
+NAMES = ("input_zero_point", "weight_zero_point", "scale")
+_INT32_MAX = 2**31 - 1
+
+
+def is_quantized(node: Node) -> bool:
+    """Tell whether both operands are 8-bit integers."""
+    return is_8bit(node.dtype) and is_8bit(node.weight_dtype)
+
+
+def output_channels(node: Node) -> int:
+    """How many values a bias or a scale has."""
+    if isinstance(node, ConvNode | ConvTransposeNode):
+        return node.out_channels
+    return node.out_features if isinstance(node, FullyConnectedNode) else node.n
+
+
+def checked(
+    dtypes: tuple[np.dtype, np.dtype],
+    channels: int,
+    values: tuple[Any, Any, Any],
+    names: tuple[str, ...] = NAMES,
+) -> dict[str, np.ndarray]:
+    """New arrays as `kernels.family.Quantization` describes them, without those that change nothing.
+
+    `values` are the two zero points and the scale. `names` is what the caller knows them by.
+    """
+    given = {}
+    for field, name, value, dtype in zip(NAMES, names, values, (*dtypes, None), strict=True):
+        if value is None or (dtype is not None and type(value) is int and value == 0):
+            continue
+        if not (is_8bit(dtypes[0]) and is_8bit(dtypes[1])):
+            raise UnsupportedError(f"{name} needs two 8-bit operands, got {dtypes[0]} and {dtypes[1]}")
+        array = arrays.as_array(value, name)
+        count = 1 if field == "input_zero_point" else channels
+        if array.size != 1 and array.shape not in ((count,), (1, count)):
+            each = "" if field == "input_zero_point" else f" or have one value for each of {count} outputs"
+            raise ArgumentError(f"{name} must be a scalar{each}, got shape {array.shape}")
+        array = np.broadcast_to(array.reshape(-1), (count,))
+        if dtype is None:
+            given[field] = arrays.converted(array, name, (count,), np.dtype(np.float32)).copy()
+        elif _zero_point(array, name, dtype).any():
+            given[field] = array.astype(dtype if field == "input_zero_point" else np.int32)
+    return given
+
+
+def _zero_point(array: np.ndarray, name: str, dtype: np.dtype) -> np.ndarray:
+    if array.dtype.kind not in "iu":
+        raise ArgumentTypeError(f"{name} must be an integer, got {array.dtype}")
+    limits = np.iinfo(dtype)
+    outside = array[(array < limits.min) | (array > limits.max)]
+    if outside.size:
+        raise ArgumentError(f"{name} must be from {limits.min} to {limits.max} for {dtype}, got {outside[0]}")
+    return array
+
+
+def check_range(node: Node, given: dict[str, np.ndarray], bias: np.ndarray | None = None) -> None:
+    """Refuse an 8-bit node whose int32 sums could overflow, or whose activation integers cannot take."""
+    if not is_quantized(node):
+        return
+    if "scale" not in given and node.activation is not None and not clip_bounds(node.activation):
+        raise ArgumentError(f"activation {node.activation!r} needs a scale, since the result is an integer")
+    if isinstance(node, ConvNode | ConvTransposeNode):
+        depth = node.in_channels // node.groups * prod(node.kernel_size)
+    else:
+        depth = node.k if isinstance(node, GemmNode) else node.in_features
+    room, beside = _INT32_MAX, ""
+    if bias is not None and bias.size and "scale" not in given:
+        largest_bias = max(int(bias.max()), -1 - int(bias.min()))
+        room, beside = room - largest_bias, f" and a bias of {largest_bias:,}" if largest_bias else ""
+    if depth * 255 * 255 <= room:
+        return
+    left = _largest(node.dtype, given.get("input_zero_point"))
+    right = _largest(node.weight_dtype, given.get("weight_zero_point"))
+    if depth * left * right > room:
+        raise UnsupportedError(
+            f"the depth {depth} could overflow int32: with {node.dtype} times {node.weight_dtype} products of "
+            f"up to {left} * {right}{beside}, the limit is a depth of {room // (left * right)}"
+        )
+
+
+def _largest(dtype: np.dtype, zero_points: np.ndarray | None) -> int:
+    """The largest magnitude of a value less its zero point."""
+    limits = np.iinfo(dtype)
+    if zero_points is None:
+        return max(limits.max, -limits.min)
+    return max(limits.max - int(zero_points.min()), int(zero_points.max()) - limits.min)

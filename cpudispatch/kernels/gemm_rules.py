@@ -1,0 +1,139 @@
+"""Which kernel type a product gets, and in what tiles and chunks.
+
+After Arm Compute Library's GEMM kernel selection: each instruction set has a selector, with one rule for
+each class of types over `(m, n, k, is_rhs_constant)`. The limits are the sizes at which the kernel types
+changed places in `python -m benchmarks.gemm_rules`; docs/matrix-products.md says on which CPU.
+"""
+
+from dataclasses import dataclass
+from math import prod
+
+from ..isa import Isa
+from ..runtime.native import ceil_div
+from .family import Target, balanced
+from .gemm_problem import KERNEL_TYPES, NATIVE, RESHAPED, RESHAPED_ONLY_RHS, GemmPlan, Product
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The choice for one class of types. Each limit is the last size at which packing does not pay."""
+
+    native_rows: int  # rows of A that share a right side that changes
+    native_size: int  # multiplications in one small product
+    unpacked_columns: int  # columns of B that share a row of A
+    unpacked_rows: int  # rows of A, however many columns share them
+
+    def __call__(self, m: int, n: int, k: int, is_rhs_constant: bool) -> tuple[str, str]:
+        """The kernel type, and the clause that chose it."""
+        if n == 1:
+            return NATIVE, "n = 1"
+        if not is_rhs_constant and m <= self.native_rows:
+            return NATIVE, f"m <= {self.native_rows} and the right side changes"
+        if not is_rhs_constant and m * n * k <= self.native_size:
+            return NATIVE, f"m*n*k <= {self.native_size} and the right side changes"
+        if m <= self.unpacked_rows:
+            return RESHAPED_ONLY_RHS, f"m <= {self.unpacked_rows}"
+        if n <= self.unpacked_columns:
+            return RESHAPED_ONLY_RHS, f"n <= {self.unpacked_columns}"
+        return RESHAPED, f"m > {self.unpacked_rows} and n > {self.unpacked_columns}"
+
+
+def _selector() -> dict[str, Rule]:
+    return {"f32": Rule(16, 64**3, 1024, 16), "f16": Rule(4, 8**3, 8, 1), "q8": Rule(2, 8**3, 8, 1)}
+
+
+SELECTORS: dict[str, dict[str, Rule]] = {
+    name: _selector() for name in ("avx512", "avx2", "avx", "sse42", "asimd", "uni")
+}
+
+# For estimates, which only decide whether threads are worth waking: a core's clock, and its memory's speed.
+_CYCLES_PER_SECOND = 3e9
+_BYTES_PER_SECOND = 30e9
+_SECONDS_PER_MATRIX = 40e-9
+
+
+def choose(product: Product, isa: Isa) -> tuple[str, str]:
+    """The kernel type for a product, and why."""
+    rule = SELECTORS[isa.name][product.type_class]
+    kernel, clause = rule(product.m, product.n, product.k, product.is_rhs_constant)
+    reason = f"the {isa.name} selector's {product.type_class} rule chose {kernel}, since {clause}"
+    while obstacle := product.obstacle(kernel, isa):
+        kernel = KERNEL_TYPES[KERNEL_TYPES.index(kernel) + 1]
+        reason += f"; but {obstacle}, so it is {kernel}"
+    return kernel, reason
+
+
+def seconds_on_one_thread(product: Product, isa: Isa) -> float:
+    """A rough time: the multiplications, or the operands' way from memory if that is longer."""
+    m, n, k, lanes = product.m, product.n, product.k, isa.lanes(product.sum_dtype)
+    per_cycle = lanes * (2 if isa.has_fma else 1.5) * (1.5 if product.is_quantized else 1)
+    compute = m * (n if n == 1 else max(n, lanes)) * k / per_cycle / _CYCLES_PER_SECOND
+    size = (
+        m * k * product.a.dtype.itemsize + k * n * product.b.dtype.itemsize + m * n * product.y.dtype.itemsize
+    )
+    return prod(product.batch) * (max(compute, size / _BYTES_PER_SECOND) + _SECONDS_PER_MATRIX)
+
+
+def spare_registers(product: Product, isa: Isa) -> int:
+    """The vector registers left for sums and for B, beside an element of A and perhaps a product."""
+    is_fused = isa.has_vnni if product.is_quantized else isa.has_fma
+    return isa.registers - (1 if is_fused else 2)
+
+
+def widest_tile(product: Product, isa: Isa, rows: int) -> int:
+    """How many vectors wide a tile of so many rows can be. Eight sums are enough to hide an FMA's latency."""
+    return 8 if rows == 1 else max(1, min(8, spare_registers(product, isa) // (rows + 1)))
+
+
+def _tile(product: Product, kernel: str, isa: Isa) -> tuple[int, int]:
+    m, n, lanes = max(1, product.m), product.n, isa.lanes(product.sum_dtype)
+    if kernel == NATIVE and product.takes_dot_products:
+        rows = balanced(m, 8 if n == 1 else 3 if isa.registers < 32 else 4)
+        return rows, max(1, min(n, widest_tile(product, isa, rows)))
+    rows = balanced(m, 6) if m <= 8 else 6
+    vectors = balanced(ceil_div(n, lanes), widest_tile(product, isa, rows))
+    if vectors == 1 and m >= 8:
+        rows = 8
+    return rows, vectors * lanes
+
+
+def plan_for(product: Product, kernel: str, target: Target, tile: tuple[int, int] | None = None) -> GemmPlan:
+    """The chunks that suit a kernel type and a tile of (rows, columns), or the tile that suits it too."""
+    isa = product.kernel_isa(target.isa)
+    rows, width = tile or _tile(product, kernel, isa)
+    m, n, k = max(1, product.m), max(1, product.n), product.k
+    size = 2 if product.is_quantized else product.sum_dtype.itemsize  # of an element of packed A
+    room = min(target.l2_bytes // 2, 512 << 10)  # for the operand that is used again and again
+    columns, prefetch = 8192, 0
+
+    if kernel == NATIVE and product.takes_dot_products:
+        depth = 32768 if m <= rows or n <= width else 4096 // size
+        height = room // (min(max(k, 1), depth) * size)
+    elif kernel == NATIVE:
+        # A large B is read along its rows, a few at a time, while the sums wait in L1.
+        is_streamed = n * k * product.b.dtype.itemsize > room // 4 and n > 2 * width
+        depth = 8 if is_streamed else 512
+        height = 48
+        columns = max(1024, target.l1_bytes // 2 // (m * size)) if is_streamed else columns
+    elif product.is_rhs_constant and m <= 2 * rows:
+        depth, height = 32768 if m <= rows else 4096, 2 * rows
+        prefetch = 2048 if m <= rows else 0
+    else:
+        depth = (3072 if product.is_rhs_constant else 2048) // size
+        chunk = balanced(k, depth, 4)
+        height = room // (chunk * size)
+        if chunk * size <= 256:
+            # With so little depth the time goes into writing C, which is fastest along its rows.
+            height = rows
+        if not product.is_rhs_constant:
+            columns = room // (chunk * size) if m <= height and height > rows else 1024
+
+    return GemmPlan(
+        kernel=kernel,
+        tile_rows=rows,
+        tile_columns=width,
+        row_chunk=balanced(m, min(height, 1008), rows),
+        column_chunk=balanced(n, min(columns, 8192), width),
+        depth_chunk=balanced(k, depth, 4),
+        prefetch=prefetch,
+    )
