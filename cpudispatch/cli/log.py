@@ -1,5 +1,7 @@
 """`cpudispatch log`: reads the files, then reports, compares or replays."""
 
+import sys
+
 import click
 
 from ..errors import ArgumentError
@@ -55,7 +57,7 @@ def _summarise(files: tuple[str, ...]) -> Summary:
     summary = Summary()
     for file in files:
         if file == "-":
-            summary.add(click.get_binary_stream("stdin"), "standard input")
+            summary.add(sys.stdin.buffer, "standard input")
         else:
             summary.add(file, click.format_filename(file))
     if not any(log.has_records for log in summary.files):

@@ -5,7 +5,7 @@ from contextlib import redirect_stdout
 
 from ..cpu import detect_cpu
 from ..descriptor import node_key
-from ..logs.rebuild import fusion_of, problem_name
+from ..logs.rebuild import problem_name
 from ..logs.replay import Replay, replay
 from ..logs.summary import Summary, total_of
 from ..settings import get_num_threads
@@ -17,7 +17,8 @@ def describe(summary: Summary) -> Document:
     isa, threads = detect_cpu().isa, get_num_threads()
     warning = (
         f"The log may come from another machine, with other threads and load. This one has {isa}, and ran "
-        f"{threads} thread(s) with warm caches and no bias. The two times are no benchmark."
+        f"{threads} thread(s) with warm caches and no bias. A problem that was logged once may include "
+        "one-off work. The two times are no benchmark."
     )
     # Whoever has just made a log may still have CPUDISPATCH_VERBOSE set. Its lines are not our report.
     with redirect_stdout(sys.stderr):
@@ -36,7 +37,7 @@ def _describe_replay(result: Replay) -> Document:
         "logged_ms": tally.call_ms,
         "impl": result.impl_name or None,
         "ms": result.call_ms,
-        "post_ops_left_out": fusion_of(call).left_out,
+        "post_ops_left_out": result.post_ops_left_out,
         "skipped": result.skipped or None,
     }
 

@@ -107,7 +107,7 @@ def test_compare(log):
 
 
 def test_replay(log, saved, line):
-    huge = "mb100000_ic512oc512_ih999oh999kh1sh1dh0ph0_iw999ow999kw1sw1dw0pw0"
+    huge = "mb200_ic512oc512_ih999oh999kh1sh1dh0ph0_iw999ow999kw1sw1dw0pw0"
     path = saved(
         2 * line(attrs="attr-post-ops:sum+eltwise_relu+binary_mul:f32:2", src="f32:a:blocked:aBcd8b", ms=9)
         + line(kind="matmul", problem="2x4x8:2x8x6", wei="f32::blocked:acb", ms=4)
@@ -124,6 +124,14 @@ def test_replay(log, saved, line):
 
     output = log(path, "--replay")
     assert f"Skipped convolution {huge}" in output and "another machine" in output
+
+
+def test_replay_of_changing_weights_and_of_integers(log, saved, line):
+    integers = {"src": "u8::blocked:ab", "wei": "s8:a:blocked:ab", "attrs": "attr-post-ops:eltwise_gelu_erf"}
+    path = saved(line(aux="constant_weights:0") + line(kind="matmul", problem="4x8:8x6", **integers))
+    problems = json.loads(log(path, "--replay", "--json"))["replay"]["problems"]
+    assert [entry["skipped"] for entry in problems] == [None, None]
+    assert [entry["post_ops_left_out"] for entry in problems] == [[], ["eltwise_gelu_erf"]]
 
 
 def test_counters_cannot_be_replayed(log):
