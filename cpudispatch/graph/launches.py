@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..dispatch.impl import Impl
-from ..kernels.family import Operands
+from ..kernels.family import Operands, Strides
 from ..nodes import GemmNode, Node
 from ..runtime.program import Step, slot
 from .errors import ModelError
@@ -41,6 +41,7 @@ class Linker:
         self._offsets = offsets
         self._store = store
         self.kept: list[Shared] = []
+        self.constant_bytes = 0  # of the constants that were made for this plan, such as masks and tables
 
     def shared(self, key: Hashable, make: Callable[[], Any]) -> Any:
         """`make()`, unless a plan of this model already holds the value for `key`."""
@@ -58,7 +59,7 @@ class Linker:
 
     def array(self, view: View) -> Callable[[Memory], np.ndarray]:
         """How to get the view as an ndarray in a call."""
-        stored = view.buffer.constant and self._contents(view.buffer.constant)
+        stored = self._contents(view.buffer.constant) if view.buffer.constant else None
         index, offset = self._place(view) if stored is None else (0, view.offset)
 
         def get(memory: Memory) -> np.ndarray:
@@ -75,7 +76,10 @@ class Linker:
         return 1 + view.buffer.argument, view.offset
 
     def _contents(self, tensor: Tensor) -> np.ndarray:
-        return self.shared(("dense", key_of(tensor)), lambda: np.require(tensor.array(), requirements="CA"))
+        key = ("dense", key_of(tensor))
+        if key not in self._store and not isinstance(key_of(tensor), str):
+            self.constant_bytes += tensor.nbytes
+        return self.shared(key, lambda: np.require(tensor.array(), requirements=["C", "A"]))
 
 
 @dataclass(frozen=True)
@@ -109,7 +113,7 @@ class PythonCall:
 
 @dataclass(frozen=True)
 class Dispatch:
-    """A node on the implementation that was selected for it. All views are dense, as the node lays them out.
+    """A node on the implementation that was selected for it. The views' axes are in the node's order.
 
     `changing` holds the weights, and perhaps the bias, if they are only known in the call.
     """
@@ -138,7 +142,7 @@ class Dispatch:
         if self.changing:
             weights = linker.ref(self.changing[0])
         else:
-            key = ("packed", key_of(self.weights), key_of(self.bias), self.impl.weight_format)
+            key: Any = ("packed", key_of(self.weights), key_of(self.bias), self.impl.weight_format)
             weights = linker.shared(key, lambda: self.impl.pack(*self._constants()))
         operands = Operands(
             x=linker.ref(self.x),
@@ -147,8 +151,13 @@ class Dispatch:
             bias=linker.ref(self.changing[1]) if len(self.changing) > 1 else 0,
             residual=linker.ref(self.residual) if self.residual else 0,
             workspace=linker.ref(self.workspace),
+            strides=self._strides(),
         )
         return list(self.impl.steps(operands))
+
+    def _strides(self) -> Strides:
+        views = {"x": self.x, "y": self.y} | dict(zip(["weights"], self.changing, strict=False))
+        return Strides(**{name: view.strides for name, view in views.items() if not view.is_dense()})
 
     def _constants(self) -> tuple[np.ndarray, np.ndarray | None]:
         weights = self.weights.array()
@@ -163,12 +172,17 @@ class Dispatch:
         constants = linker.shared(key, self._constants) if key else None
 
         def run(memory: Memory) -> None:
-            weights, bias = constants or [*(get(memory) for get in changing), None][:2]
+            weights, bias = constants or _with_bias(*(get(memory) for get in changing))
             operands = x(memory).reshape(node.input_shape), weights.reshape(node.weight_shape), bias
             added = residual(memory).reshape(node.output_shape) if residual else None
-            y(memory).reshape(node.output_shape)[...] = family.compute(node, *operands, added)
+            result = y(memory)
+            result[...] = family.compute(node, *operands, added).reshape(result.shape)
 
         return run
+
+
+def _with_bias(weights: np.ndarray, bias: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray | None]:
+    return weights, bias
 
 
 Launch = Sweep | Dispatch | PythonCall

@@ -169,7 +169,7 @@ class Taps(NamedTuple):
     """
 
     first: np.ndarray
-    count: np.ndarray
+    counts: np.ndarray
     step: int = 1
     weights: np.ndarray | None = None
 

@@ -21,6 +21,8 @@ from .report import Row
 
 # Arenas kept between calls. More callers than this still run at once, and pay for fresh memory.
 MAX_SPARE_ARENAS = 16
+# The Python objects behind one operation of a plan, as tracemalloc counts them.
+BYTES_PER_ROW = 6000
 
 
 class Resources:
@@ -55,6 +57,8 @@ class Plan:
         linker = Linker(offsets, resources.store)
         self._bound = [bind(launch, linker) for launch in launches]
         self._kept = linker.kept
+        # About how much memory goes when this plan does.
+        self.nbytes = BYTES_PER_ROW * len(schedule.rows) + linker.constant_bytes + self._table_bytes()
         self._is_verbose = settings.verbose()
         self._separate: list[Callable[[Memory], None]] | None = None
 
@@ -82,6 +86,18 @@ class Plan:
         if schedule.failures and flags.any():
             raise ModelError(schedule.failures[flags.argmax()])
         return outputs
+
+    def _table_bytes(self) -> int:
+        """The size of the offset tables that steps carry. Weights are never int64."""
+        pending = [step.args for bound in self._bound if isinstance(bound, list) for step in bound]
+        total = 0
+        while pending:
+            for value in pending.pop().values():
+                if isinstance(value, dict):
+                    pending.append(value)
+                elif isinstance(value, np.ndarray) and value.dtype == np.int64:
+                    total += value.nbytes
+        return total
 
     def _run_timed(self, arrays: Memory) -> list[Row]:
         if self._separate is None:

@@ -45,4 +45,4 @@ class Scatter(OpRun):
         return (op_scatter_elements.scatter_elements(data, indices, updates, axis=axis),)
 
 
-CORRECTIONS = [Loop, Scatter]
+CORRECTIONS: list[type[OpRun]] = [Loop, Scatter]

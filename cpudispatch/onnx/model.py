@@ -28,8 +28,11 @@ from .reference import Reference, is_plain
 from .source import Source, SourceNode, ValueInfo, describe
 from .stage import Folder, Remainder, Stage, specialise
 
-# Plans kept for each stage. A plan is small, since the weights and the arena are the model's.
-MAX_PLANS = 32
+# Plans kept for each stage: enough for every length of a sentence, as long as they stay small. The weights
+# and the arena are the model's, and do not count. A few are kept whatever their size.
+MAX_PLANS = 256
+MAX_PLAN_BYTES = 128 << 20
+MIN_PLANS = 4
 
 # Threads that miss the cache together would each pack the weights. Running needs no lock.
 _planning = threading.RLock()
@@ -209,8 +212,7 @@ class Model:
                 stage = specialise(todo, values, self._outputs, self._folder)
                 plans[key] = _Ready(stage, Plan(lower(stage.graph, self._options), self._resources))
             ready = plans[key]
-            if len(plans) > MAX_PLANS:
-                plans.popitem(last=False)
+            _trim(plans)
             return ready
 
     def _execute(self, values: dict[str, Any], timings: list[Row] | None) -> dict[str, Any]:
@@ -244,6 +246,13 @@ class Model:
             else copy.deepcopy(values[name] if name in values else constants[name].array())
             for name in self._outputs
         }
+
+
+def _trim(plans: OrderedDict[Hashable, _Ready]) -> None:
+    """Drop the plans that were used longest ago. Other threads may be reordering them meanwhile."""
+    nbytes = sum(ready.plan.nbytes for ready in list(plans.values()))
+    while len(plans) > MAX_PLANS or (len(plans) > MIN_PLANS and nbytes > MAX_PLAN_BYTES):
+        nbytes -= plans.popitem(last=False)[1].plan.nbytes
 
 
 def _check_convolutions(nodes: Sequence[SourceNode], source: Source) -> None:

@@ -14,7 +14,6 @@ from onnx_support import Sketch, assert_close, computing, parse, peer
 import cpudispatch as cd
 from cpudispatch.cli import main
 from cpudispatch.onnx import backend, problems
-from cpudispatch.onnx.model import MAX_PLANS
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = {
@@ -373,7 +372,8 @@ def test_a_pickle_holds_the_weights_and_selects_again(monkeypatch):
     assert {row.impl for row in copy.explain() if row.operator == "Conv"} <= {"jit_uni", "gemm_any"}
 
 
-def test_plans_share_their_weights_and_are_bounded_in_number():
+def test_plans_share_their_weights_and_are_bounded_in_number(monkeypatch):
+    monkeypatch.setattr("cpudispatch.onnx.model.MAX_PLANS", 16)
     weights = RANDOM.standard_normal((512, 512, 1, 1), np.float32)
     model = cd.load(
         parse("(float[1, 512, h, v] x) => (y) { c = Conv(x, w)  y = Mul(c, k) }", w=weights, k=2.0)
@@ -385,13 +385,13 @@ def test_plans_share_their_weights_and_are_bounded_in_number():
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
-    memory_after(range(3 * MAX_PLANS))
+    memory_after(range(60))
     tracemalloc.start()
     try:
-        assert memory_after(range(3 * MAX_PLANS)) < 5 * weights.nbytes
+        assert memory_after(range(60)) < 5 * weights.nbytes
     finally:
         tracemalloc.stop()
-    assert len(model._plans[0]) == MAX_PLANS
+    assert len(model._plans[0]) == 16
 
 
 def test_the_backend_runs_a_single_node():

@@ -15,7 +15,7 @@ VECTORS = 4
 
 
 class _Axis(NamedTuple):
-    count: Value
+    taps: Value
     step: Value  # bytes from tap to tap
     weights: Value | None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...dispatch.impl import Impl
 from ...dispatch.ranking import select_impl
 from ...nodes import Node
 from .. import ops
@@ -19,56 +20,64 @@ def _conv(lowering: Lowering, op: ops.Conv) -> View:
     order = tuple(range(op.x.ndim)) if stands_alone else channels_last(op.x.ndim)
     node = conv_problem(op, channels_last=not stands_alone, strict=lowering.options.strict)
     y = View.allocate(op.y.shape, op.y.dtype, order)
-    residual = op.residual and lowering.dense(lowering.view(op.residual), order)
+    residual = lowering.dense(lowering.view(op.residual), order).transposed(order) if op.residual else None
     x = lowering.dense(x, order)
     parameters = [] if node.constant_weights else filter(None, (op.weights, op.bias))
     changing = [lowering.dense(lowering.view(item)) for item in parameters]
-    _dispatch(
-        lowering,
-        op,
-        node,
-        x.transposed(order),
-        changing,
-        y.transposed(order),
-        residual and residual.transposed(order),
-    )
+    operands = (x.transposed(order), changing, y.transposed(order), residual)
+    lowering.launch(Dispatch(node, _select(lowering, node), op.weights, op.bias, *operands))
     return y
 
 
 @lowers(ops.MatMul)
 def _matmul(lowering: Lowering, op: ops.MatMul) -> View:
-    # Rows of several matrices can only be taken as one matrix if they are not transposed.
-    x, transpose_a = _matrices(lowering, lowering.view(op.x), may_transpose=op.x.ndim == op.weights.ndim)
+    if op.weights.ndim > 2:
+        return _batched_matmul(lowering, op)
+    # The rows of all matrices are taken as one matrix, so only a single one can be transposed.
+    x = lowering.view(op.x)
+    x, transpose_a = _matrices(x) if op.x.ndim == 2 else (x, False)
     changing = []
-    if op.weights.constant and op.weights.ndim == 2:
+    if op.weights.constant:
         transpose_b = op.weights.constant.is_column_major
     else:
-        weights, transpose_b = _matrices(lowering, lowering.view(op.weights), may_transpose=True)
-        changing.append(weights)
+        weights, transpose_b = _matrices(lowering.view(op.weights))
+        changing.append(lowering.dense(weights))
     node = matmul_problem(op, transpose_a=transpose_a, transpose_b=transpose_b)
     y = View.allocate(op.y.shape, op.y.dtype)
-    residual = op.residual and lowering.dense(lowering.view(op.residual))
-    _dispatch(lowering, op, node, x, changing, y, residual)
+    residual = lowering.dense(lowering.view(op.residual)) if op.residual else None
+    lowering.launch(
+        Dispatch(node, _select(lowering, node), op.weights, op.bias, lowering.dense(x), changing, y, residual)
+    )
     return y
 
 
-def _matrices(lowering: Lowering, view: View, *, may_transpose: bool) -> tuple[View, bool]:
-    """Dense matrices as they are stored, and whether that is transposed."""
+def _batched_matmul(lowering: Lowering, op: ops.MatMul) -> View:
+    """Only the rows need be dense here, so attention's heads are read and written where they lie."""
+    (x, transpose_a), (weights, transpose_b) = (_matrices(lowering.view(item)) for item in (op.x, op.weights))
+    x, weights = (view if _has_dense_rows(view) else lowering.dense(view) for view in (x, weights))
+    node = matmul_problem(op, transpose_a=transpose_a, transpose_b=transpose_b)
+    user = lowering.graph.only_user(op.y)
+    order = None
+    if isinstance(user, ops.Transpose) and user.axes[-1] == op.y.ndim - 1 and not op.residual:
+        order = user.axes
+    y = View.allocate(op.y.shape, op.y.dtype, order)
+    residual = lowering.dense(lowering.view(op.residual)) if op.residual else None
+    lowering.launch(Dispatch(node, _select(lowering, node), op.weights, None, x, [weights], y, residual))
+    return y
+
+
+def _matrices(view: View) -> tuple[View, bool]:
+    """The matrices as they are stored, and whether that is transposed."""
     *batch, rows, columns = range(len(view.shape))
     flipped = view.transposed([*batch, columns, rows])
-    if may_transpose and not view.is_dense() and flipped.is_dense():
+    if view.strides[rows] == view.dtype.itemsize != view.strides[columns] and min(view.shape[-2:]) > 1:
         return flipped, True
-    return lowering.dense(view), False
+    return view, False
 
 
-def _dispatch(
-    lowering: Lowering,
-    op: ops.Layer,
-    node: Node,
-    x: View,
-    changing: list[View],
-    y: View,
-    residual: View | None,
-) -> None:
-    impl = select_impl(node, priority=lowering.options.priority, max_isa=lowering.options.max_isa)
-    lowering.launch(Dispatch(node, impl, op.weights, op.bias, x, changing, y, residual))
+def _has_dense_rows(view: View) -> bool:
+    return view.strides[-1] == view.dtype.itemsize and view.strides[-2] > 0 and min(view.strides) >= 0
+
+
+def _select(lowering: Lowering, node: Node) -> Impl:
+    return select_impl(node, priority=lowering.options.priority, max_isa=lowering.options.max_isa)

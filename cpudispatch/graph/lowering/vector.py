@@ -73,7 +73,8 @@ def _window(lowering: Lowering, op: ops.Window) -> View:
         order, taps = tuple(range(op.x.ndim)), {axis: taps[axis] for axis in others}
         x = lowering.dense(x, order)
     elif (
-        order[-1] not in taps and math.prod(int(item.count.max()) for item in taps.values()) <= MAX_JOINT_TAPS
+        order[-1] not in taps
+        and math.prod(int(item.counts.max()) for item in taps.values()) <= MAX_JOINT_TAPS
     ):
         if len(taps) <= 3:
             return _window_pass(lowering, x, order, op.combine, taps)
@@ -90,8 +91,8 @@ def _window_pass(lowering: Lowering, x: View, order: Order, combine: str, taps: 
     views = [y, x.restrided(shape, [0 if axis in taps else stride for axis, stride in enumerate(x.strides)])]
     steps = []
     for axis in sorted(taps, key=order.index):
-        first, count, step, weights = taps[axis]
-        tables = [np.stack([first * x.strides[axis], count], axis=1).astype(np.int64)]
+        first, counts, step, weights = taps[axis]
+        tables = [np.stack([first * x.strides[axis], counts], axis=1).astype(np.int64)]
         if combine in ("sum", "blend"):
             assert weights is not None
             tables.append(weights.astype(x.dtype))
@@ -105,7 +106,7 @@ def _window_pass(lowering: Lowering, x: View, order: Order, combine: str, taps: 
     views = loop_nest(views, order)
     if views[1].strides[-1] != x.dtype.itemsize or any(table.strides[-1] for table in views[2:]):
         views = [view.with_unit_axis() for view in views]
-    count = math.prod(int(along.count.max()) for along in taps.values())
+    count = math.prod(int(along.counts.max()) for along in taps.values())
     is_long = combine == "sum" and count > LONG_SUM
     details = (combine, len(taps), is_long)
     lowering.launch(

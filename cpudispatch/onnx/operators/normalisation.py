@@ -112,7 +112,7 @@ def local_response_norm(g: GraphBuilder, call: Call) -> Tensor:
         raise Declined
     channels = x.shape[1]
     window = pool_taps(channels, channels, size, 1, 1, ((size - 1) // 2, size // 2))
-    taps = Taps(window.first, window.count, 1, np.full((channels, 1), alpha / size))
+    taps = Taps(window.first, window.counts, 1, np.full((channels, 1), alpha / size))
     base = g.apply("add", g.window(g.apply("mul", x, x), "sum", {1: taps}), bias)
     return g.apply(
         "mul", x, g.apply("exp", g.apply("mul", g.apply("log", base), -call.attribute("beta", 0.75)))

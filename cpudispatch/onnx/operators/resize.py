@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from ...graph.taps import antialiased_taps, linear_taps
 from ...graph.tensors import Tensor
 from .registry import FLOATS, STORABLE, Call, Declined, normal_axes, operator
 
-_ROUNDING = {
+_ROUNDING: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda coordinates: np.ceil(coordinates - 0.5),
     "round_prefer_ceil": lambda coordinates: np.floor(coordinates + 0.5),
     "floor": np.floor,
@@ -87,7 +89,7 @@ def _coordinates(transformation: str, length: int, size: int, scale: float) -> n
     ONNX Runtime computes these in float32, and a coordinate near a half picks another nearest neighbour
     otherwise. Only an axis so long that float32 would lose whole positions gets more digits.
     """
-    real = np.float32 if max(length, size) < 2**20 else np.float64
+    real: Any = np.float32 if max(length, size) < 2**20 else np.float64
     x, factor = np.arange(size, dtype=real), real(scale)
     match transformation:
         case "asymmetric":
