@@ -34,7 +34,7 @@ _INNER: dict[str, Family] = {family.name: family for family in (Direct(), Depthw
 
 @task(fields("kernel source target source_offset target_offset table"))
 def _copy_box(args: Record, frame: int, item: int, scratch: int) -> None:
-    """`table` has six extents, then the source's and the target's strides. Items count the first three axes."""
+    """`table` has six extents, then the source's and the target's strides. Items count three of the axes."""
     table = pointer(args.table, np.int64)
     extents, of, to = 0, 6, 12
     source = resolve(frame, args.source) + args.source_offset

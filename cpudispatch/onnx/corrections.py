@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,22 @@ class Loop(op_loop.Loop):
         return (*state, *(np.stack(scan) if scan else np.empty(0, np.float32) for scan in scans))
 
 
+class Hardmax(OpRun):
+    """Before opset 13 it ran over all axes from `axis` on."""
+
+    op_domain = ""
+
+    def _run(self, x: Any, axis: int = -1) -> tuple[Any, ...]:  # type: ignore[override]
+        rows = x
+        if self.run_params["opsets"][""] < 13:
+            axis = (axis if self.onnx_node.attribute else 1) % x.ndim
+            rows = x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))
+        y = np.zeros(rows.shape, x.dtype)
+        if y.size:
+            np.put_along_axis(y, rows.argmax(axis, keepdims=True), 1, axis)
+        return (y.reshape(x.shape),)
+
+
 class Scatter(OpRun):
     """ScatterElements had this name before opset 11."""
 
@@ -45,4 +62,4 @@ class Scatter(OpRun):
         return (op_scatter_elements.scatter_elements(data, indices, updates, axis=axis),)
 
 
-CORRECTIONS: list[type[OpRun]] = [Loop, Scatter]
+CORRECTIONS: list[type[OpRun]] = [Hardmax, Loop, Scatter]

@@ -20,6 +20,8 @@ MAX_SIZE_LIST = 64
 _RANDOM = {"Bernoulli", "Dropout", "Multinomial"} | {
     f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")
 }
+# Before these opsets an operator meant something else, which the reference does not know.
+_REDEFINED_IN = {"Softmax": 13, "LogSoftmax": 13, "Resize": 11, "Upsample": 11, "PRelu": 7}
 
 
 def is_plain(value: Any) -> bool:
@@ -27,8 +29,13 @@ def is_plain(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind not in "OUST"
 
 
-def is_random(node: SourceNode) -> bool:
-    return any(inner.op_type in _RANDOM for inner in nested_nodes(node.proto))
+def can_fold(node: SourceNode) -> bool:
+    """Whether running the node once on the reference is as good as running it in every call."""
+    if node.opset < _REDEFINED_IN.get(node.operator, 0) or (
+        node.opset < 7 and "broadcast" in node.attributes
+    ):
+        return False
+    return not any(inner.op_type in _RANDOM for inner in nested_nodes(node.proto))
 
 
 class Reference:
@@ -111,7 +118,8 @@ class Reference:
             # Without declared types, an operator that is defined as a function is expanded when it runs.
             graph.output.extend(onnx.ValueInfoProto(name=name) for name in filter(None, node.outputs))
             functions = list(self._source.skeleton.functions)
-            self._evaluators[node] = ReferenceEvaluator(
-                graph, self._source.opsets, functions, new_ops=CORRECTIONS
-            )
+            opsets = self._source.opsets
+            if node.operator == "DequantizeLinear":
+                opsets = opsets | {"": max(node.opset, 19)}  # the first one it has, which only added types
+            self._evaluators[node] = ReferenceEvaluator(graph, opsets, functions, new_ops=CORRECTIONS)
         return self._evaluators[node]

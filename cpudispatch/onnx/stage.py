@@ -21,7 +21,7 @@ from ..graph.passes import optimise
 from ..graph.tensors import Constant, Tensor, constant
 from .branches import inline_branch
 from .operators import OPERATORS, Translator
-from .reference import MAX_SIZE_LIST, Reference, is_plain, is_random
+from .reference import MAX_SIZE_LIST, Reference, can_fold, is_plain
 from .source import SourceNode
 
 
@@ -173,7 +173,7 @@ class _Walk:
         reference = self._folder.reference
         operands = [self.tensors[name] for name in node.reads]
         is_free = node.operator in OPERATORS and OPERATORS[node.operator].is_free
-        if not is_free and all(operand.constant for operand in operands) and not is_random(node):
+        if not is_free and all(operand.constant for operand in operands) and can_fold(node):
             return self._folder.fold(node, operands)
         self.builder.origin = Origin(node.name, node.operator)
         if results := self._translator.translate(node, self.tensors):

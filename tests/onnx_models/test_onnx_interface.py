@@ -324,6 +324,10 @@ def test_old_opsets_keep_their_meaning():
         y = Softmax(c)
     }"""
     run_both(parse(text, 7), feed)
+    text = """(float[1, 3, 8, 8] x) => (hard, soft, real) {
+        hard = Hardmax(x)  soft = Softmax(w)  real = DequantizeLinear(steps, scale)
+    }"""
+    run_both(parse(text, 11, w=WEIGHTS["w"], steps=np.uint8([1, 200]), scale=0.5), feed)
 
 
 @pytest.mark.parametrize("name", ["gemm_blas", "ref_any"])
