@@ -157,7 +157,9 @@ def _activation(text: str | None) -> Any:
 
 def label(node: Node) -> str:
     """A short descriptor for tables, which can be given back as a PROBLEM. It leaves out what is implied."""
-    text = re.sub(r"s[dhw]1(?![0-9])|[dp][dhw]0", "", format_problem(node))
+    text = re.sub(r"s[dhw]1(?![0-9])|d[dhw]0", "", format_problem(node))
+    if not any(map(any, getattr(node, "padding", ()))):
+        text = re.sub("p[dhw]0", "", text)
     parts = text.split("_")
     axes = [re.sub("[dhw](?=[0-9])", "", part) for part in parts[2:]]
     if len(set(axes)) == 1:
