@@ -2,16 +2,32 @@
 
 from ..kernels.blas import Blas
 from ..kernels.conv_transpose import ConvTranspose
+from ..kernels.depthwise import Depthwise
+from ..kernels.direct import Direct, Im2col, Pointwise
 from ..kernels.fallback import Reference
 from ..kernels.family import Family
 from ..kernels.fully_connected import FullyConnected
 from ..kernels.gemm import Gemm
+from ..kernels.quantized import Quantized, QuantizedDepthwise, QuantizedPointwise
+from ..kernels.rowwise import Rowwise, RowwiseDepthwise
+from ..kernels.winograd import Winograd
 from . import remembered
 
+# Of two families with the same estimate, the earlier one wins.
 FAMILIES: list[Family] = [
+    Pointwise(),
+    Depthwise(),
+    RowwiseDepthwise(),
+    Direct(),
+    Rowwise(),
+    Winograd(),
+    Im2col(),
     ConvTranspose(),
     Gemm(),
     FullyConnected(),
+    QuantizedPointwise(),
+    QuantizedDepthwise(),
+    Quantized(),
     Blas(),
     Reference(),
 ]

@@ -1,0 +1,55 @@
+"""The matrices of Winograd's minimal filtering, derived from their points in exact arithmetic.
+
+With n points, m = n - r + 1 outputs of an r-tap filter g on data d are `output @ ((weight @ g) * (data @ d))`.
+The points are 0, pairs ±p, and infinity, in this order.
+"""
+
+import math
+from fractions import Fraction
+from functools import cache
+from typing import NamedTuple
+
+Matrix = tuple[tuple[Fraction, ...], ...]
+
+# The p of each pair, by the number of points. They are exact in binary, and gave the least error in float32.
+PAIRS = {
+    4: (Fraction(1),),
+    6: (Fraction(11, 16), Fraction(3, 2)),
+    8: (Fraction(1, 2), Fraction(1), Fraction(2)),
+}
+
+
+class Transforms(NamedTuple):
+    data: Matrix
+    weight: Matrix
+    output: Matrix
+
+
+def _with_roots(roots: list[Fraction], length: int) -> tuple[Fraction, ...]:
+    """The coefficients of the monic polynomial with these roots, constant term first."""
+    coefficients = [Fraction(1)]
+    for root in roots:
+        coefficients = [a - root * b for a, b in zip([0, *coefficients], [*coefficients, 0], strict=True)]
+    return (*coefficients, *[Fraction(0)] * (length - len(coefficients)))
+
+
+def _powers(points: list[Fraction], count: int) -> list[tuple[Fraction, ...]]:
+    """Evaluates a polynomial of `count` coefficients at each point. At infinity that is its leading one."""
+    leading = tuple(Fraction(power == count - 1) for power in range(count))
+    return [*(tuple(point**power for power in range(count)) for point in points), leading]
+
+
+@cache
+def transforms(size: int, taps: int) -> Transforms:
+    """The matrices for `size` points. One point, for one tap, is the identity."""
+    if size == 1:
+        return Transforms(*[((Fraction(1),),)] * 3)
+    points = [Fraction(0), *(sign * p for p in PAIRS[size] for sign in (1, -1))]
+    others = [[q for q in points if q != p] for p in points]
+    # Lagrange's denominators go with the weights, which are transformed only once.
+    scales = [*(math.prod(p - q for q in rest) for p, rest in zip(points, others, strict=True)), 1]
+    weight = tuple(
+        tuple(x / scale for x in row) for row, scale in zip(_powers(points, taps), scales, strict=True)
+    )
+    data = tuple(_with_roots(roots, size) for roots in [*others, points])
+    return Transforms(data, weight, tuple(zip(*_powers(points, size - taps + 1), strict=True)))

@@ -1,0 +1,154 @@
+"""Winograd's transforms of one tile, vectorised over channels.
+
+Each is `left @ tile @ right.T`, in two passes with a small buffer between them, so that a pass fits in registers.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from .brgemm import clip
+from .compiler import Generator
+from .toom_cook import Matrix, Transforms, transforms
+from .value import Value
+from .vector import Builder
+
+_SLICE = 256  # bytes of channels that go through the buffer together
+
+
+@dataclass(frozen=True)
+class Filter:
+    """The points and taps along the height and the width."""
+
+    points: tuple[int, int]
+    taps: tuple[int, int]
+
+    @property
+    def matrices(self) -> tuple[Transforms, Transforms]:
+        return transforms(self.points[0], self.taps[0]), transforms(self.points[1], self.taps[1])
+
+
+def _dot(k: Builder, row: Sequence[Fraction], values: Sequence[Value]) -> Value:
+    terms = sorted(((c, x) for c, x in zip(row, values, strict=True) if c), key=lambda term: term[0] != 1)
+    (first, total), *rest = terms
+    total = total if first == 1 else total * float(first)
+    for c, x in rest:
+        total = _add_multiple(k, total, c, x)
+    return total
+
+
+def _add_multiple(k: Builder, total: Value, c: Fraction, x: Value) -> Value:
+    if abs(c) == 1:
+        return total + x if c == 1 else total - x
+    return k.fma(x, float(c), total)
+
+
+def _evaluate(k: Builder, matrix: Matrix, values: list[Value]) -> list[Value]:
+    """`matrix @ values`, where rows 1 and 2, 3 and 4 ... belong to ±p, and differ only in some signs."""
+    results = [_dot(k, matrix[0], values)]
+    for plus, minus in zip(matrix[1:-1:2], matrix[2:-1:2], strict=True):
+        even = _dot(k, [a if a == b else Fraction(0) for a, b in zip(plus, minus, strict=True)], values)
+        flipping = [a if a != b else Fraction(0) for a, b in zip(plus, minus, strict=True)]
+        factor = next(c for c in reversed(flipping) if c)
+        odd = _dot(k, [c / factor for c in flipping], values)
+        results += [_add_multiple(k, even, factor, odd), _add_multiple(k, even, -factor, odd)]
+    return [*results, _dot(k, matrix[-1], values)] if len(matrix) > 1 else results
+
+
+def _interpolate(k: Builder, matrix: Matrix, values: list[Value]) -> list[Value]:
+    """`matrix @ values`, where the columns pair up: even rows add a pair's values, odd rows subtract them."""
+    if len(values) == 1:
+        return values
+    pairs = list(zip(values[1:-1:2], values[2:-1:2], strict=True))
+    folded = [a + b for a, b in pairs], [a - b for a, b in pairs]
+    return [
+        _dot(k, [row[0], *row[1:-1:2], row[-1]], [values[0], *folded[i % 2], values[-1]])
+        for i, row in enumerate(matrix)
+    ]
+
+
+class _Sandwich:
+    """The two passes."""
+
+    def __init__(self, k: Builder, apply: Callable[..., list[Value]], left: Matrix, right: Matrix) -> None:
+        self._k, self._apply, self._left, self._right = k, apply, left, right
+        self._columns = len(right[0])
+        self._buffer = k.local(len(left) * self._columns * _SLICE)
+
+    def down(
+        self,
+        source: Value,
+        row_stride: Value,
+        column_stride: Value,
+        size: Value | int,
+        count: int | None = None,
+    ) -> None:
+        """Transform each column, for `size` bytes of channels."""
+        k = self._k
+        with k.loop(self._columns) as column:
+            top, place = source + column * column_stride, self._buffer + column * _SLICE
+            starts = [top + row_stride * row for row in range(len(self._left[0]))]
+            with k.loop(size, step=k.vector_bytes) as offset:
+                for row, x in enumerate(
+                    self._apply(k, self._left, [k.load(at + offset, count) for at in starts])
+                ):
+                    k.store(x, place + offset + row * self._columns * _SLICE)
+
+    def across(self, row: Value, offset: Value) -> list[Value]:
+        """One row of the result."""
+        start = self._buffer + (row * (self._columns * _SLICE) + offset)
+        return self._apply(
+            self._k, self._right, [self._k.load(start + j * _SLICE) for j in range(self._columns)]
+        )
+
+
+@Generator
+def to_planes(k: Builder, shape: Filter, operand: str) -> None:
+    """Transform a tile of "data", or a "weight" filter: `size` bytes of whole vectors go to each plane."""
+    source, planes, size, row_stride, column_stride, plane_stride = k.arguments(2, 4)
+    left, right = (getattr(matrices, operand) for matrices in shape.matrices)
+    sandwich = _Sandwich(k, _evaluate, left, right)
+    with k.loop(size, step=_SLICE) as first:
+        part = k.at_most(size - first, _SLICE)
+        sandwich.down(source + first, row_stride, column_stride, part)
+        with k.loop(len(left)) as row:
+            start = planes + (first + row * plane_stride * len(right))
+            targets = [start + plane_stride * column for column in range(len(right))]
+            with k.loop(part, step=k.vector_bytes) as offset:
+                for x, target in zip(sandwich.across(row, offset), targets, strict=True):
+                    k.store(x, target + offset)
+
+
+@Generator
+def from_planes(k: Builder, shape: Filter, count: int) -> None:
+    """Transform a tile of products to `rows` by `columns` outputs, with the epilogue of `brgemm`.
+
+    `size` is in bytes of whole vectors, of which `count` lanes are used. Returns whether a sum was not finite.
+    """
+    planes, sums, bias, addend, bounds, *integers = k.arguments(5, 6, returns=True)
+    size, plane_stride, rows, columns, row_stride, column_stride = integers
+    left, right = (matrices.output for matrices in shape.matrices)
+    sandwich = _Sandwich(k, _interpolate, left, right)
+    # Columns past the last fall on it, and it is stored after them.
+    places = [k.at_most(k.index(column), columns - 1) * column_stride for column in range(len(right))]
+    poison = [k.splat(0)]  # zero, until it meets a NaN or an infinity
+    with k.loop(size, step=_SLICE, carry=poison) as first:
+        part = k.at_most(size - first, _SLICE)
+        sandwich.down(planes + first, plane_stride * shape.points[1], plane_stride, part, count)
+        with k.loop(rows, carry=poison) as row, k.loop(part, step=k.vector_bytes, carry=poison) as offset:
+            values = sandwich.across(row, offset)
+            poison[0] = k.fma(sum(values[1:], values[0]), 0, poison[0])
+            channel = first + offset
+            at = row * row_stride + channel
+            with k.when(bias.differs(0), carry=values):
+                shift = k.load(bias + channel, count)
+                values[:] = [x + shift for x in values]
+            with k.when(addend.differs(0), carry=values):
+                values[:] = [
+                    x + k.load(addend + at + place, count) for x, place in zip(values, places, strict=True)
+                ]
+            clipped = [values]
+            clip(k, clipped, bounds)
+            for x, place in reversed(list(zip(clipped[0], places, strict=True))):
+                k.store(x, sums + at + place, count)
+    k.give(k.any(poison[0].differs(0)))

@@ -1,0 +1,229 @@
+"""Depthwise convolution, vectorised over channels. Channels-last input is read in place, padding and all."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from ..codegen.depthwise import Strip, depthwise
+from ..impl_type import ImplDescType
+from ..nodes import ConvNode
+from ..runtime.native import Record, call, fields, pointer, task
+from ..runtime.program import Step, resolve
+from . import cost, staging
+from .blocks import BLOCKS, close_output, locate, moved, open_output, patch_address, stage, window
+from .family import Family, Key, Operands, Target
+from .geometry import BlockPlan, Extents, axes_of, count_blocks, fit_block, patch_pixels
+from .panels import Panels
+
+_MAX_SHARED_TAPS = 7  # their weights stay in registers
+_MAX_PIXELS = 8
+
+
+@task(
+    fields(
+        "weights kernel runs run_count zeros table_offset inputs outputs vectors panel_bytes pixels columns "
+        "column_step reach",
+        blocks=BLOCKS,
+    )
+)
+def _convolve(args: Record, frame: int, item: int, scratch: int) -> None:
+    g = args.blocks
+    start, count = locate(g, item)
+    none = np.int64(0)
+    stage(g, frame, start, count, none, args.inputs, scratch)
+    patch = patch_address(g, frame, start, scratch)
+    sums, addend = open_output(g, frame, start, count, none, args.outputs, scratch)
+    _, depth, front, back = window(g.d, start[1], count[1], none)
+    _, height, top, bottom = window(g.h, start[2], count[2], none)
+    _, width, left, right = window(g.w, start[3], count[3], none)
+    if not g.reads_in_place:
+        front, back, top, bottom, left, right = 0, depth, 0, height, 0, width
+    runs, table = pointer(args.runs, np.int64), pointer(scratch + args.table_offset, np.int64)
+    per_strip = args.pixels * g.w.jump
+
+    for line in range(count[0] * count[1] * count[2]):
+        n, d, h = line // (count[1] * count[2]), line // count[2] % count[1], line % count[2]
+        w = 0
+        while w < count[3]:
+            # Strips that are clear of the padding share one table.
+            column, strips = w * g.w.jump, 1
+            if column >= left:
+                strips = max(
+                    1, min((right - column - args.reach) // per_strip + 1, (count[3] - w) // args.pixels)
+                )
+            at = used = 0
+            for run in range(args.run_count):
+                layer, row = d * g.d.jump + runs[4 * run], h * g.h.jump + runs[4 * run + 1]
+                if front <= layer < back and top <= row < bottom:
+                    table[at] = runs[4 * run + 3]
+                    source = patch + n * g.n.patch + layer * g.d.patch + row * g.h.patch
+                    for j in range(args.columns):
+                        x = column + runs[4 * run + 2] + j * args.column_step
+                        table[at + 1 + j] = source + x * g.w.patch if left <= x < right else args.zeros
+                    at, used = at + 1 + args.columns, used + 1
+            place = n * g.n.sums + d * g.d.sums + h * g.h.sums + w * g.w.sums
+            call(
+                args.kernel,
+                scratch + args.table_offset,
+                resolve(frame, args.weights),
+                sums + place,
+                resolve(frame, g.bias),
+                moved(addend, place),
+                g.bounds,
+                used,
+                strips,
+                per_strip * g.w.patch,
+                count[3] - w,
+                args.vectors,
+                g.w.sums,
+                args.panel_bytes,
+            )
+            w += strips * args.pixels
+    close_output(g, frame, start, count, none, args.outputs, sums)
+
+
+def not_depthwise(node: ConvNode) -> str | None:
+    inputs = node.weight_shape[1]
+    return None if inputs == 1 else f"needs one input channel in each group, got {inputs}"
+
+
+@dataclass(frozen=True)
+class DepthwisePlan(BlockPlan):
+    pixels: int  # in a strip
+
+    ALLOWED: ClassVar = BlockPlan.ALLOWED | {"pixels": range(1, _MAX_PIXELS + 1)}
+
+
+class Depthwise(Family):
+    name = "depthwise"
+    flags = ImplDescType.jit | ImplDescType._dw
+    key = Key(frozenset({"ConvNode"}))
+    plan_type = DepthwisePlan
+
+    def decline(self, node: ConvNode, target: Target) -> str | None:
+        return not_depthwise(node) or self.misfit(node, DepthwisePlan(1, 1, 1, 1, 1), target)
+
+    def plans(self, node: ConvNode, target: Target) -> list[DepthwisePlan]:
+        block = self._block(node, target, 0.25)
+        return [DepthwisePlan(*block, pixels) for pixels in {min(block[3], most) for most in (6, 7, 8)}]
+
+    def variants(self, node: ConvNode, target: Target) -> list[DepthwisePlan]:
+        blocks = dict.fromkeys(self._block(node, target, share) for share in (0.06, 0.25, 0.5))
+        return [
+            DepthwisePlan(*block, pixels)
+            for block in blocks
+            for pixels in range(min(4, block[3]), min(_MAX_PIXELS, block[3]) + 1)
+        ]
+
+    def _block(self, node: ConvNode, target: Target, l2_share: float) -> Extents:
+        axes = axes_of(node)
+        pixel_bytes = max(1, node.out_channels) * staging.work_dtype(node).itemsize
+        pixels = max(int(target.l2_bytes * l2_share) // pixel_bytes, 16)
+        if target.threads > 1:
+            pixels = max(min(pixels, math.prod(axis.out for axis in axes) // (4 * target.threads)), 8)
+        if _reads_in_place(node):  # then lines share nothing that a block could keep
+            return fit_block([axis._replace(kernel=1) for axis in axes], max(pixels, min(axes[3].out, 256)))
+        while pixels > 1 and patch_pixels(axes, fit_block(axes, pixels)) * pixel_bytes > 2 * target.l2_bytes:
+            pixels //= 2
+        return fit_block(axes, pixels)
+
+    def misfit(self, node: ConvNode, plan: DepthwisePlan, target: Target) -> str | None:
+        axes = axes_of(node)
+        block = plan.block(axes)
+        patch = 0 if _reads_in_place(node) else patch_pixels(axes, block)
+        sums = 0 if staging.can_write_in_place(node) else 2 * math.prod(block)
+        return staging.scratch_misfit(
+            node, (patch + sums) * node.out_channels * staging.work_dtype(node).itemsize
+        )
+
+    def estimate(self, node: ConvNode, plan: DepthwisePlan, target: Target) -> float:
+        cycles, items = self._work(node, plan, target)
+        return cost.on_threads(
+            cycles, items, node, cost.packing(self.weight_format(node, plan, target).nbytes), target
+        )
+
+    def _work(self, node: ConvNode, plan: DepthwisePlan, target: Target) -> tuple[float, int]:
+        axes, channels = axes_of(node), node.out_channels
+        block, lanes = plan.block(axes), target.isa.lanes(staging.work_dtype(node))
+        strip = _strip(node, plan, lanes)
+        runs = math.prod(node.kernel_size) // strip.taps
+        per_run = max(
+            cost.tile_step(target.isa, strip.pixels, 1) * strip.taps, (2 * strip.columns + strip.taps) / 2
+        )
+        per_line = (
+            -(-block[3] // strip.pixels) * -(-channels // lanes) * (runs * per_run + 8 + 1.5 * strip.pixels)
+        )
+        cycles = cost.ITEM + math.prod(block[:3]) * (per_line + 2 * (cost.CALL + runs * strip.columns))
+        if not _reads_in_place(node):
+            patch = patch_pixels(axes, block) * channels
+            if channels == node.in_channels:
+                cycles += cost.move(patch, channels, lanes, transposes=not node.channels_last)
+            else:
+                cycles += cost.move(patch, 1, lanes, transposes=False)
+        if not staging.can_write_in_place(node):
+            cycles += cost.move(
+                math.prod(block) * channels, channels, lanes, transposes=not node.channels_last
+            )
+        items = count_blocks(axes, block)
+        return cycles * items, items
+
+    def weight_format(self, node: ConvNode, plan: DepthwisePlan, target: Target) -> Panels:
+        return Panels.of(node, target.isa, target.isa.lanes(staging.work_dtype(node)), groups=1)
+
+    def steps(self, node: ConvNode, plan: DepthwisePlan, target: Target, operands: Operands) -> list[Step]:
+        axes, panels, scratch = axes_of(node), self.weight_format(node, plan, target), staging.Scratch()
+        block, dtype, channels = plan.block(axes), panels.work_dtype, node.out_channels
+        multiplier, strip = channels // node.in_channels, _strip(node, plan, panels.width)
+        if _reads_in_place(node):
+            patch = staging.input_in_place(node)
+        else:
+            # Each input channel is staged once for each of its outputs.
+            extents = tuple(axis.patch(size) for axis, size in zip(axes, block, strict=True))
+            patch = staging.interleaved(
+                extents, staging.spread(channels * dtype.itemsize), multiplier * dtype.itemsize
+            )
+        pieces = [(0, 0, 0, copy * dtype.itemsize) for copy in range(multiplier)]
+        sums = staging.interleaved_sums(node, block, channels)
+
+        # Each run of taps: its depth, height and width in the patch, and its offset in a panel.
+        taps = np.indices([axis.kernel for axis in axes[1:]]).reshape(3, -1).T
+        places = taps * [axis.dilation // axis.step for axis in axes[1:]]
+        runs = np.column_stack([places, np.arange(len(taps)) * panels.row_bytes])[:: strip.taps].astype(
+            np.int64, "C"
+        )
+        jump = axes[3].stride // axes[3].step
+        args = {
+            "blocks": staging.describe(
+                node, target.isa, operands, scratch, block, patch, sums, pieces=pieces
+            ),
+            "weights": operands.weights,
+            "kernel": depthwise(target.isa, dtype, strip),
+            "runs": runs,
+            "run_count": len(runs),
+            "zeros": np.zeros(channels, dtype),
+            "table_offset": scratch.take(8 * len(runs) * (1 + strip.columns)),
+            "inputs": node.in_channels,
+            "outputs": channels,
+            "vectors": channels // panels.width,
+            "panel_bytes": panels.panel_bytes,
+            "pixels": strip.pixels,
+            "columns": strip.columns,
+            "column_step": 1 if strip.taps > 1 else jump,
+            "reach": axes[3].patch(strip.pixels),
+        }
+        cycles, items = self._work(node, plan, target)
+        return [Step(_convolve, args, items, cost.seconds(cycles), scratch.size)]
+
+
+def _reads_in_place(node: ConvNode) -> bool:
+    return staging.can_read_in_place(node) and node.in_channels == node.out_channels
+
+
+def _strip(node: ConvNode, plan: DepthwisePlan, lanes: int) -> Strip:
+    width, tail = axes_of(node)[3], node.out_channels % lanes
+    jump = width.stride // width.step
+    if width.dilation == width.step and jump < width.kernel <= _MAX_SHARED_TAPS:
+        return Strip(plan.pixels, width.kernel, jump, tail)
+    return Strip(plan.pixels, 1, 1, tail)

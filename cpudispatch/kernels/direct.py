@@ -1,0 +1,356 @@
+"""Convolution as a batch-reduce GEMM whose rows are pixels: direct, 1×1, and im2col.
+
+All three multiply a block of pixels by panels of weights. They differ in the patch: direct convolution reads
+its taps from a padded piece of the image, 1×1 mostly reads the image itself, and im2col gathers each pixel's
+window into a row, which takes little memory however far apart the taps are.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from ..codegen.brgemm import UNROLL, Tile, brgemm
+from ..impl_type import ImplDescType
+from ..nodes import ConvNode
+from ..runtime.native import Record, call, ceil_div, fields, helper, pointer, record_at, task
+from ..runtime.program import Step, is_new, resolve
+from . import cost, staging
+from .blocks import BLOCKS, Box, close_output, has_new_shape, locate, moved, open_output, patch_address, stage
+from .family import Family, Key, Operands, Target, balanced
+from .geometry import Axis, BlockPlan, Extents, axes_of, count_blocks, fit_block, patch_pixels
+from .panels import Panels
+from .tiles import TILE_BOUNDS, best_tile, register_tiles, tile_misfit
+
+# One pass over part of the reduction: its taps, where it starts in a tap and in a panel, and its depth.
+_PASS = fields("tap_offset tap_count input_offset weight_offset depth")
+_PASS_BYTES = _PASS.itemsize
+
+
+@helper
+def _list_rows(g: Record, count: Box, rows: int) -> None:
+    """Write each pixel's offset in the patch and in the sums."""
+    table = pointer(rows, np.int64)
+    at = 0
+    for line in range(count[0] * count[1] * count[2]):
+        n, d, h = line // (count[1] * count[2]), line // count[2] % count[1], line % count[2]
+        patch = n * g.n.patch + d * g.d.jump * g.d.patch + h * g.h.jump * g.h.patch
+        sums = n * g.n.sums + d * g.d.sums + h * g.h.sums
+        for w in range(count[3]):
+            table[at] = patch + w * g.w.jump * g.w.patch
+            table[at + 1] = sums + w * g.w.sums
+            at += 2
+
+
+@helper
+def _first_channel(args: Record, panel: int) -> int:
+    return panel // args.per_group * args.outputs + panel % args.per_group * args.width
+
+
+@task(
+    fields(
+        "weights kernel last_kernel taps passes pass_count rows_offset channels inputs outputs width "
+        "per_group panels chunk panel_bytes ahead_step itemsize",
+        blocks=BLOCKS,
+    )
+)
+def _convolve(args: Record, frame: int, item: int, scratch: int) -> None:
+    """One block of pixels times one chunk of panels."""
+    g = args.blocks
+    chunks = ceil_div(args.panels, args.chunk)
+    block, begin = item // chunks, item % chunks * args.chunk
+    end = min(begin + args.chunk, args.panels)
+    start, count = locate(g, block)
+    rows, pixels = scratch + args.rows_offset, count[0] * count[1] * count[2] * count[3]
+    if is_new(scratch, 0, block):
+        stage(g, frame, start, count, np.int64(0), args.channels, scratch)
+    if has_new_shape(g, count, scratch):
+        _list_rows(g, count, rows)
+
+    patch, weights = patch_address(g, frame, start, scratch), resolve(frame, args.weights)
+    first = _first_channel(args, begin)
+    channels = _first_channel(args, end) - first
+    sums, addend = open_output(g, frame, start, count, first, channels, scratch)
+    bias = moved(resolve(frame, g.bias), first * args.itemsize)
+    for index in range(args.pass_count):
+        part = record_at(args.passes + index * _PASS_BYTES, _PASS)
+        is_last = index == args.pass_count - 1
+        for panel in range(begin, end):
+            if panel + 1 < end:
+                ahead = (panel + 1) * args.panel_bytes + part.weight_offset
+            elif is_last:
+                ahead = end % args.panels * args.panel_bytes
+            else:
+                ahead = (
+                    begin * args.panel_bytes
+                    + record_at(args.passes + (index + 1) * _PASS_BYTES, _PASS).weight_offset
+                )
+            column = (_first_channel(args, panel) - first) * args.itemsize
+            call(
+                args.kernel if (panel + 1) % args.per_group else args.last_kernel,
+                patch + panel // args.per_group * args.inputs * args.itemsize + part.input_offset,
+                weights + panel * args.panel_bytes + part.weight_offset,
+                sums + column,
+                rows,
+                args.taps + part.tap_offset,
+                moved(bias, column),
+                moved(addend, column),
+                g.bounds if is_last else 0,
+                weights + ahead,
+                pixels,
+                part.tap_count,
+                part.depth,
+                args.ahead_step,
+            )
+        bias, addend = 0, sums
+    close_output(g, frame, start, count, first, channels, sums)
+
+
+@dataclass(frozen=True)
+class DirectPlan(BlockPlan):
+    rows: int  # pixels in a register tile
+    vectors: int  # of output channels in a register tile, and so in a panel
+    chunk: int  # panels in an item
+    reduction: int  # products that one pass adds to a sum, at most
+
+    ALLOWED: ClassVar = (
+        BlockPlan.ALLOWED | TILE_BOUNDS | {"chunk": range(1, 1 << 16), "reduction": range(16, 1 << 20)}
+    )
+
+
+class Direct(Family):
+    name = "direct"
+    flags = ImplDescType.jit
+    key = Key(frozenset({"ConvNode"}))
+    plan_type = DirectPlan
+
+    def decline(self, node: ConvNode, target: Target) -> str | None:
+        window = self._patch_bytes(node, (1, 1, 1, 1))
+        if staging.scratch_misfit(node, 2 * window):
+            return f"needs a window that fits in scratch memory, got {window >> 20} MB with dilation {node.dilation}"
+        return None
+
+    def plans(self, node: ConvNode, target: Target) -> list[DirectPlan]:
+        return list(self._plans(node, target, [0.4], [1], is_thorough=False))
+
+    def variants(self, node: ConvNode, target: Target) -> list[DirectPlan]:
+        return list(
+            dict.fromkeys(self._plans(node, target, [0.1, 0.2, 0.4, 0.8, 2], [0.25, 1, 4], is_thorough=True))
+        )
+
+    def _plans(
+        self,
+        node: ConvNode,
+        target: Target,
+        l2_shares: list[float],
+        l1_shares: list[float],
+        *,
+        is_thorough: bool,
+    ) -> Iterator[DirectPlan]:
+        axes, dtype = axes_of(node), staging.work_dtype(node)
+        lanes, outputs = target.isa.lanes(dtype), node.out_channels // node.groups
+        for l2_share, l1_share in itertools.product(l2_shares, l1_shares):
+            # The patch stays in L2 while the panels pass, and beside it go the sums of all channels.
+            budget = int(target.l2_bytes * l2_share)
+            pixels = min(max(budget // max(1, node.out_channels * dtype.itemsize), 96), 1024)
+            block = fit_block(axes, pixels)
+            while (size := self._patch_bytes(node, block)) > budget and pixels > 1:
+                if pixels <= 48 and size <= staging.MAX_SCRATCH // 4:
+                    break  # fewer pixels would not pay for streaming the weights
+                pixels = max(min(pixels * 3 // 4, max(math.prod(block) * budget // size, 48)), 1)
+                block = fit_block(axes, pixels)
+            count = math.prod(block)
+            tiles = (
+                register_tiles(target.isa, count)
+                if is_thorough
+                else [best_tile(target.isa, count, outputs, lanes)]
+            )
+            for rows, vectors in tiles:
+                panels = node.groups * -(-outputs // (vectors * lanes))
+                chunks = -(-8 * target.threads // count_blocks(axes, block)) if target.threads > 1 else 1
+                chunk = balanced(panels, min(panels // chunks, 256 // (vectors * lanes)))
+                reduction = max(int(target.l1_bytes * l1_share) // (vectors * target.isa.vector_bytes), 128)
+                yield DirectPlan(*block, rows, vectors, chunk, reduction)
+
+    def misfit(self, node: ConvNode, plan: DirectPlan, target: Target) -> str | None:
+        block = plan.block(axes_of(node))
+        channels = min(
+            node.out_channels, plan.chunk * plan.vectors * target.isa.lanes(staging.work_dtype(node))
+        )
+        size = self._patch_bytes(node, block) + math.prod(block) * (16 + 16 * channels)
+        return tile_misfit(target.isa, plan.rows, plan.vectors) or staging.scratch_misfit(node, size)
+
+    def estimate(self, node: ConvNode, plan: DirectPlan, target: Target) -> float:
+        cycles, items = self._work(node, plan, target)
+        return cost.on_threads(
+            cycles, items, node, cost.packing(self.weight_format(node, plan, target).nbytes), target
+        )
+
+    def _work(self, node: ConvNode, plan: DirectPlan, target: Target) -> tuple[float, int]:
+        """Cycles on one thread, and the number of items."""
+        axes, panels = axes_of(node), self.weight_format(node, plan, target)
+        block, itemsize = plan.block(axes), panels.work_dtype.itemsize
+        blocks, lanes = count_blocks(axes, block), target.isa.vector_bytes // itemsize
+        items = max(1, blocks * -(-node.groups * panels.per_group // plan.chunk))
+        pixels = -(-math.prod(axis.out for axis in axes) // blocks)
+        run = self._merged_taps(node)
+        taps, depth = math.prod(node.kernel_size) // run, node.weight_shape[1] * run
+
+        product = cost.product(
+            target.isa, plan.rows, plan.vectors, pixels, panels.outputs, lanes, depth, taps
+        )
+        cycles = cost.overlapped(node.groups * product, cost.stream(panels.nbytes, panels.nbytes, target))
+        patch = self._patch_bytes(node, block)
+        if patch > target.l2_bytes * 0.7:
+            cycles += cost.stream(patch, patch, target) * items / blocks
+        if not self._reads_in_place(node):
+            transposes = not node.channels_last and node.in_channels > 1
+            dense = node.in_channels * (block[3] if node.channels_last and self._is_one_piece(node) else 1)
+            copies = max(1, min(target.threads, items) / blocks)
+            cycles += copies * cost.move(patch / itemsize, dense, lanes, transposes=transposes)
+        if not staging.can_write_in_place(node):
+            cycles += cost.move(
+                pixels * node.out_channels, node.out_channels, lanes, transposes=not node.channels_last
+            )
+        return cycles * blocks + cost.ITEM * items, items
+
+    def weight_format(self, node: ConvNode, plan: DirectPlan, target: Target) -> Panels:
+        width = plan.vectors * target.isa.lanes(staging.work_dtype(node))
+        return Panels.of(node, target.isa, width, keeps_half=target.isa.has_f16c)
+
+    def steps(self, node: ConvNode, plan: DirectPlan, target: Target, operands: Operands) -> list[Step]:
+        isa, panels, block = target.isa, self.weight_format(node, plan, target), plan.block(axes_of(node))
+        dtype, pixels, scratch = panels.work_dtype, math.prod(block), staging.Scratch()
+        patch, axes, pieces, taps = self._patch(node, block)
+        sums = staging.interleaved_sums(node, block, min(node.out_channels, plan.chunk * panels.width))
+        run = self._merged_taps(node)
+        taps = np.ascontiguousarray(taps[::run])
+        passes = _passes(taps, node.weight_shape[1] * run, plan.reduction, dtype.itemsize, panels.row_bytes)
+
+        def kernel(columns: int) -> object:
+            return brgemm(isa, dtype, Tile(plan.rows, columns, panels.width, panels.stored_dtype))
+
+        args = {
+            "blocks": staging.describe(
+                node, isa, operands, scratch, block, patch, sums, axes=axes, pieces=pieces
+            ),
+            "weights": operands.weights,
+            "kernel": kernel(min(panels.width, panels.outputs)),
+            "last_kernel": kernel(panels.outputs - (panels.per_group - 1) * panels.width),
+            "taps": taps,
+            "passes": passes,
+            "pass_count": len(passes),
+            "rows_offset": scratch.take(16 * pixels),
+            "channels": node.in_channels,
+            "inputs": node.weight_shape[1],
+            "outputs": panels.outputs,
+            "width": panels.width,
+            "per_group": panels.per_group,
+            "panels": node.groups * panels.per_group,
+            "chunk": plan.chunk,
+            "panel_bytes": panels.panel_bytes,
+            "ahead_step": -(-UNROLL * panels.row_bytes // max(2, pixels // plan.rows)),
+            "itemsize": dtype.itemsize,
+        }
+        cycles, items = self._work(node, plan, target)
+        return [Step(_convolve, args, items, cost.seconds(cycles), scratch.size)]
+
+    # The patch. Im2col overrides these.
+
+    def _is_one_piece(self, node: ConvNode) -> bool:
+        return True
+
+    def _reads_in_place(self, node: ConvNode) -> bool:
+        return staging.can_read_in_place(node) and not any(axis.is_padded for axis in axes_of(node))
+
+    def _pitch(self, node: ConvNode) -> int:
+        dense = node.in_channels * staging.work_dtype(node).itemsize
+        return dense if self._reads_in_place(node) else staging.spread(dense)
+
+    def _merged_taps(self, node: ConvNode) -> int:
+        """How many taps lie end to end in the patch, and so make one longer run of the reduction."""
+        width = axes_of(node)[3]
+        gap = width.dilation if self._reads_in_place(node) else width.dilation // width.step
+        is_dense = gap * self._pitch(node) == node.weight_shape[1] * staging.work_dtype(node).itemsize
+        return width.kernel if is_dense else 1
+
+    def _patch_bytes(self, node: ConvNode, block: Extents) -> int:
+        return patch_pixels(axes_of(node), block) * node.in_channels * staging.work_dtype(node).itemsize
+
+    def _patch(
+        self, node: ConvNode, block: Extents
+    ) -> tuple[staging.Layout, tuple[Axis, ...], list, np.ndarray]:
+        """The patch's layout, the axes and list of its pieces, and each tap's offset."""
+        axes = axes_of(node)
+        if self._reads_in_place(node):
+            patch = staging.input_in_place(node)
+        else:
+            extents = tuple(axis.patch(size) for axis, size in zip(axes, block, strict=True))
+            patch = staging.interleaved(extents, self._pitch(node), staging.work_dtype(node).itemsize)
+        return patch, axes, [(0, 0, 0, 0)], staging.tap_offsets(axes, patch.strides)
+
+
+class Pointwise(Direct):
+    name = "pointwise"
+    flags = ImplDescType.jit | ImplDescType._1x1
+
+    def decline(self, node: ConvNode, target: Target) -> str | None:
+        return None if max(node.kernel_size) == 1 else f"needs a 1x1 kernel, got {node.kernel_size}"
+
+
+class Im2col(Direct):
+    name = "im2col"
+    flags = ImplDescType.gemm
+
+    def decline(self, node: ConvNode, target: Target) -> str | None:
+        return None
+
+    def _is_one_piece(self, node: ConvNode) -> bool:
+        return max(node.kernel_size) == 1
+
+    def _reads_in_place(self, node: ConvNode) -> bool:
+        return False
+
+    def _merged_taps(self, node: ConvNode) -> int:
+        return math.prod(node.kernel_size) if node.groups == 1 else 1
+
+    def _patch_bytes(self, node: ConvNode, block: Extents) -> int:
+        return (
+            math.prod(block)
+            * math.prod(node.kernel_size)
+            * node.in_channels
+            * staging.work_dtype(node).itemsize
+        )
+
+    def _patch(
+        self, node: ConvNode, block: Extents
+    ) -> tuple[staging.Layout, tuple[Axis, ...], list, np.ndarray]:
+        axes, itemsize = axes_of(node), staging.work_dtype(node).itemsize
+        taps = np.arange(math.prod(node.kernel_size), dtype=np.int64) * node.in_channels * itemsize
+        shifts = itertools.product(*(range(0, axis.reach + 1, axis.dilation) for axis in axes[1:]))
+        pieces = [(*shift, offset) for shift, offset in zip(shifts, taps, strict=True)]
+        patch = staging.interleaved(block, staging.spread(len(taps) * node.in_channels * itemsize), itemsize)
+        return patch, tuple(axis._replace(kernel=1) for axis in axes), pieces, taps
+
+
+def _passes(taps: np.ndarray, depth: int, reduction: int, itemsize: int, row_bytes: int) -> np.ndarray:
+    """`_PASS` records that cut the reduction into several whole taps at a time, or into parts of one."""
+    tap_count = balanced(len(taps), reduction // max(1, depth))
+    part = balanced(depth, reduction, UNROLL)
+    return np.array(
+        [
+            (
+                8 * tap,
+                min(tap_count, len(taps) - tap),
+                at * itemsize,
+                (tap * depth + at) * row_bytes,
+                min(part, depth - at),
+            )
+            for tap in range(0, len(taps), tap_count)
+            for at in range(0, max(1, depth), part)
+        ],
+        _PASS,
+    )

@@ -1,0 +1,47 @@
+"""Register tiles of the batch-reduce GEMM: which shapes an instruction set has room for, and the best."""
+
+from ..isa import Isa
+from . import cost
+
+# Each row keeps its address in a general register, of which x86 has 15.
+_MAX_ROWS = 8
+_MAX_VECTORS = 4
+
+TILE_BOUNDS = {"rows": range(1, _MAX_ROWS + 1), "vectors": range(1, _MAX_VECTORS + 1)}
+
+
+def _most_rows(isa: Isa, vectors: int) -> int:
+    """Beside the sums go one row of weights, the broadcast input and, without FMA, a product."""
+    return min((isa.registers - vectors - (1 if isa.has_fma else 2)) // vectors, _MAX_ROWS)
+
+
+def tile_misfit(isa: Isa, rows: int, vectors: int) -> str | None:
+    return (
+        None
+        if rows <= _most_rows(isa, vectors)
+        else f"a {rows}x{vectors} tile needs more registers than {isa} has"
+    )
+
+
+def register_tiles(isa: Isa, count: int) -> list[tuple[int, int]]:
+    """The tallest tile of each width, as (rows, vectors), for a product with `count` rows."""
+    most = {vectors: _most_rows(isa, vectors) for vectors in TILE_BOUNDS["vectors"]}
+    return [(_even_rows(count, rows), vectors) for vectors, rows in most.items() if rows >= 4]
+
+
+def _even_rows(count: int, most: int) -> int:
+    """A kernel runs tiles of its own height or one less. Only a few rows need a lower one."""
+    return most if count >= (most - 1) * -(-count // most) else -(-count // -(-count // most))
+
+
+def best_tile(isa: Isa, count: int, columns: int, lanes: int) -> tuple[int, int]:
+    """The width depends on the columns alone, so that all image sizes share their packed weights."""
+    many = 840  # rows; a multiple of every tile's height
+
+    def cycles(tile: tuple[int, int]) -> float:
+        # Among equals, a tall tile reads the fewest weights, and a wide one the fewest inputs.
+        rows, vectors = tile
+        return cost.product(isa, rows, vectors, many, max(1, columns), lanes, 256, 1) * (1 + 0.3 / rows)
+
+    rows, vectors = min(register_tiles(isa, many), key=cycles)
+    return _even_rows(count, rows), vectors

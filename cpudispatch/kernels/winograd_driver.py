@@ -1,0 +1,178 @@
+"""Winograd's driver: transform a block of tiles, multiply plane by plane, and transform back, all in cache.
+
+Height and width are transformed. Taps along the depth are part of the products' reduction. With dilation d,
+d tiles are interleaved along an axis, each with its inputs and outputs d apart.
+"""
+
+import numpy as np
+
+from ..runtime.native import Record, call, ceil_div, fields, helper, pointer, task
+from ..runtime.program import is_new, resolve
+from .blocks import BLOCKS, Box, close_output, locate, moved, open_output, stage
+
+_TILING = fields("outputs dilation")
+
+
+@helper
+def _tiles(tiling: Record, outputs: int) -> int:
+    return ceil_div(outputs, tiling.outputs * tiling.dilation) * tiling.dilation
+
+
+@helper
+def _origin(tiling: Record, tile: int) -> int:
+    if tiling.dilation == 1:  # spares two divisions
+        return tile * tiling.outputs
+    return tile // tiling.dilation * tiling.outputs * tiling.dilation + tile % tiling.dilation
+
+
+@helper
+def _valid(tiling: Record, remaining: int) -> int:
+    """How many of a tile's outputs lie within the `remaining` ones from its origin on."""
+    if remaining >= tiling.outputs * tiling.dilation:
+        return tiling.outputs
+    return max(0, ceil_div(remaining, tiling.dilation))
+
+
+@helper
+def _transform_inputs(args: Record, count: Box, scratch: int) -> None:
+    g = args.blocks
+    target = scratch + args.data_offset
+    row_stride, column_stride = g.h.patch * args.h.dilation, g.w.patch * args.w.dilation
+    for d in range(count[1] - 1 + g.d.span):
+        for n in range(count[0]):
+            for i in range(_tiles(args.h, count[2])):
+                line = (
+                    scratch + g.patch_offset + n * g.n.patch + d * g.d.patch + _origin(args.h, i) * g.h.patch
+                )
+                for j in range(_tiles(args.w, count[3])):
+                    source = line + _origin(args.w, j) * g.w.patch
+                    call(
+                        args.to_planes,
+                        source,
+                        target,
+                        args.data_bytes,
+                        row_stride,
+                        column_stride,
+                        args.data_plane,
+                    )
+                    target += args.data_pitch
+
+
+@helper
+def _multiply(args: Record, weights: int, group: int, begin: int, end: int, tiles: int, scratch: int) -> None:
+    """For each plane, all tiles times the panels from `begin` to `end`."""
+    plane_bytes = args.per_group * args.panel_bytes
+    planes = weights + args.planes_offset + group * args.planes * plane_bytes
+    for plane in range(args.planes):
+        data = scratch + args.data_offset + plane * args.data_plane + group * args.inputs * args.itemsize
+        products = scratch + args.products_offset + plane * args.products_plane
+        for panel in range(begin, end):
+            panel_address = planes + plane * plane_bytes + panel * args.panel_bytes
+            if panel + 1 < end:
+                ahead = panel_address + args.panel_bytes
+            elif plane + 1 < args.planes:
+                ahead = planes + (plane + 1) * plane_bytes + begin * args.panel_bytes
+            else:
+                ahead = planes + end % args.per_group * args.panel_bytes
+            kernel = args.kernel if panel + 1 < args.per_group else args.last_kernel
+            target = products + (panel - begin) * args.width * args.itemsize
+            taps = scratch + args.taps_offset
+            call(
+                kernel,
+                data,
+                panel_address,
+                target,
+                args.rows,
+                taps,
+                0,
+                0,
+                0,
+                ahead,
+                tiles,
+                args.depth_taps,
+                args.inputs,
+                args.ahead_step,
+            )
+
+
+@task(
+    fields(
+        "weights kernel last_kernel to_planes from_planes from_planes_tail rows direct_taps direct_tap_count "
+        "planes planes_offset panel_bytes direct_panel_bytes ahead_step groups inputs outputs width lanes "
+        "per_group chunk itemsize depth_taps depth_dilation taps_offset redo_offset "
+        "data_offset data_bytes data_pitch data_plane products_offset products_pitch products_plane",
+        h=_TILING,
+        w=_TILING,
+        blocks=BLOCKS,
+    )
+)
+def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
+    """One block of tiles times one chunk of one group's panels."""
+    g = args.blocks
+    chunks = ceil_div(args.per_group, args.chunk)
+    block, group, begin = (
+        item // (chunks * args.groups),
+        item // chunks % args.groups,
+        item % chunks * args.chunk,
+    )
+    end = min(begin + args.chunk, args.per_group)
+    start, count = locate(g, block)
+    if is_new(scratch, 0, block):
+        stage(g, frame, start, count, np.int64(0), args.groups * args.inputs, scratch)
+        _transform_inputs(args, count, scratch)
+
+    down, across = _tiles(args.h, count[2]), _tiles(args.w, count[3])
+    per_layer = count[0] * down * across
+    for tap in range(args.depth_taps):
+        pointer(scratch + args.taps_offset, np.int64)[tap] = (
+            tap * args.depth_dilation * per_layer * args.data_pitch
+        )
+    weights = resolve(frame, args.weights)
+    _multiply(args, weights, group, begin, end, count[1] * per_layer, scratch)
+
+    first = group * args.outputs + begin * args.width
+    channels = min(end * args.width, args.outputs) - begin * args.width
+    sums, addend = open_output(g, frame, start, count, first, channels, scratch)
+    bias = moved(resolve(frame, g.bias), first * args.itemsize)
+    vector_bytes, whole = args.lanes * args.itemsize, channels // args.lanes * args.lanes * args.itemsize
+    row_stride, column_stride = g.h.sums * args.h.dilation, g.w.sums * args.w.dilation
+    for line in range(count[1] * count[0] * down):
+        d, n, h = line // (count[0] * down), line // down % count[0], _origin(args.h, line % down)
+        rows = _valid(args.h, count[2] - h)
+        for j in range(across):
+            w = _origin(args.w, j)
+            columns = _valid(args.w, count[3] - w)
+            if columns == 0:
+                continue
+            products = scratch + args.products_offset + (line * across + j) * args.products_pitch
+            place = n * g.n.sums + d * g.d.sums + h * g.h.sums + w * g.w.sums
+            is_poisoned = 0
+            for kernel, at, size in (
+                (args.from_planes, 0, whole),
+                (args.from_planes_tail, whole, vector_bytes),
+            ):
+                if at < channels * args.itemsize:
+                    is_poisoned |= call(
+                        kernel, products + at, sums + place + at, moved(bias, at), moved(addend, place + at), g.bounds,
+                        size, args.products_plane, rows, columns, row_stride, column_stride,
+                    )  # fmt: skip
+            if not is_poisoned:
+                continue
+
+            # The transforms spread a NaN or an infinity over the tile, so do it again by direct convolution.
+            table = pointer(scratch + args.redo_offset, np.int64)
+            for pixel in range(rows * columns):
+                y, x = h + pixel // columns * args.h.dilation, w + pixel % columns * args.w.dilation
+                table[2 * pixel] = n * g.n.patch + d * g.d.patch + y * g.h.patch + x * g.w.patch
+                table[2 * pixel + 1] = n * g.n.sums + d * g.d.sums + y * g.h.sums + x * g.w.sums
+            patch = scratch + g.patch_offset + group * args.inputs * args.itemsize
+            for panel in range(begin, end):
+                at = (panel - begin) * args.width * args.itemsize
+                plain = weights + (group * args.per_group + panel) * args.direct_panel_bytes
+                call(
+                    args.kernel if panel + 1 < args.per_group else args.last_kernel,
+                    patch, plain, sums + at, scratch + args.redo_offset, args.direct_taps,
+                    moved(bias, at), moved(addend, at), g.bounds, plain,
+                    rows * columns, args.direct_tap_count, args.inputs, 0,
+                )  # fmt: skip
+    close_output(g, frame, start, count, first, channels, sums)

@@ -1,0 +1,11 @@
+"""Tests use neither the user's stored results nor the user's settings."""
+
+import os
+import tempfile
+
+for name in [
+    name for name in os.environ if name.startswith("CPUDISPATCH_") and name != "CPUDISPATCH_CACHE_DIR"
+]:
+    del os.environ[name]
+_folder = tempfile.TemporaryDirectory(prefix="cpudispatch-tests-")
+os.environ["CPUDISPATCH_TUNING_FILE"] = os.path.join(_folder.name, "tuning.json")
