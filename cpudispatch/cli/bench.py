@@ -81,13 +81,13 @@ def command(
     if len(skipped) == len(counts):
         raise ArgumentError(f"{skipped[0]} is too large for this machine's memory")
 
-    peaks = _peaks(list(counts), options.max_isa)
+    # The clock rate drifts, so the peak is the best of samples from all through the run.
+    samples = [_peaks(list(counts), options.max_isa, runs=5)]
     rows = []
     for node in progress([node for node in counts if fits_in_memory(node)], "Timing"):
         rows += _measure(node, counts[node], work[node], seconds, cold)
-    time.sleep(0.1)  # for BLAS's threads, which the check woke, to stop spinning
-    # The clock rate drifts, so the peak is the better of one measurement before and one after.
-    peaks = {name: max(peaks[name], peak) for name, peak in _peaks(list(counts), options.max_isa).items()}
+        samples.append(_peaks(list(counts), options.max_isa, runs=2))
+    peaks = {name: max(sample[name] for sample in samples) for name in samples[0]}
     for row in rows:
         row.share_of_peak = row.gflops / peaks[row.sum_dtype] if row.sum_dtype in peaks else None
 
@@ -123,11 +123,11 @@ def _implementations(
     return impls
 
 
-def _peaks(nodes: list[Node], max_isa: str | None) -> dict[str, float]:
+def _peaks(nodes: list[Node], max_isa: str | None, runs: int) -> dict[str, float]:
     """GFLOP/s of the best instruction set, for each float type that these nodes are summed in."""
     isa, used = usable_isas(max_isa)[0], {sum_dtype(node.dtype, node.weight_dtype).name for node in nodes}
     names = sorted(used & {"float32", "float64"})
-    return {name: measure_peak(isa, np.dtype(name), get_num_threads()) / 1e9 for name in names}
+    return {name: measure_peak(isa, np.dtype(name), get_num_threads(), runs) / 1e9 for name in names}
 
 
 def _measure(node: Node, count: int, impls: list[Impl], seconds: float, cold: bool) -> list[Row]:

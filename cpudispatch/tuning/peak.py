@@ -12,7 +12,6 @@ from ..isa import Isa
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 _ITERATIONS = 1 << 23  # some 20 ms, which dwarfs the start of a thread
-_RUNS = 5
 
 
 def _chains(isa: Isa) -> int:
@@ -30,7 +29,7 @@ def _multiply_adds(k: Builder) -> None:
         k.store(total, memory + index * k.vector_bytes)
 
 
-def measure_peak(isa: Isa, dtype: np.dtype, threads: int) -> float:
+def measure_peak(isa: Isa, dtype: np.dtype, threads: int, runs: int) -> float:
     """The most floating-point operations per second that this many threads reached together."""
     code = _multiply_adds(isa, dtype)
 
@@ -40,7 +39,7 @@ def measure_peak(isa: Isa, dtype: np.dtype, threads: int) -> float:
 
     times = []
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(_RUNS):
+        for _ in range(runs):
             start = time.perf_counter()
             list(pool.map(work, range(threads)))
             times.append(time.perf_counter() - start)

@@ -196,11 +196,16 @@ class Search:
                 candidate.times += times
         return list(fresh.values())
 
-    def _heats(self, field: list[Candidate]) -> Candidate:
-        while len(field) > 1:
-            self._rounds(field, max(_HEAT_ROUNDS, _DUEL_ROUNDS // len(field)), _HEATS_END)
-            field = sorted(field, key=lambda candidate: candidate.seconds)[: (len(field) + 1) // 2]
-        return field[0]
+    def _heats(self, runners: list[Candidate]) -> Candidate:
+        while len(runners) > 1:
+            # Each halving gets an equal part of the time left, so the close ones at the end get more rounds.
+            left = self._start + _HEATS_END * self._budget - time.perf_counter()
+            part = left / math.ceil(math.log2(len(runners)))
+            rounds = int(part / sum(candidate.seconds for candidate in runners))
+            enough = max(_HEAT_ROUNDS, _DUEL_ROUNDS // len(runners))
+            self._rounds(runners, min(max(rounds, 1), enough), _HEATS_END)
+            runners = sorted(runners, key=lambda candidate: candidate.seconds)[: (len(runners) + 1) // 2]
+        return runners[0]
 
     def _duel(self, incumbent: Candidate, challenger: Candidate) -> bool:
         if challenger is incumbent:
