@@ -109,6 +109,8 @@ class GraphBuilder:
         for positions, length in zip(chosen, x.shape, strict=True):
             if positions and not (0 <= positions[0] < length and 0 <= positions[-1] < length):
                 raise ValueError(f"positions {positions[0]} to {positions[-1]} are outside shape {x.shape}")
+        if x.constant:
+            return derived(_pick, tuple(map(len, chosen)), x.dtype, x, tuple(chosen))
         starts = tuple(positions.start if positions else 0 for positions in chosen)
         steps = tuple(positions.step if len(positions) > 1 else 1 for positions in chosen)
         return self._add(ops.Slice, tuple(map(len, chosen)), x.dtype, x=x, starts=starts, steps=steps)
@@ -129,6 +131,8 @@ class GraphBuilder:
         if len(parts) == 1:
             return first
         shape = resized(first.shape, {axis: sum(part.shape[axis] for part in parts)})
+        if all(part.constant for part in parts):
+            return derived(_join, shape, first.dtype, axis, *parts)
         return self._add(ops.Concat, shape, first.dtype, parts=tuple(parts), axis=axis)
 
     def gather(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:
@@ -139,6 +143,8 @@ class GraphBuilder:
             values = indices.array()
             if values.min() < -length or values.max() >= length:
                 raise ValueError(f"indices {values.min()} to {values.max()} are outside an axis of {length}")
+            if x.constant:
+                return derived(np.take, shape, x.dtype, x, indices, axis)
             if indices.size == 1:
                 position = values.item() % length
                 return self.reshape(self.slice(x, {axis: range(position, position + 1)}), shape)
@@ -193,6 +199,15 @@ class GraphBuilder:
         y = _tensor(shape, dtype)
         self.ops.append(kind(origins=(self.origin,), y=y, **fields))
         return y
+
+
+def _pick(array: np.ndarray, ranges: tuple[range, ...]) -> np.ndarray:
+    stops = [None if positions.stop < 0 and positions else positions.stop for positions in ranges]
+    return array[tuple(slice(r.start, stop, r.step) for r, stop in zip(ranges, stops, strict=True))]
+
+
+def _join(axis: int, *parts: np.ndarray) -> np.ndarray:
+    return np.concatenate(parts, axis)
 
 
 def _tensor(shape: Shape, dtype: np.dtype) -> Tensor:

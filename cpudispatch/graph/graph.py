@@ -67,6 +67,16 @@ class Graph:
         self._link(fused)
         return fused
 
+    def split(self, op: Op, parts: Sequence[Op]) -> None:
+        """Put several operations in the place of one. The last takes over its result."""
+        parts = [dataclasses.replace(part, origins=op.origins) for part in parts]
+        parts[-1] = dataclasses.replace(parts[-1], y=op.y)
+        self._ops = {new.y: new for old in self._ops.values() for new in (parts if old is op else [old])}
+        for tensor in op.inputs:
+            self._users[tensor].discard(op)
+        for part in parts:
+            self._link(part)
+
     def _link(self, op: Op) -> None:
         for tensor in op.inputs:
             self._users[tensor].add(op)

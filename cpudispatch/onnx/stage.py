@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ..dtypes import is_half
 from ..graph.builder import GraphBuilder
 from ..graph.graph import Graph
 from ..graph.ops import Origin
@@ -80,7 +81,7 @@ class Folder:
         is_shared = self._shared.issuperset(operands)
         if is_shared and node in self._results:
             return self._results[node]
-        arrays = self.reference.run(node, [operand.array() for operand in operands])
+        arrays = _on_our_own(node, operands) or self.reference.run(node, [item.array() for item in operands])
         if not all(map(is_plain, arrays)):
             return None
         results = [constant(array) for array in arrays]
@@ -88,6 +89,16 @@ class Folder:
             self._results[node] = results
             self._shared.update(results)
         return results
+
+
+def _on_our_own(node: SourceNode, operands: Sequence[Tensor]) -> list[np.ndarray] | None:
+    """The builder folds the usual arithmetic on shapes, and the reference takes a second to import."""
+    if any(is_half(operand.dtype) for operand in operands):
+        return None
+    results = Translator(GraphBuilder()).translate(node, dict(zip(node.reads, operands, strict=True)))
+    if results and all(result.constant for result in results):
+        return [result.array() for result in results]
+    return None
 
 
 def _named(name: str, array: np.ndarray) -> Tensor:

@@ -373,7 +373,8 @@ def test_a_pickle_holds_the_weights_and_selects_again(monkeypatch):
     monkeypatch.setenv("CPUDISPATCH_MAX_ISA", "any")
     copy = pickle.loads(content)
     assert_close(copy.run(None, feed), expected)
-    assert {row.impl for row in copy.explain() if row.operator == "Conv"} <= {"jit_uni", "gemm_any"}
+    (impl,) = (row.impl for row in copy.explain() if row.operator == "Conv")
+    assert cd.parse_impl_name(impl) & cd.ImplDescType.any
 
 
 def test_plans_share_their_weights_and_are_bounded_in_number(monkeypatch):

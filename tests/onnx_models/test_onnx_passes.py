@@ -112,6 +112,14 @@ def test_a_layer_takes_only_the_first_of_two_activations(s):
     assert computing(s.check(s.node("Tanh", s.node("Relu", conv(s))))) == ["Conv Relu", "Tanh"]
 
 
+@pytest.mark.parametrize(("dilation", "products"), [(2, 9 * 81), (7, 13 * 13), (9, 81)])
+def test_taps_that_mostly_meet_padding_are_computed_only_where_they_do_not(s, dilation, products):
+    x = s.input(s.normal(1, 64, 9, 9))
+    y = s.node("Conv", x, s.normal(64, 64, 3, 3), dilations=[dilation] * 2, pads=[dilation] * 4)
+    report = s.check(s.node("Relu", batch_norm(s, y, 64)))
+    assert sum(row.flops for row in report) == 2 * 64 * 64 * products
+
+
 def test_a_spelt_layer_norm_is_one_operation():
     s = Sketch(opset=11)
     x = s.input(s.normal(3, 7, 50) + 10)

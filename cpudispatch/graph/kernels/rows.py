@@ -46,11 +46,11 @@ def softmax_rows(k: Builder, width: int) -> None:
         shifted = _shifted(k, rows, x)
 
         def exponential(at: Value) -> Value:
-            power = functions.exp(k, shifted(at))
+            power = scalar_functions.exp_of_negative(k, shifted(at))
             k.store(power, y + at * k.itemsize, width)
             return power
 
-        factor = 1 / rows.fold(exponential, *combiner(k, "sum"), chains=2)
+        factor = 1 / rows.fold(exponential, *combiner(k, "sum"))
         # This pass works in place, so the last vector is read before its neighbour changes it.
         end = rows.length - width
         last = k.load(y + end * k.itemsize, width)

@@ -8,6 +8,7 @@ from .elementwise import fuse_elementwise
 from .epilogue import fuse_activations, fuse_residuals
 from .layer_norm import recognise_layer_norms
 from .padding import fold_padding
+from .sparse_taps import split_sparse_taps
 from .spelt_activations import recognise_activations
 
 # Patterns are recognised before anything takes a piece out of them, and what the layers could not
@@ -17,6 +18,7 @@ PASSES = (
     recognise_layer_norms,
     fold_padding,
     fold_affine,
+    split_sparse_taps,
     fuse_residuals,
     fuse_activations,
     fuse_elementwise,
