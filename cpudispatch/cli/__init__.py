@@ -1,5 +1,6 @@
 """The command line. Each command is a module with a click command named `command`, loaded on demand."""
 
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -33,6 +34,8 @@ def group() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command and exit. Bad input is one line on standard error and status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the locale cannot spell
     try:
         status = group.main(arguments, "cpudispatch", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
