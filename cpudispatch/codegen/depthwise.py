@@ -7,6 +7,8 @@ from .compiler import Generator
 from .value import Value
 from .vector import Builder
 
+_LINE = 64
+
 
 @dataclass(frozen=True)
 class Strip:
@@ -15,54 +17,80 @@ class Strip:
     pixels: int
     taps: int
     jump: int  # columns from one output's window to the next
-    tail: int  # channels after the last whole vector
 
     @property
     def columns(self) -> int:
         return (self.pixels - 1) * self.jump + self.taps
 
 
+@dataclass(frozen=True)
+class Line:
+    """Where a strip's pixels are. With so little arithmetic, constant offsets spare a third of the instructions."""
+
+    channels: int
+    column_pitch: int  # bytes
+    sums_pitch: int
+    edges: tuple[int, ...]  # the columns of a strip that may be padding
+    prefetches: int  # input pixels to prefetch for each output
+
+
 @Generator
-def depthwise(k: Builder, strip: Strip) -> None:
-    """Compute `strips` strips, each `advance` bytes of input after the last, and store `valid` pixels of each.
+def depthwise(k: Builder, strip: Strip, line: Line) -> None:
+    """Compute `strips` strips side by side.
 
-    For each of `runs` runs of taps, `table` holds their offset in a panel of weights and then the address of
-    every column. A column of padding points at zeros. Panels are one vector wide.
+    For each of `runs` runs of taps, `table` holds their offset in a panel of weights, the address of the first
+    column, and the address of each edge column, which for padding is that of zeros. Panels are one vector wide.
+
+    A strip visits memory in an order that hardware cannot foresee. So the next line's input, from `ahead` on,
+    and the next strip's sums may be prefetched in order.
     """
-    table, weights, sums, bias, addend, bounds, *integers = k.arguments(6, 7)
-    runs, strips, advance, valid, vectors, pitch, panel_bytes = integers
-    entry_bytes = 8 * (1 + strip.columns)
+    table, weights, sums, bias, addend, bounds, ahead, runs, strips, panel_bytes = k.arguments(7, 3)
+    entry_bytes = 8 * (2 + len(line.edges))
+    advance, strip_bytes = strip.pixels * strip.jump * line.column_pitch, strip.pixels * line.sums_pitch
 
-    def one_vector(shift: Value, first_pixel: Value, vector: Value, count: int) -> None:
+    def prefetch(index: Value, channel: Value) -> None:
+        pixels = strip.pixels * line.prefetches
+        coming = ahead + (index * (line.channels * k.itemsize) + channel) * pixels
+        for offset in range(0, pixels * k.vector_bytes, _LINE):
+            k.prefetch(coming + offset, level=2)
+        coming = sums + (index * strip_bytes + channel * strip.pixels)
+        for offset in range(0, strip.pixels * k.vector_bytes, _LINE):
+            k.prefetch(coming + (strip_bytes + offset))
+
+    def one_vector(index: Value, vector: Value, count: int) -> None:
         channel = vector * k.vector_bytes
-        offset, panel = shift + channel, weights + vector * panel_bytes
+        offset, panel = index * advance + channel, weights + vector * panel_bytes
+        if line.prefetches:
+            prefetch(index, channel)
         start = [k.splat(0)]
         with k.when(bias.differs(0), carry=start):
             start[0] = k.load(bias + channel, count)
         totals = start * strip.pixels
         with k.loop(runs * entry_bytes, step=entry_bytes, carry=totals) as at:
             entry = table + at
-            run = panel + k.load_index(entry)
+            run, first = panel + k.load_index(entry), k.load_pointer(entry + 8) + offset
             w = [k.load(run + tap * k.vector_bytes) for tap in range(strip.taps)]
             for column in range(strip.columns):
-                x = k.load(k.load_pointer(entry + 8 * (1 + column)) + offset, count)
+                if column in line.edges:
+                    x = k.load(k.load_pointer(entry + 8 * (2 + line.edges.index(column))) + offset, count)
+                else:
+                    x = k.load(first + column * line.column_pitch, count)
                 for pixel in range(strip.pixels):
                     if 0 <= (tap := column - pixel * strip.jump) < strip.taps:
                         totals[pixel] = k.fma(x, w[tap], totals[pixel])
 
-        # Pixels past the valid ones fall on the last of those, which is stored after them.
-        places = [first_pixel + channel + place for place in pixel_offsets]
+        place = index * strip_bytes + channel
         with k.when(addend.differs(0), carry=totals):
-            totals[:] = [x + k.load(addend + place, count) for x, place in zip(totals, places, strict=True)]
-        clipped = [totals]
+            source = addend + place
+            totals[:] = [x + k.load(source + i * line.sums_pitch, count) for i, x in enumerate(totals)]
+        clipped, target = [totals], sums + place
         clip(k, clipped, bounds)
-        for x, place in reversed(list(zip(clipped[0], places, strict=True))):
-            k.store(x, sums + place, count)
+        for i, x in enumerate(clipped[0]):
+            k.store(x, target + i * line.sums_pitch, count)
 
-    pixel_offsets = [k.at_most(k.index(pixel), valid - 1) * pitch for pixel in range(strip.pixels)]
+    vectors, tail = divmod(line.channels, k.lanes)
     with k.loop(strips) as index:
-        shift, first_pixel = index * advance, index * pitch * strip.pixels
         with k.loop(vectors) as vector:
-            one_vector(shift, first_pixel, vector, k.lanes)
-        if strip.tail:
-            one_vector(shift, first_pixel, vectors, strip.tail)
+            one_vector(index, vector, k.lanes)
+        if tail:
+            one_vector(index, k.index(vectors), tail)

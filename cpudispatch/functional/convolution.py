@@ -20,6 +20,7 @@ _OPTIONS = (
     "strict",
     "output_padding",
 )
+_PLAIN = frozenset({int, bool, str, type(None)})
 
 
 def conv(
@@ -82,7 +83,9 @@ def _run(
 ) -> np.ndarray:
     x, w = arrays.as_array(x, "x"), arrays.as_array(w, "w")
     described = (kind, x.shape, w.shape, x.dtype, w.dtype, bias is not None, residual is not None)
-    runner = _runner(*described, *map(frozen, options))
+    if not _PLAIN.issuperset(map(type, options)):
+        options = tuple(map(frozen, options))
+    runner = _runner(*described, *options)
     node = runner.impl.node
     inputs = [np.asarray(x, node.dtype, "C"), np.asarray(w, node.weight_dtype, "C")]
     if bias is not None:

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..codegen.depthwise import Strip, depthwise
+from ..codegen.depthwise import Line, Strip, depthwise
 from ..impl_type import ImplDescType
 from ..nodes import ConvNode
 from ..runtime.native import Record, call, fields, pointer, task
@@ -14,7 +14,7 @@ from ..runtime.program import Step, resolve
 from . import cost, staging
 from .blocks import BLOCKS, close_output, locate, moved, open_output, patch_address, stage, window
 from .family import Family, Key, Operands, Target
-from .geometry import BlockPlan, Extents, axes_of, count_blocks, fit_block, patch_pixels
+from .geometry import Axis, BlockPlan, Extents, axes_of, count_blocks, fit_block, patch_pixels
 from .panels import Panels
 
 _MAX_SHARED_TAPS = 7  # their weights stay in registers
@@ -23,8 +23,8 @@ _MAX_PIXELS = 8
 
 @task(
     fields(
-        "weights kernel runs run_count zeros table_offset inputs outputs vectors panel_bytes pixels columns "
-        "column_step reach",
+        "weights kernel runs run_count zeros table_offset inputs outputs panel_bytes pixels "
+        "edges edge_count reach",
         blocks=BLOCKS,
     )
 )
@@ -41,29 +41,30 @@ def _convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     if not g.reads_in_place:
         front, back, top, bottom, left, right = 0, depth, 0, height, 0, width
     runs, table = pointer(args.runs, np.int64), pointer(scratch + args.table_offset, np.int64)
-    per_strip = args.pixels * g.w.jump
+    edges, per_strip = pointer(args.edges, np.int64), args.pixels * g.w.jump
 
     for line in range(count[0] * count[1] * count[2]):
         n, d, h = line // (count[1] * count[2]), line // count[2] % count[1], line % count[2]
         w = 0
         while w < count[3]:
+            w = min(w, count[3] - args.pixels)  # the last strip is moved back to end with the line
             # Strips that are clear of the padding share one table.
             column, strips = w * g.w.jump, 1
-            if column >= left:
-                strips = max(
-                    1, min((right - column - args.reach) // per_strip + 1, (count[3] - w) // args.pixels)
-                )
+            if column >= left and column + per_strip + args.reach <= right:
+                strips = min((right - column - args.reach) // per_strip + 1, (count[3] - w) // args.pixels)
+            image = patch + n * g.n.patch
             at = used = 0
             for run in range(args.run_count):
                 layer, row = d * g.d.jump + runs[4 * run], h * g.h.jump + runs[4 * run + 1]
                 if front <= layer < back and top <= row < bottom:
-                    table[at] = runs[4 * run + 3]
-                    source = patch + n * g.n.patch + layer * g.d.patch + row * g.h.patch
-                    for j in range(args.columns):
-                        x = column + runs[4 * run + 2] + j * args.column_step
-                        table[at + 1 + j] = source + x * g.w.patch if left <= x < right else args.zeros
-                    at, used = at + 1 + args.columns, used + 1
+                    source, first = image + layer * g.d.patch + row * g.h.patch, column + runs[4 * run + 2]
+                    table[at], table[at + 1] = runs[4 * run + 3], source + first * g.w.patch
+                    for j in range(args.edge_count):
+                        x = first + edges[j]
+                        table[at + 2 + j] = source + x * g.w.patch if left <= x < right else args.zeros
+                    at, used = at + 2 + args.edge_count, used + 1
             place = n * g.n.sums + d * g.d.sums + h * g.h.sums + w * g.w.sums
+            next_line = image + d * g.d.jump * g.d.patch + (h * g.h.jump + g.h.span) * g.h.patch
             call(
                 args.kernel,
                 scratch + args.table_offset,
@@ -72,12 +73,9 @@ def _convolve(args: Record, frame: int, item: int, scratch: int) -> None:
                 resolve(frame, g.bias),
                 moved(addend, place),
                 g.bounds,
+                next_line + g.h.jump * column * g.w.patch,
                 used,
                 strips,
-                per_strip * g.w.patch,
-                count[3] - w,
-                args.vectors,
-                g.w.sums,
                 args.panel_bytes,
             )
             w += strips * args.pixels
@@ -147,15 +145,15 @@ class Depthwise(Family):
     def _work(self, node: ConvNode, plan: DepthwisePlan, target: Target) -> tuple[float, int]:
         axes, channels = axes_of(node), node.out_channels
         block, lanes = plan.block(axes), target.isa.lanes(staging.work_dtype(node))
-        strip = _strip(node, plan, lanes)
+        strip = _strip(node, plan)
         runs = math.prod(node.kernel_size) // strip.taps
         per_run = max(
-            cost.tile_step(target.isa, strip.pixels, 1) * strip.taps, (2 * strip.columns + strip.taps) / 2
+            cost.tile_step(target.isa, strip.pixels, 1) * strip.taps, (strip.columns + strip.taps) / 1.5
         )
         per_line = (
             -(-block[3] // strip.pixels) * -(-channels // lanes) * (runs * per_run + 8 + 1.5 * strip.pixels)
         )
-        cycles = cost.ITEM + math.prod(block[:3]) * (per_line + 2 * (cost.CALL + runs * strip.columns))
+        cycles = cost.ITEM + math.prod(block[:3]) * (per_line + 2 * (cost.CALL + 8 * runs))
         if not _reads_in_place(node):
             patch = patch_pixels(axes, block) * channels
             if channels == node.in_channels:
@@ -175,7 +173,7 @@ class Depthwise(Family):
     def steps(self, node: ConvNode, plan: DepthwisePlan, target: Target, operands: Operands) -> list[Step]:
         axes, panels, scratch = axes_of(node), self.weight_format(node, plan, target), staging.Scratch()
         block, dtype, channels = plan.block(axes), panels.work_dtype, node.out_channels
-        multiplier, strip = channels // node.in_channels, _strip(node, plan, panels.width)
+        multiplier, strip = channels // node.in_channels, _strip(node, plan)
         if _reads_in_place(node):
             patch = staging.input_in_place(node)
         else:
@@ -193,24 +191,28 @@ class Depthwise(Family):
         runs = np.column_stack([places, np.arange(len(taps)) * panels.row_bytes])[:: strip.taps].astype(
             np.int64, "C"
         )
-        jump = axes[3].stride // axes[3].step
+        spacing = 1 if strip.taps > 1 else axes[3].stride // axes[3].step
+        edges = _edges(axes[3], strip, spacing) if patch.is_in_place else ()
+        is_far = patch.is_in_place and math.prod(node.input_shape) * dtype.itemsize > target.l2_bytes
+        line = Line(
+            channels, spacing * patch.strides[3], sums.strides[3], edges, strip.jump**2 if is_far else 0
+        )
         args = {
             "blocks": staging.describe(
                 node, target.isa, operands, scratch, block, patch, sums, pieces=pieces
             ),
             "weights": operands.weights,
-            "kernel": depthwise(target.isa, dtype, strip),
+            "kernel": depthwise(target.isa, dtype, strip, line),
             "runs": runs,
             "run_count": len(runs),
             "zeros": np.zeros(channels, dtype),
-            "table_offset": scratch.take(8 * len(runs) * (1 + strip.columns)),
+            "table_offset": scratch.take(8 * len(runs) * (2 + len(edges))),
             "inputs": node.in_channels,
             "outputs": channels,
-            "vectors": channels // panels.width,
             "panel_bytes": panels.panel_bytes,
             "pixels": strip.pixels,
-            "columns": strip.columns,
-            "column_step": 1 if strip.taps > 1 else jump,
+            "edges": np.array(edges, np.int64) * spacing,
+            "edge_count": len(edges),
             "reach": axes[3].patch(strip.pixels),
         }
         cycles, items = self._work(node, plan, target)
@@ -221,9 +223,18 @@ def _reads_in_place(node: ConvNode) -> bool:
     return staging.can_read_in_place(node) and node.in_channels == node.out_channels
 
 
-def _strip(node: ConvNode, plan: DepthwisePlan, lanes: int) -> Strip:
-    width, tail = axes_of(node)[3], node.out_channels % lanes
-    jump = width.stride // width.step
+def _strip(node: ConvNode, plan: DepthwisePlan) -> Strip:
+    width = axes_of(node)[3]
+    narrowest = (width.out - 1) % min(plan.width, width.out) + 1
+    pixels, jump = min(plan.pixels, narrowest), width.stride // width.step
     if width.dilation == width.step and jump < width.kernel <= _MAX_SHARED_TAPS:
-        return Strip(plan.pixels, width.kernel, jump, tail)
-    return Strip(plan.pixels, 1, 1, tail)
+        return Strip(pixels, width.kernel, jump)
+    return Strip(pixels, 1, 1)
+
+
+def _edges(width: Axis, strip: Strip, spacing: int) -> tuple[int, ...]:
+    """The columns of a strip, `spacing` apart in the patch, that the padding on either side can reach."""
+    left = -(-width.before // width.step)
+    right = width.patch(width.out) - -(-(width.before + width.size) // width.step)
+    columns = range(strip.columns)
+    return tuple(j for j in columns if j * spacing < left or (columns[-1] - j) * spacing < right)

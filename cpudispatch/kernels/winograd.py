@@ -56,11 +56,13 @@ def _tiling(node: ConvNode, points: int) -> _Tiling:
 
 def _sizes(node: ConvNode) -> list[int]:
     """The numbers of points that give at least two outputs, and keep the error within its bound."""
-    _, _, h, w = axes_of(node)
-    is_accurate = min(h.kernel, w.kernel) == 1 or staging.work_dtype(node).itemsize == 8
-    return [
-        points for points in PAIRS if points > max(h.kernel, w.kernel) and (points < 8 or is_accurate or True)
-    ]
+    _, d, h, w = axes_of(node)
+    sizes = [points for points in PAIRS if points > max(h.kernel, w.kernel)]
+    if staging.work_dtype(node).itemsize == 8:
+        return sizes
+    # The error grows with the root of a plane's reduction. These lengths keep it near half the bound.
+    longest = {4: math.inf, 6: 4096, 8: {1: 4096, 2: 16, 3: 32, 4: 32}.get(min(h.kernel, w.kernel), 128)}
+    return [points for points in sizes if node.weight_shape[1] * d.kernel <= longest[points]]
 
 
 class _Memory(NamedTuple):
@@ -96,8 +98,10 @@ class Winograd(Family):
     plan_type = WinogradPlan
 
     def decline(self, node: ConvNode, target: Target) -> str | None:
-        if max(node.kernel_size[-2:]) < 2 or not _sizes(node):
-            return f"needs a kernel from 2x2 to 5x5, or up to 7 taps along one axis, got {node.kernel_size}"
+        if not 2 <= max(node.kernel_size[-2:]) < max(PAIRS):
+            return f"needs a kernel of 2 to {max(PAIRS) - 1} taps along its last axes, got {node.kernel_size}"
+        if not _sizes(node):
+            return f"would round too much with {node.weight_shape[1]} input channels and a kernel of {node.kernel_size}"
         if node.groups > 1 and node.weight_shape[1] == 1:
             return "needs more than one input channel in each group"
         return self.misfit(node, self._smallest(node), target)
