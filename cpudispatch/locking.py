@@ -1,34 +1,48 @@
 """The lock under which code is generated and loaded, and which a `fork` waits for.
 
 A child inherits every lock in the state it had, but only the forking thread. So a fork must not happen
-while another thread is inside LLVM or Numba's compiler.
+while another thread is inside LLVM or Numba's compiler, or in one of our lazy imports.
 """
 
 import os
 import sys
 import threading
+from contextlib import ExitStack
 from typing import Any
 
 # Never start a Numba compile while holding this: Numba's lock comes first, here and in `@njit` overloads.
 LOCK = threading.RLock()
 
-_held_for_fork: list[Any] = []
+_forking = threading.local()
+
+
+def _compiler_locks() -> list[Any]:
+    """The locks of the compilers that have been imported so far, and ours, in the order they are taken in."""
+    numba_lock = getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None)
+    # The garbage collector takes llvmlite's on any thread, when it frees an engine.
+    llvm = getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None)
+    locks = (numba_lock, LOCK, getattr(llvm, "_lock", None))
+    return [lock for lock in locks if lock is not None]
+
+
+def _hold_compilers() -> ExitStack:
+    """Wait until no other thread compiles, and keep them all out until the result is closed."""
+    while True:
+        with ExitStack() as held:
+            locks = _compiler_locks()
+            for lock in locks:
+                held.enter_context(lock)
+            # The thread that we waited for may have imported a compiler, and be inside it by now.
+            if locks == _compiler_locks():
+                return held.pop_all()
 
 
 def _before_fork() -> None:
-    with LOCK:  # waits for an import of Numba that we have begun
-        numba_lock = getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None)
-    locks = [LOCK] if numba_lock is None else [numba_lock, LOCK]
-    for lock in locks:
-        lock.acquire()
-    _held_for_fork.extend(locks)
+    _forking.held = _hold_compilers()
 
 
 def _after_fork() -> None:
-    locks = _held_for_fork[::-1]
-    _held_for_fork.clear()
-    for lock in locks:
-        lock.release()
+    vars(_forking).pop("held", ExitStack()).close()  # nothing is held if Ctrl-C ended the wait
 
 
 if hasattr(os, "register_at_fork"):

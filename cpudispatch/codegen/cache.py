@@ -8,15 +8,18 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from ..locking import LOCK
 from ..settings import cache_dir
 
 MAX_BYTES = 128 << 20  # some 20,000 kernels
 _PRUNE_EVERY = 64  # writes, on average
 _CHECKSUM_BYTES = 32
+_UNUSABLE = (OSError, RuntimeError)  # the second is for a user without a home folder
 
 
 def folder() -> Path:
-    return cache_dir() / "objects"
+    with LOCK:  # the first call imports a module, which a forked child could not finish
+        return cache_dir() / "objects"
 
 
 def _checksum(name: str, code: bytes) -> bytes:
@@ -27,7 +30,7 @@ def read(name: str) -> bytes | None:
     """The object stored under `name`, if it is whole."""
     try:
         content = (folder() / f"{name}.o").read_bytes()
-    except OSError:
+    except _UNUSABLE:
         return None
     checksum, code = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
     return code if checksum == _checksum(name, code) else None
@@ -36,8 +39,8 @@ def read(name: str) -> bytes | None:
 def write(name: str, code: bytes) -> None:
     """Store an object. Another process sees all of it or nothing."""
     checksum = _checksum(name, code)
-    unfinished = folder() / f"{name}.{os.urandom(6).hex()}.part"
-    with suppress(OSError):
+    with suppress(*_UNUSABLE):
+        unfinished = folder() / f"{name}.{os.urandom(6).hex()}.part"
         folder().mkdir(parents=True, exist_ok=True)
         try:
             unfinished.write_bytes(checksum + code)

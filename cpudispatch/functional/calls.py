@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeVar
 
+from ..arguments import is_sequence
 from ..dispatch import remembered
 from ..settings import get_num_threads
 
@@ -40,9 +41,19 @@ def frozen(option: Any) -> Any:
         return option
     if hasattr(option, "tolist"):
         option = option.tolist()
-    if isinstance(option, list | tuple):
-        return tuple(map(frozen, option))
+    if is_sequence(option):
+        items = tuple(map(frozen, option))
+        return items if {*map(type, items)} <= {int, str, tuple} else _Exact(items)
     return option if isinstance(option, int | float | str) else _Shown(option)
+
+
+class _Exact(tuple[Any, ...]):
+    """A tuple for which 1, 1.0 and True differ, so that a valid call is never remembered for an invalid one."""
+
+    __hash__ = tuple.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return repr(self) == repr(other)
 
 
 class _Shown:

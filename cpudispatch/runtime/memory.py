@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import capacity
 from .scheduler import ALIGNMENT
 
 # Fresh memory costs a page fault for every 4 kB, so blocks are kept between calls, up to these limits.
@@ -17,10 +18,12 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def empty(shape: int | tuple[int, ...], dtype: Any = np.uint8) -> np.ndarray:
-    """Like `numpy.empty`, but the data starts on a cache line."""
+def empty(shape: int | tuple[int, ...], dtype: Any = np.uint8, what: str = "an array") -> np.ndarray:
+    """Like `numpy.empty`, but the data starts on a cache line, and what cannot fit in memory is refused."""
     shape = (shape,) if isinstance(shape, int) else shape
-    raw = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
+    size = math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT
+    is_small = size < capacity.CHECKED_BYTES
+    raw = np.empty(size, np.uint8) if is_small else capacity.allocate(size, f"{what} of shape {shape}")
     return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)
 
 
@@ -42,7 +45,7 @@ def borrow(size: int) -> Block:
     else:
         if block.size >= size:
             return block
-    array = empty(size)
+    array = empty(size, what="the call's workspace")
     return Block(array.ctypes.data, size, array)
 
 

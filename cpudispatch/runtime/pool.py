@@ -6,6 +6,7 @@ import numpy as np
 
 from .. import settings
 from ..arguments import as_bool
+from ..dtypes import is_bfloat16
 from ..locking import LOCK
 from . import scheduler, system
 
@@ -37,16 +38,15 @@ class Pool:
         with LOCK:
             wanted = settings.get_num_threads() if serve else 1
             while serve and self._started < wanted:
-                worker = self._workers[self._started : self._started + 1]
-                worker["lock"], worker["pool"], worker["index"] = (
-                    system.new_held_lock(),
-                    self.address,
-                    self._started,
-                )
+                index = self._started
+                worker = self._workers[index : index + 1]
+                worker["lock"], worker["pool"], worker["index"] = system.new_held_lock(), self.address, index
                 system.keep_for_ever((self, serve))
+                # Counted first, in case of Ctrl-C: a missing worker does no harm, but two would share scratch.
+                self._started = index + 1
                 if not system.start_thread(serve.address, worker.ctypes.data):
+                    self._started = index
                     break
-                self._started += 1
             self._state["threads"] = self.threads = threads = min(wanted, self._started)
             if settings.get_num_threads() != wanted:  # changed meanwhile
                 self.threads = 0
@@ -74,7 +74,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def set_flush_subnormals(flush: bool) -> None:
-    """Have generated kernels treat subnormal numbers as zero, which many CPUs compute with far faster.
+    """Have convolutions and products treat subnormal numbers as zero, which many CPUs compute with far faster.
 
     They are kept by default, as in NumPy. The floating-point mode of the caller's thread is never changed.
 
@@ -84,9 +84,19 @@ def set_flush_subnormals(flush: bool) -> None:
 
 
 def get_flush_subnormals() -> bool:
-    """Tell whether generated kernels treat subnormal numbers as zero.
+    """Tell whether subnormal numbers are treated as zero.
 
     >>> get_flush_subnormals()
     False
     """
     return pool.float_mode == system.FLUSH_SUBNORMALS
+
+
+def flushed(array: np.ndarray) -> np.ndarray:
+    """`array` as a kernel would see it under the present setting, for implementations that run in NumPy."""
+    # float16 is summed in float32, where none of its values is subnormal.
+    if not get_flush_subnormals() or not (array.dtype.char in "fd" or is_bfloat16(array.dtype)):
+        return array
+    smallest = np.finfo(np.promote_types(array.dtype, np.float32)).smallest_normal
+    with np.errstate(invalid="ignore"):
+        return np.where(abs(array) < smallest, array.dtype.type(0), array)

@@ -26,6 +26,8 @@ WORKSPACE = 1 << _SLOT_SHIFT
 
 _SECONDS_TO_SHARE = 4e-6  # a shorter step is over before a second thread would have helped
 _SECONDS_PER_LAUNCH = 0.05  # between two chances for Python to see Ctrl-C
+# A step of more than some minutes gets longer launches, so that describing it stays quick.
+_MAX_LAUNCHES_PER_STEP = 4096
 # Threads' scratch lies at least this far apart, so that it is at the same place in most programs.
 _MIN_SCRATCH_STRIDE = 1 << 20
 
@@ -93,12 +95,13 @@ class Program:
     def __init__(self, steps: Sequence[Step], workspace_bytes: int = 0) -> None:
         self.steps = tuple(step for step in steps if step.items)
         self.workspace_bytes = workspace_bytes
-        self._keep: list[Any] = [scheduler.launch.code]
+        self._keep: list[Any] = [scheduler.launch.code, pool]  # a daemon thread's call outlives the modules
         self._launch = _LAUNCH(scheduler.launch.code.address)
         self.is_shared = any(_is_shared(step) for step in self.steps)
 
         scratch = max((step.scratch for step in self.steps), default=0) + scheduler.MEMO_BYTES
         self.scratch_stride = max(memory.aligned(scratch), _MIN_SCRATCH_STRIDE if self.is_shared else 0)
+        # Room for every slot, which also keeps scratch in one place. Only the slots in use are ever touched.
         self.frame_bytes = (_MAX_SLOTS + 2) * 8
         self.launches = tuple(self._describe(rows) for rows in self._split())
 
@@ -123,6 +126,7 @@ class Program:
             assert layout is not None
             args = self._address(_flatten(layout, step.args, self._keep), layout)
             pieces = max(1, math.ceil(step.seconds / threads / _SECONDS_PER_LAUNCH))
+            pieces = min(pieces, _MAX_LAUNCHES_PER_STEP)
             size = min(threads * math.ceil(step.items / pieces / threads), scheduler.MAX_ITEMS)
             for first in range(0, step.items, size):
                 count = min(size, step.items - first)
@@ -139,11 +143,14 @@ class Program:
         return self.frame_bytes + threads * self.scratch_stride + self.workspace_bytes
 
     def run(self, *arrays: np.ndarray) -> None:
-        """Run on dense ndarrays in native byte order. Nothing is checked here."""
+        """Run on dense ndarrays in native byte order. Their sizes and types are not checked here."""
+        count = len(arrays)
+        if count > _MAX_SLOTS:
+            raise UnsupportedError(f"a program takes at most {_MAX_SLOTS} arrays, got {count}")
         threads = (pool.threads or pool.start()) if self.is_shared else 1
         block = memory.borrow(self.frame_bytes + threads * self.scratch_stride + self.workspace_bytes)
         for launch in self.launches:
-            self._launch(launch, block.address, threads, arrays, len(arrays))
+            self._launch(launch, block.address, threads, arrays, count)
         memory.give_back(block)
 
 
