@@ -1,6 +1,7 @@
 """Matrix products and fully connected layers: every kernel type, type and instruction set."""
 
 import itertools
+import re
 from dataclasses import replace
 
 import ml_dtypes
@@ -8,20 +9,25 @@ import numpy as np
 import pytest
 
 import cpudispatch as cd
+from cpudispatch.codegen.compiler import Generator
+from cpudispatch.codegen.gemm import UNROLL, Tile, by_rows
 from cpudispatch.cpu import usable_isas
 from cpudispatch.dispatch.impl import Impl
 from cpudispatch.dispatch.ranking import target_for
+from cpudispatch.isa import ISAS, with_vnni
 from cpudispatch.kernels import gemm_rules, reference
+from cpudispatch.kernels.family import Operands, Quantization, Strides
 from cpudispatch.kernels.fully_connected import FullyConnected
 from cpudispatch.kernels.gemm import Gemm
 from cpudispatch.kernels.gemm_problem import KERNEL_TYPES, Product
+from cpudispatch.runtime.program import WORKSPACE, Program, slot
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 BEST = usable_isas()[0]
 # The widest vectors and VNNI, as code that this host can run whatever it has.
 WIDE = replace(BEST, vector_bytes=64, registers=32)
 VNNI = replace(BEST, has_vnni=True)
-ISAS = pytest.mark.parametrize("isa", usable_isas(), ids=str)
+EACH_ISA = pytest.mark.parametrize("isa", usable_isas(), ids=str)
 KERNELS = pytest.mark.parametrize("kernel", KERNEL_TYPES)
 
 
@@ -123,7 +129,7 @@ def test_weights_that_packing_has_shifted_come_back():
     np.testing.assert_array_equal(impl_for(node, "reshaped", VNNI).pack(weights).weights(), weights)
 
 
-@ISAS
+@EACH_ISA
 @KERNELS
 @pytest.mark.parametrize("half", [np.float16, BF16], ids=["float16", "bfloat16"])
 def test_every_half_value_survives_a_product_with_one(isa, kernel, half):
@@ -226,3 +232,74 @@ def test_explain_shows_the_rule_that_fired(node, kernel):
     assert impl.plan.kernel == kernel
     assert f"{BEST.name} selector's {Product.of(node).type_class} rule chose" in cd.explain(node)
     assert [other.name for other in cd.rank_impls(cd.GemmNode(9, 9, 9))][-2:] == ["gemm_blas", "ref_any"]
+
+
+def busiest_block(isa, dtype, tile, instruction):
+    blocks = re.split(r"\n(?=\.?LBB)", by_rows.assembly(isa, dtype, tile))
+    return max(blocks, key=lambda block: block.count(instruction))
+
+
+@pytest.mark.parametrize(
+    ("isa", "types", "group", "instruction", "register"),
+    [
+        (ISAS["avx512"], ("f4", "f4", "f4"), 1, "vfmadd", "zmm"),
+        (ISAS["avx512"], ("i2", "i1", "i4"), 2, "vpmaddwd", "zmm"),
+        (with_vnni(ISAS["avx512"]), ("u1", "i1", "i4"), 4, "vpdpbusd", "zmm"),
+        (with_vnni(ISAS["avx2"]), ("i1", "u1", "i4"), 4, "vpdpbusd", "ymm"),
+        (ISAS["avx2"], ("i2", "i1", "i4"), 2, "vpmaddwd", "ymm"),
+        (ISAS["asimd"], ("f4", "f4", "f4"), 1, "fmla", ".4s"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_real_targets_use_their_instruction_and_keep_the_sums_in_registers(
+    isa, types, group, instruction, register
+):
+    rows, vectors = gemm_rules.SELECTORS[isa.name]["f32" if group == 1 else "q8"].tile
+    width = vectors * isa.vector_bytes // 4
+    loop = busiest_block(isa, types[2], Tile(rows, width, *map(np.dtype, types), width, group), instruction)
+    lines = loop.splitlines()
+    assert sum(instruction in line and register in line for line in lines) == UNROLL * rows * vectors
+    assert not [line for line in lines if re.search(r"mm\d.*%rsp|%rsp.*mm\d|q\d.*\[sp", line)]
+    assert "pmaddubsw" not in loop
+
+
+@pytest.mark.parametrize("name", ["asimd", "avx512"])
+def test_every_kernel_compiles_for_other_hosts(name, monkeypatch):
+    generated = []
+
+    def only_compile(generator, isa, dtype, *details):
+        generated.append(generator.assembly(isa, dtype, *details))
+        return 1
+
+    monkeypatch.setattr(Generator, "__call__", only_compile)
+    zero_points = Quantization(1, 1, 1, 1)
+    for kernel, dtype in itertools.product(["native", "reshaped"], ["float64", BF16, "int8"]):
+        node = cd.GemmNode(2, 5, 40, dtype=dtype, transpose_b=dtype == "float64", activation="gelu")
+        operands = Operands(
+            1, 1, 1, workspace=1, quantization=zero_points if dtype == "int8" else Quantization()
+        )
+        assert impl_for(node, kernel, ISAS[name]).steps(operands)
+    assert ("zmm" if name == "avx512" else "smlal") in "".join(generated)
+
+
+@pytest.mark.parametrize("dtype", ["float16", BF16, "int8"], ids=str)
+def test_panels_that_are_widened_once_for_many_rows(dtype):
+    check(impl_for(cd.GemmNode(50, 51, 301, dtype=dtype, is_rhs_constant=True), "reshaped", depth_chunk=200))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_streams_cover_a_depth_that_they_do_not_divide(dtype):
+    check(impl_for(cd.GemmNode(2, 51, 301, dtype=dtype, is_rhs_constant=True), "reshaped", streams=4))
+
+
+def test_views_and_run_time_quantization_through_refs():
+    heads, m, n, k = 3, 7, 19, 12
+    x, w = integers((m, heads, k), "uint8"), integers((n, heads, k), "int8")
+    y, zero, factor = np.empty((m, heads, n), "float32"), np.uint8([9]), np.float32([0.5])
+    node = cd.GemmNode(m, n, k, dtype="uint8", rhs_dtype="int8", batch=heads, transpose_b=True)
+    strides = Strides(*(array.swapaxes(0, 1).strides for array in (x, w, y)))
+    numbers = Quantization(slot(3), 0, np.full(n, 0.25, "float32"), slot(4))
+    impl = cd.select_impl(node)
+    steps = impl.steps(Operands(slot(1), slot(2), slot(0), 0, 0, WORKSPACE, numbers, strides))
+    Program(steps, impl.workspace_bytes).run(y, x, w, zero, factor)
+    np.testing.assert_array_equal(y, np.einsum("mhk,nhk->mhn", x.astype(int) - 9, w) / 8)

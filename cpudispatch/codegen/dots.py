@@ -4,6 +4,7 @@ A *word* is the `group` neighbours along the depth that meet in one lane: a pair
 bytes. `pmaddubsw` is never used, because it saturates.
 """
 
+import platform
 from dataclasses import replace
 from functools import cache
 
@@ -20,12 +21,16 @@ _INT16 = ir.IntType(16)
 _PAIRS = (
     ("+avx512bw", 16, "llvm.x86.avx512.pmaddw.d.512"),
     ("+avx2", 8, "llvm.x86.avx2.pmadd.wd"),
-    ("+sse4.2", 4, "llvm.x86.sse2.pmadd.wd"),
+    ("+sse2", 4, "llvm.x86.sse2.pmadd.wd"),
 )
 _QUADS = (
     ("+avx512vnni", 16, "llvm.x86.avx512.vpdpbusd.512"),
     ("+avxvnni", 8, "llvm.x86.avx512.vpdpbusd.256"),
 )
+
+_X86 = ("x86_64", "amd64")
+# How inline assembly asks for a vector register.
+_REGISTERS = ((_X86, "v"), (("aarch64", "arm64"), "w"))
 
 
 @cache
@@ -55,8 +60,8 @@ def _widen(k: Builder, elements: Value, dtype: np.dtype, group: int) -> Value:
 def add_pairs(k: Builder, a: Value, b: Value, total: Value) -> Value:
     """`total` plus each lane's two products of int16."""
     if found := _instruction(k, _PAIRS):
-        return total + k.intrinsic(found, k.vector, a, b)
-    return total + _lane_sums(k, a.cast("sext", INT32) * b.cast("sext", INT32), 2)
+        return _settled(k, total + k.intrinsic(found, k.vector, a, b))
+    return _add_products(k, a, "sext", b, total)
 
 
 def add_quads(k: Builder, unsigned: Value, signed: Value, total: Value) -> Value:
@@ -64,14 +69,34 @@ def add_quads(k: Builder, unsigned: Value, signed: Value, total: Value) -> Value
     if found := _instruction(k, _QUADS):
         words = [k.wrap(k.ir.bitcast(x.raw, k.vector)) for x in (unsigned, signed)]
         return k.intrinsic(found, k.vector, total, *words)
-    return total + _lane_sums(k, unsigned.cast("zext", INT32) * signed.cast("sext", INT32), 4)
+    return _add_products(k, unsigned, "zext", signed, total)
+
+
+def _machine(isa: Isa) -> str:
+    return isa.triple or platform.machine().lower()
 
 
 def _instruction(k: Builder, choices: tuple[tuple[str, int, str], ...]) -> str | None:
     features = k.isa.llvm_features.split(",")
+    if _machine(k.isa).startswith(_X86):
+        features.append("+sse2")  # the baseline
     return next((name for feature, lanes, name in choices if feature in features and lanes == k.lanes), None)
 
 
-def _lane_sums(k: Builder, products: Value, group: int) -> Value:
-    first, *others = (k.shuffle(products, products, range(i, k.lanes * group, group)) for i in range(group))
-    return sum(others, first)
+def _add_products(k: Builder, a: Value, widen_a: str, b: Value, total: Value) -> Value:
+    """The portable form, in which LLVM finds Arm's `smlal`."""
+    count = a.raw.type.count
+    group = count // k.lanes
+    for first in range(group):
+        x, w = (k.shuffle(words, words, range(first, count, group)) for words in (a, b))
+        total += x.cast(widen_a, INT32) * w.cast("sext", INT32)
+    return _settled(k, total) if k.vector_bytes == 16 else total
+
+
+def _settled(k: Builder, total: Value) -> Value:
+    """Hide a sum from LLVM, which would regroup an unrolled loop's additions and run out of registers."""
+    machine = _machine(k.isa)
+    register = next((letter for names, letter in _REGISTERS if machine.startswith(names)), None)
+    if register is None:
+        return total
+    return k.wrap(k.ir.asm(ir.FunctionType(k.vector, [k.vector]), "", f"={register},0", [total.raw], False))

@@ -1,17 +1,19 @@
 """The kernels of matrix products: C = clip(bias + A · B + addend), for a block of rows and several panels.
 
 A *panel* is the columns of B that one register tile covers. Both kernels take the same arguments:
-`a, b, c, bias, addend, bounds, strides, rows, panels, depth`. `bias`, `addend` and `bounds` (low, high) may
-be 0, `addend` lies like C and may be C, and `strides` points to the integers that `STRIDES` names.
+`a, b, c, bias, addend, bounds, strides, spare, rows, panels, depth`. `bias`, `addend` and `bounds` (low,
+high) may be 0, and `addend` lies like C and may be C. `strides` points to the integers that `STRIDES` names,
+and `spare` to room for one widened panel.
 
 They differ from `brgemm` in walking a matrix by its strides, where that one looks up pixels and taps.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..dtypes import is_bfloat16
 from . import dots
 from .brgemm import clip
 from .compiler import Generator
@@ -40,6 +42,26 @@ class Tile:
     panel_width: int = 0  # of packed B, whose A is dense along the depth; 0 if both have any step
     group: int = 1  # elements in a word; see `dots`
     prefetch_lines: int = 0  # for every UNROLL steps
+    streams: int = 1  # parts of a packed panel's depth that are read side by side; then each is prefetched
+    # What a packed panel is widened to before its first tile, where so many use it that this pays.
+    wide_dtype: np.dtype | None = None
+
+
+def down_rows(
+    k: Builder, height: int, count: Value, one_tile: Callable[[list[Value]], None], carry: list | None = None
+) -> None:
+    """Call `one_tile` with the numbers of each tile's rows, until `count` rows are covered.
+
+    Tiles have `height` rows or one fewer, so that no short tail runs at a fraction of the speed. What the
+    last tile still has too many of repeats the last row.
+    """
+    tiles = (count + (height - 1)) // height
+    in_full_tiles = k.at_least(count - tiles * (height - 1), 0) * height
+    with k.loop(in_full_tiles, step=height, carry=carry) as top:
+        one_tile([top + row for row in range(height)])
+    if height > 1:
+        with k.loop(count, start=in_full_tiles, step=height - 1, carry=carry) as top:
+            one_tile([k.at_most(top + row, count - 1) for row in range(height - 1)])
 
 
 class _Block:
@@ -47,33 +69,35 @@ class _Block:
 
     def __init__(self, k: Builder, tile: Tile) -> None:
         self.k, self.tile = k, tile
-        self.a, self.b, self.c, self.bias, self.addend, self.bounds, self._strides, *extents = k.arguments(
-            7, 3
-        )
-        self.rows, self.panels, self.depth = extents
+        arguments = k.arguments(8, 3)
+        self.a, self.b, self.c, self.bias, self.addend, self.bounds, self._strides = arguments[:7]
+        self._spare, self.rows, self.panels, self.depth = arguments[7:]
         self.counts = k.counts(tile.columns)
 
     def stride(self, name: str) -> Value:
         return self.k.load_index(self._strides + 8 * STRIDES.index(name))
 
     def walk(self, one_tile: Callable[[list[Value], Value, Value, Value], Value]) -> None:
-        """Call `ahead = one_tile(rows, first column, panel's address, ahead)` down each panel.
-
-        Tiles have `tile.rows` rows or one fewer, so that no short tail runs at a fraction of the speed.
-        What the last tile still has too many of repeats the last row.
-        """
-        k, height = self.k, self.tile.rows
-        tiles = (self.rows + (height - 1)) // height
-        in_full_tiles = k.at_least(self.rows - tiles * (height - 1), 0) * height
-        with k.loop(self.panels) as panel:
+        """Call `ahead = one_tile(rows, first column, panel's address, ahead)` down each panel."""
+        with self.k.loop(self.panels) as panel:
             column, weights = panel * self.tile.columns, self.b + panel * self.stride("b_panel")
             ahead = [weights + self.stride("ahead")]
-            with k.loop(in_full_tiles, step=height, carry=ahead) as top:
-                ahead[0] = one_tile([top + row for row in range(height)], column, weights, ahead[0])
-            if height > 1:
-                with k.loop(self.rows, start=in_full_tiles, step=height - 1, carry=ahead) as top:
-                    rows = [k.at_most(top + row, self.rows - 1) for row in range(height - 1)]
-                    ahead[0] = one_tile(rows, column, weights, ahead[0])
+            if self.tile.wide_dtype is not None:
+                weights = self._widen(weights)
+
+            def next_tile(rows: list[Value]) -> None:
+                ahead[0] = one_tile(rows, column, weights, ahead[0])
+
+            down_rows(self.k, self.tile.rows, self.rows, next_tile, ahead)
+
+    def _widen(self, panel: Value) -> Value:
+        k, tile = self.k, self.tile
+        vectors = tile.panel_width // k.lanes
+        with k.loop(self.depth) as step:
+            row = panel + step * (tile.panel_width * tile.group * tile.weight_dtype.itemsize)
+            for j, w in enumerate(_load_row(k, tile, row)):
+                k.write(w, self._spare + (step * vectors + j) * k.vector_bytes)
+        return self._spare
 
     def start(self, column: Value) -> list[Value]:
         """The bias of a tile's columns, or zeros."""
@@ -97,61 +121,98 @@ class _Block:
                 row[:] = [x + k.load(at, n, dtype) for x, at, n in zip(row, places, self.counts, strict=True)]
         clip(k, sums, self.bounds)
         for row, places in zip(sums, self.places(self.c, rows, column), strict=True):
-            for x, at, n in zip(row, places, self.counts, strict=True):
+            parts = list(zip(row, places, self.counts, strict=True))
+            # Two vectors of sums narrow to one whole vector, which takes half the shuffles.
+            while is_bfloat16(dtype) and len(parts) > 1 and parts[1][2] == k.lanes:
+                (low, at, _), (high, _, _), *parts = parts
+                k.store(k.shuffle(low, high, range(2 * k.lanes)), at, dtype=dtype)
+            for x, at, n in parts:
                 k.store(x, at, n, dtype)
 
 
-def add_step(k: Builder, tile: Tile, sums: _Sums, inputs: list[Value], weights: Value) -> None:
+def _load_row(k: Builder, tile: Tile, weights: Value) -> Iterator[Value]:
+    """The words of B that one step takes. Each is loaded when it is asked for."""
+    dtype, group = tile.weight_dtype, tile.group
+    for j, count in enumerate(k.counts(tile.columns)):
+        at = weights + j * k.lanes * group * dtype.itemsize
+        if group > 1:
+            yield dots.load_words(k, at, dtype, group)
+        else:  # a packed panel is padded to whole vectors
+            yield k.load(at, k.lanes if tile.panel_width else count, dtype)
+
+
+def _add_step(k: Builder, tile: Tile, sums: _Sums, inputs: list[Value], weights: Value) -> None:
     """Add one step of the depth to `sums`: the word at each of `inputs` times the row at `weights`."""
-    a_type, b_type, group = tile.input_dtype, tile.weight_dtype, tile.group
-    counts = k.counts(tile.columns)
-    places = [weights + j * k.lanes * group * b_type.itemsize for j in range(len(counts))]
-    if group > 1:
-        w = [dots.load_words(k, at, b_type, group) for at in places]
-    else:  # a packed panel is padded to whole vectors
-        w = [
-            k.load(at, None if tile.panel_width else n, b_type) for at, n in zip(places, counts, strict=True)
-        ]
+    a_type, group = tile.input_dtype, tile.group
 
-    def add(x: Value, wj: Value, total: Value) -> Value:
+    def add(x: Value, w: Value, total: Value) -> Value:
         if group == 4:
-            return dots.add_quads(k, *((x, wj) if a_type.kind == "u" else (wj, x)), total)
-        return dots.add_pairs(k, x, wj, total) if group == 2 else k.fma(x, wj, total)
+            return dots.add_quads(k, *((x, w) if a_type.kind == "u" else (w, x)), total)
+        return dots.add_pairs(k, x, w, total) if group == 2 else k.fma(x, w, total)
 
-    for row, at in enumerate(inputs):
-        x = dots.broadcast_word(k, at, a_type, group) if group > 1 else k.broadcast(at, a_type)
-        sums[row] = [add(x, wj, total) for wj, total in zip(w, sums[row], strict=True)]
+    # The shorter side of the tile waits in registers while the longer one passes.
+    xs = (
+        dots.broadcast_word(k, at, a_type, group) if group > 1 else k.broadcast(at, a_type) for at in inputs
+    )
+    ws = _load_row(k, tile, weights)
+    if len(sums) < len(sums[0]):
+        held = list(xs)
+        for j, w in enumerate(ws):
+            for row, x in zip(sums, held, strict=True):
+                row[j] = add(x, w, row[j])
+    else:
+        held = list(ws)
+        for row, x in zip(sums, xs, strict=True):
+            row[:] = [add(x, w, total) for w, total in zip(held, row, strict=True)]
 
 
 @Generator
 def by_rows(k: Builder, tile: Tile) -> None:
     """For a B that is dense along its rows, packed or not: each element of A meets vectors of a row."""
     block = _Block(k, tile)
+    if tile.wide_dtype is not None:
+        tile = replace(tile, weight_dtype=tile.wide_dtype)
     a_step: Value | int = tile.group * tile.input_dtype.itemsize
     b_step: Value | int = tile.group * tile.weight_dtype.itemsize * tile.panel_width
     if not tile.panel_width:
         a_step, b_step = block.stride("a_step"), block.stride("b_step")
-    unrolled = block.depth & -UNROLL
+    unrolled = block.depth & -UNROLL if tile.streams == 1 else block.depth // tile.streams * tile.streams
 
-    def one_tile(rows: list[Value], column: Value, weights: Value, ahead: Value) -> Value:
-        if tile.panel_width:
-            for places in block.places(block.c, rows, column):
-                for at in places[:: max(1, LINE // (k.lanes * tile.output_dtype.itemsize))]:
-                    k.prefetch(at)
-        a_row, ahead_step = block.stride("a_row"), block.stride("ahead_step")
-        sources = [block.a + row * a_row for row in rows]
-        start = block.start(column)
-        state: list = [[list(start) for _ in rows], weights, ahead]
+    def in_order(state: list, sources: list[Value]) -> None:
+        ahead_step = block.stride("ahead_step")
         with k.loop(unrolled, step=UNROLL, carry=state) as i:
             sums, weights, ahead = state
             for line in range(tile.prefetch_lines):
                 k.prefetch(ahead + line * LINE, level=2)
             for u in range(UNROLL):
                 offset = i * a_step + u * a_step
-                add_step(k, tile, sums, [source + offset for source in sources], weights + u * b_step)
+                _add_step(k, tile, sums, [source + offset for source in sources], weights + u * b_step)
             state[1:] = weights + UNROLL * b_step, ahead + ahead_step
+
+    def in_streams(state: list, sources: list[Value]) -> None:
+        """One core draws more from memory by several streams than by one, however far that is prefetched."""
+        part, distance, panel = block.depth // tile.streams, block.stride("ahead"), state[1]
+        with k.loop(part, carry=state[0]) as i:
+            for stream in range(tile.streams):
+                step = part * stream + i
+                weights = panel + step * b_step
+                for line in range(tile.prefetch_lines):
+                    k.prefetch(weights + distance + line * LINE, level=1)
+                _add_step(k, tile, state[0], [source + step * a_step for source in sources], weights)
+        state[1] = panel + unrolled * b_step
+
+    def one_tile(rows: list[Value], column: Value, weights: Value, ahead: Value) -> Value:
+        if tile.panel_width:
+            for places in block.places(block.c, rows, column):
+                for at in places[:: max(1, LINE // (k.lanes * tile.output_dtype.itemsize))]:
+                    k.prefetch(at)
+        a_row = block.stride("a_row")
+        sources = [block.a + row * a_row for row in rows]
+        start = block.start(column)
+        state: list = [[list(start) for _ in rows], weights, ahead]
+        (in_order if tile.streams == 1 else in_streams)(state, sources)
         with k.loop(block.depth, start=unrolled, carry=state) as i:
-            add_step(k, tile, state[0], [source + i * a_step for source in sources], state[1])
+            _add_step(k, tile, state[0], [source + i * a_step for source in sources], state[1])
             state[1] += b_step
         block.store(state[0], rows, column)
         return state[2]

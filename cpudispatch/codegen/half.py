@@ -39,7 +39,8 @@ def narrow(x: Value, dtype: np.dtype, isa: Isa) -> Value:
     """The 16-bit patterns nearest to a vector of float32."""
     bits = x.cast("bitcast", INT32)
     if is_bfloat16(dtype):
-        return _choose(x.equals(x), _round_off(bits, 16), bits >> 16 | 0x40).cast("trunc", _INT16)
+        rounded = _choose(x.equals(x), bits + (bits >> 16 & 1) + 0x7FFF, bits | 0x400000)
+        return (rounded >> 16).cast("trunc", _INT16)
     if isa.has_f16c:
         return x.cast("fptrunc", ir.HalfType()).cast("bitcast", _INT16)
     magnitude = bits & 0x7FFFFFFF

@@ -114,7 +114,7 @@ class Impl:
         return Packed(weight_format, data, own_bias)
 
     def steps(self, operands: Operands) -> list[Step]:
-        """The native work. `operands.weights` is a `Packed`, or the ref of dense weights to pack each call."""
+        """The native work. `operands.weights` is a `Packed`, or the ref of dense weights to pack first."""
         if 0 in self.node.output_shape:
             return []
         packing: list[Step] = []

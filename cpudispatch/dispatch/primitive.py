@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +14,9 @@ from ..errors import ArgumentError, ArgumentTypeError
 from ..kernels.family import Operands, Quantization, Strides
 from ..nodes import GemmNode
 from ..runtime import memory
+from ..runtime.pool import flushed
 from ..runtime.program import WORKSPACE, Program, slot
+from ..runtime.shortcut import shortcut
 from . import quantization
 
 if TYPE_CHECKING:
@@ -58,9 +61,7 @@ class Runner:
             *takes,
         ]
         self._is_verbose = settings.verbose()
-        self._empty = (
-            memory.empty if math.prod(self.shape) * self.dtype.itemsize >= _BYTES_TO_ALIGN else np.empty
-        )
+        self._is_large = math.prod(self.shape) * self.dtype.itemsize >= _BYTES_TO_ALIGN
         self.program: Program | None = None
         if impl.is_native:
             refs: dict[str, Any] = {"weights": packed} | {
@@ -73,24 +74,9 @@ class Runner:
             self.program = Program(impl.steps(operands), impl.workspace_for(packs=packed is None))
 
     def run(self, out: Any, *inputs: np.ndarray) -> np.ndarray:
-        if out is None:
-            y = self._new_output()
-        elif (
-            type(out) is np.ndarray
-            and out.shape == self.shape
-            and out.dtype == self.dtype
-            and out.flags.carray
-        ):
-            y = out
-            for array in inputs:
-                if np.may_share_memory(out, array):
-                    y = self._new_output()
-                    break
-        else:
+        if out is not None:
             out = arrays.checked_out(out, self.shape, self.dtype)
-            if type(out) is np.ndarray and out.dtype == self.dtype and out.flags.carray:
-                return self.run(out, *inputs)
-            y = self._new_output()
+        y = out if out is not None and _is_usable(out, inputs) else self.new_output()
         start = time.perf_counter() if self._is_verbose else 0.0
         if self.program is not None:
             self.program.run(y, *inputs)
@@ -103,25 +89,35 @@ class Runner:
         out[...] = y
         return out
 
-    def _new_output(self) -> np.ndarray:
-        try:
-            return self._empty(self.shape, self.dtype)
-        except MemoryError:
-            size = math.prod(self.shape) * self.dtype.itemsize / 1e9
-            raise OutputTooLargeError(
-                f"the output of shape {self.shape} needs {size:,.1f} GB of memory"
-            ) from None
+    def shortcut(self) -> Callable[..., bool] | None:
+        """For a very short program on dense x and perhaps weights: `shortcut(y, *inputs)`."""
+        node = self.impl.node
+        if self.program is None or self._is_verbose or node.residual:
+            return None
+        expected = [(self.shape, self.dtype), (node.input_shape, node.dtype)]
+        return shortcut(
+            self.program, expected + [(node.weight_shape, node.weight_dtype)] * (self.packed is None)
+        )
+
+    def new_output(self) -> np.ndarray:
+        if self._is_large:
+            return memory.empty(self.shape, self.dtype, "the output")
+        return np.empty(self.shape, self.dtype)
 
     def _compute(self, given: dict[str, Any]) -> np.ndarray:
         if self.packed is not None:
             given |= {"weights": self.packed.data, "bias": self.packed.bias}
-        others = given.get("bias"), given.get("residual")
+        operands = [given.get(name) for name in ("x", "weights", "bias", "residual")]
+        seen: list[Any] = [None if array is None else flushed(array) for array in operands]
         centring = self._constants | {name: given[name] for name in quantization.NAMES if name in given}
-        return self.impl.family.compute(self.impl.node, given["x"], given["weights"], *others, **centring)
+        return flushed(self.impl.family.compute(self.impl.node, *seen, **centring))
 
 
-class OutputTooLargeError(ArgumentError, MemoryError):
-    """The result does not fit in memory."""
+def _is_usable(out: np.ndarray, inputs: tuple[np.ndarray, ...]) -> bool:
+    """Whether kernels can write straight into `out`."""
+    if not (out.flags.c_contiguous and out.dtype.isnative):
+        return False
+    return not any([np.may_share_memory(out, array) for array in inputs])  # noqa: C419 - a list is faster
 
 
 class Primitive:
@@ -131,6 +127,7 @@ class Primitive:
         self.impl = runner.impl
         self._runner = runner
         self._node = runner.impl.node
+        self._shortcut = runner.shortcut()
 
     @staticmethod
     def prepare(impl: Impl, weights: Any, bias: Any, constants: dict[str, np.ndarray]) -> Primitive:
@@ -144,6 +141,10 @@ class Primitive:
         return Product(Runner(impl, None, constants=constants))
 
     def __call__(self, x: Any, out: Any = None, residual: Any = None) -> np.ndarray:
+        if self._shortcut is not None and residual is None:
+            y = self._runner.new_output() if out is None else out
+            if self._shortcut(y, x):
+                return y
         node = self._node
         x = arrays.dense(x, "x", node.input_shape, node.dtype)
         if residual is None and not node.residual:
@@ -165,6 +166,10 @@ class Product(Primitive):
     """A GEMM of two changing operands: `run(a, b, out=None, residual=None)`."""
 
     def __call__(self, a: Any, b: Any, out: Any = None, residual: Any = None) -> np.ndarray:  # type: ignore[override]
+        if self._shortcut is not None and residual is None:
+            y = self._runner.new_output() if out is None else out
+            if self._shortcut(y, a, b):
+                return y
         node = self._node
         a = arrays.dense(a, "a", node.input_shape, node.dtype)
         b = arrays.dense(b, "b", node.weight_shape, node.weight_dtype)

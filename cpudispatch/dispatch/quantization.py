@@ -86,8 +86,8 @@ def check_range(node: Node, given: dict[str, np.ndarray], bias: np.ndarray | Non
     right = _largest(node.weight_dtype, given.get("weight_zero_point"))
     if depth * left * right > room:
         raise UnsupportedError(
-            f"the depth {depth} could overflow int32: with {node.dtype} times {node.weight_dtype} products of "
-            f"up to {left} * {right}{beside}, the limit is a depth of {room // (left * right)}"
+            f"the depth {depth} could overflow int32: with {node.dtype} times {node.weight_dtype} products "
+            f"of up to {left} * {right}{beside}, the limit is a depth of {room // (left * right)}"
         )
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from .. import arrays
+from .. import arrays, capacity
 from ..dispatch import quantization
 from ..dispatch.primitive import Runner
 from ..dispatch.ranking import Name, demand_impl
@@ -156,15 +156,17 @@ class _Call:
 
     def operands(self, a: np.ndarray, b: np.ndarray) -> list[np.ndarray]:
         """The runner's two inputs."""
-        pairs = zip((a, b), self.sides, strict=True)
-        given = [np.ascontiguousarray(x, side.dtype) if side.needs_copy else x for x, side in pairs]
+        given = [
+            capacity.contiguous(x, side.dtype, "an operand") if side.needs_copy else x
+            for x, side in zip((a, b), self.sides, strict=True)
+        ]
         a, b = reversed(given) if self.is_mirrored else given
         if self.runner.impl.is_native:
             return [a, b]
         node = self.runner.impl.node
         views = (a, node.input_shape, self.strides.x), (b, node.weight_shape, self.strides.weights)
         # By way of plain bytes, since `as_strided` cannot describe every type.
-        return [as_strided(x.view(f"V{x.itemsize}"), *layout).view(x.dtype) for x, *layout in views]
+        return [as_strided(x.view(f"V{x.itemsize}"), shape, steps).view(x.dtype) for x, shape, steps in views]
 
 
 @remember

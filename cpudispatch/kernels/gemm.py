@@ -158,4 +158,5 @@ def _neighbours(product: Product, plan: GemmPlan, target: Target) -> Iterator[Ge
         columns = balanced(product.n, int(plan.column_chunk * factor), plan.tile_columns)
         yield replace(plan, column_chunk=columns)
     if plan.kernel != NATIVE:
-        yield from (replace(plan, prefetch=distance) for distance in (0, 512, 2048, 8192))
+        for streams in (1, 4, 8) if product.m <= plan.tile_rows else (1,):
+            yield from (replace(plan, streams=streams, prefetch=distance) for distance in (0, 512, 2048))

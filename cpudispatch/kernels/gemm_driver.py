@@ -15,7 +15,7 @@ _AXIS_BYTES = AXIS.itemsize
 # How B becomes panels. `copy` is `moves.copy` or `interleave`. It takes `band` rows at a time across all
 # panels, so that it reads along the source's rows.
 PACKING = fields("copy zeros width group band from_row from_column to_panel to_row to_column")
-# Packing all of B. A row of the panels is channel c of position p, which in the source is row c * positions + p.
+# Packing all of B. The panels' rows go position by position, and the source's channel by channel.
 PACK_ALL = fields("source target n channels positions columns_per_item", packing=PACKING)
 
 # `kernel` is `gemm_passes.finish`, or 0. Operands are refs.
@@ -29,7 +29,7 @@ PRODUCT = fields(
     " row_chunk depth_chunk columns_per_call panel_width group"
     " a_row a_step b_panel b_step y_row y_size sum_size kernel_panel"
     # Places in the scratch. `copy_a` is 0 if A is not packed, and `sums_row` is 0 if sums go straight to y.
-    " copy_a packed_a packed_a_row packed_a_step packed_b sums sums_row",
+    " copy_a packed_a packed_a_row packed_a_step packed_b wide_panel sums sums_row",
     packing=PACKING,
     finishing=FINISHING,
 )
@@ -75,7 +75,7 @@ def multiply(args: Record, frame: int, item: int, scratch: int) -> None:
     top = item % args.row_parts * args.rows_per_item
     left = item % parts // args.row_parts * args.columns_per_item
     bottom, right = min(top + args.rows_per_item, args.m), min(left + args.columns_per_item, args.n)
-    last = args.finishing
+    last, tables = args.finishing, (args.strides, scratch + args.wide_panel)
 
     for matrix in range(first, min(first + args.matrices_per_item, args.matrices)):
         a = resolve(frame, args.a)
@@ -130,7 +130,7 @@ def multiply(args: Record, frame: int, item: int, scratch: int) -> None:
                         bias = resolve(frame, args.bias) + each if args.bias else 0
                         addend = resolve(frame, args.addend) + place if args.addend else 0
                     bounds = args.bounds if is_last else 0
-                    call(kernel, inputs, panel, sums, bias, addend, bounds, args.strides, rows, panels, steps)
+                    call(kernel, inputs, panel, sums, bias, addend, bounds, *tables, rows, panels, steps)
                     if is_last and last.kernel:
                         call(
                             last.kernel,

@@ -26,7 +26,8 @@ class GemmPlan(Plan):
     row_chunk: int
     column_chunk: int
     depth_chunk: int
-    prefetch: int  # bytes ahead in the packed weights; 0 is the next panel
+    prefetch: int  # bytes ahead in the packed weights; 0 is the next panel, or with streams none
+    streams: int = 1  # places in a packed panel that are read side by side
 
     ALLOWED: ClassVar[dict[str, range | tuple[Any, ...]]] = {
         "kernel": KERNEL_TYPES,
@@ -36,6 +37,7 @@ class GemmPlan(Plan):
         "column_chunk": range(1, 8193),
         "depth_chunk": range(4, 32769, 4),
         "prefetch": range(0, 65537, 64),
+        "streams": range(1, 9),
     }
 
 

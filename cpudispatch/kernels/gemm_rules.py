@@ -22,6 +22,7 @@ class Rule:
     native_size: int  # multiplications in one small product
     unpacked_columns: int  # columns of B that share a row of A
     unpacked_rows: int  # rows of A, however many columns share them
+    tile: tuple[int, int]  # (rows, vectors) of a large product: the fastest whose sums stay in registers
 
     def __call__(self, m: int, n: int, k: int, is_rhs_constant: bool) -> tuple[str, str]:
         """The kernel type, and the clause that chose it."""
@@ -35,15 +36,41 @@ class Rule:
             return RESHAPED_ONLY_RHS, f"m <= {self.unpacked_rows}"
         if n <= self.unpacked_columns:
             return RESHAPED_ONLY_RHS, f"n <= {self.unpacked_columns}"
-        return RESHAPED, f"m > {self.unpacked_rows} and n > {self.unpacked_columns}"
-
-
-def _selector() -> dict[str, Rule]:
-    return {"f32": Rule(16, 64**3, 1024, 16), "f16": Rule(4, 8**3, 8, 1), "q8": Rule(2, 8**3, 8, 1)}
+        return RESHAPED, f"m > {self.unpacked_rows} and n > {max(1, self.unpacked_columns)}"
 
 
 SELECTORS: dict[str, dict[str, Rule]] = {
-    name: _selector() for name in ("avx512", "avx2", "avx", "sse42", "asimd", "uni")
+    "avx2": {
+        "f32": Rule(8, 96**3, 512, 8, (6, 2)),
+        "f16": Rule(3, 32**3, 0, 1, (6, 2)),
+        "q8": Rule(2, 16**3, 0, 1, (6, 2)),
+    },
+    "avx": {
+        "f32": Rule(4, 64**3, 512, 2, (5, 2)),
+        "f16": Rule(1, 4**3, 0, 1, (5, 2)),
+        "q8": Rule(1, 4**3, 0, 1, (3, 3)),
+    },
+    "sse42": {
+        "f32": Rule(4, 64**3, 1024, 12, (3, 3)),
+        "f16": Rule(1, 4**3, 0, 1, (3, 3)),
+        "q8": Rule(1, 4**3, 0, 1, (3, 3)),
+    },
+    "uni": {
+        "f32": Rule(4, 96**3, 1024, 12, (3, 3)),
+        "f16": Rule(1, 4**3, 0, 1, (3, 3)),
+        "q8": Rule(1, 4**3, 0, 1, (3, 3)),
+    },
+    # These two have not been timed. They have avx2's limits, and tiles for their 32 registers.
+    "avx512": {
+        "f32": Rule(8, 96**3, 512, 8, (6, 4)),
+        "f16": Rule(3, 32**3, 0, 1, (6, 4)),
+        "q8": Rule(2, 16**3, 0, 1, (5, 4)),
+    },
+    "asimd": {
+        "f32": Rule(8, 96**3, 512, 8, (5, 4)),
+        "f16": Rule(3, 32**3, 0, 1, (5, 4)),
+        "q8": Rule(2, 16**3, 0, 1, (5, 3)),
+    },
 }
 
 # For estimates, which only decide whether threads are worth waking: a core's clock, and its memory's speed.
@@ -82,7 +109,7 @@ def spare_registers(product: Product, isa: Isa) -> int:
 
 def widest_tile(product: Product, isa: Isa, rows: int) -> int:
     """How many vectors wide a tile of so many rows can be. Eight sums are enough to hide an FMA's latency."""
-    return 8 if rows == 1 else max(1, min(8, spare_registers(product, isa) // (rows + 1)))
+    return max(1, min(8 if rows <= 2 else 4, spare_registers(product, isa) // (rows + 1))) if rows > 1 else 8
 
 
 def _tile(product: Product, kernel: str, isa: Isa) -> tuple[int, int]:
@@ -90,8 +117,11 @@ def _tile(product: Product, kernel: str, isa: Isa) -> tuple[int, int]:
     if kernel == NATIVE and product.takes_dot_products:
         rows = balanced(m, 8 if n == 1 else 3 if isa.registers < 32 else 4)
         return rows, max(1, min(n, widest_tile(product, isa, rows)))
-    rows = balanced(m, 6) if m <= 8 else 6
-    vectors = balanced(ceil_div(n, lanes), widest_tile(product, isa, rows))
+    rows, vectors = SELECTORS[isa.name][product.type_class].tile
+    if m <= 2 * rows and balanced(m, rows) < rows:
+        rows = balanced(m, rows)
+        vectors = max(vectors, widest_tile(product, isa, rows))
+    vectors = balanced(ceil_div(n, lanes), vectors)
     if vectors == 1 and m >= 8:
         rows = 8
     return rows, vectors * lanes
@@ -104,7 +134,7 @@ def plan_for(product: Product, kernel: str, target: Target, tile: tuple[int, int
     m, n, k = max(1, product.m), max(1, product.n), product.k
     size = 2 if product.is_quantized else product.sum_dtype.itemsize  # of an element of packed A
     room = min(target.l2_bytes // 2, 512 << 10)  # for the operand that is used again and again
-    columns, prefetch = 8192, 0
+    columns, prefetch, streams = 8192, 0, 1
 
     if kernel == NATIVE and product.takes_dot_products:
         depth = 32768 if m <= rows or n <= width else 4096 // size
@@ -117,16 +147,19 @@ def plan_for(product: Product, kernel: str, target: Target, tile: tuple[int, int
         columns = max(1024, target.l1_bytes // 2 // (m * size)) if is_streamed else columns
     elif product.is_rhs_constant and m <= 2 * rows:
         depth, height = 32768 if m <= rows else 4096, 2 * rows
-        prefetch = 2048 if m <= rows else 0
+        if m <= rows and n * k * product.b.dtype.itemsize > target.l2_bytes:
+            # Each weight is used once. Four streams drew 25 GB/s from memory where one drew 16, but with
+            # more rows their inputs and addresses crowd each other out.
+            prefetch, streams = (0, 4) if m <= 2 else (1024, 2) if m <= 4 else (2048, 1)
     else:
         depth = (3072 if product.is_rhs_constant else 2048) // size
         chunk = balanced(k, depth, 4)
         height = room // (chunk * size)
         if chunk * size <= 256:
             # With so little depth the time goes into writing C, which is fastest along its rows.
-            height = rows
+            height = 2 * rows
         if not product.is_rhs_constant:
-            columns = room // (chunk * size) if m <= height and height > rows else 1024
+            columns = room // (chunk * size) if m <= height and height > 2 * rows else 1024
 
     return GemmPlan(
         kernel=kernel,
@@ -136,4 +169,5 @@ def plan_for(product: Product, kernel: str, target: Target, tile: tuple[int, int
         column_chunk=balanced(n, min(columns, 8192), width),
         depth_chunk=balanced(k, depth, 4),
         prefetch=prefetch,
+        streams=streams,
     )

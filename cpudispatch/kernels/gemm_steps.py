@@ -24,6 +24,7 @@ _ITEMS_PER_THREAD = 4
 _MIN_ITEM_SECONDS = 4e-6
 _MAX_ITEM_SECONDS = 0.05  # Ctrl-C waits for an item's end
 _MAX_PARTIAL_SUM_ROWS = 512
+_TILES_TO_WIDEN = 4  # down one panel; for fewer, each widens narrow weights as it loads them
 _FINISH_BYTES = 128 << 10  # of sums that are finished at a time, while they are still in L2
 
 
@@ -86,6 +87,10 @@ class Blocks:
     def _reserve(self, size: int) -> int:
         place, self._scratch = self._scratch, self._scratch + aligned(size)
         return place
+
+    def _kernel_dtype(self, dtype: np.dtype) -> np.dtype:
+        """The type in which an operand's elements are multiplied."""
+        return {1: self.product.sum_dtype, 2: np.dtype(np.int16), 4: dtype}[self.group]
 
     def _place_results(
         self, args: dict[str, Any], operands: Operands, column_sums: Ref, row_sums: Ref
@@ -151,7 +156,7 @@ class Blocks:
         while (count := matrices * row_parts * column_parts) < wanted or (
             count < 16 * threads and count % threads
         ):
-            # Cut where less is packed or read twice. Whole chunks of rows cost nothing if B is packed already.
+            # Cut where less is packed or read twice. Whole chunks of rows are free if B is packed already.
             is_tall = m * column_parts > n * row_parts or (row_parts < chunks and self.panels is not None)
             can_cut_rows = row_parts < ceil_div(m, plan.tile_rows)
             if can_cut_rows and (is_tall or column_parts >= panels):
@@ -187,7 +192,7 @@ class Blocks:
         if self.plan.kernel != RESHAPED:
             strides |= {"a_row": a.row, "a_step": a.column}
             return a.dtype
-        stored = {1: self.product.sum_dtype, 2: np.dtype(np.int16), 4: a.dtype}[self.group]
+        stored = self._kernel_dtype(a.dtype)
         strides["a_row"] = args["packed_a_row"] = _off_the_grid(self.depth * stored.itemsize)
         args["packed_a"] = self._reserve(args["row_chunk"] * strides["a_row"])
         args["packed_a_step"] = stored.itemsize
@@ -231,7 +236,15 @@ class Blocks:
             tiles = ceil_div(min(product.m, args["row_chunk"]), plan.tile_rows)
             strides |= {"ahead": plan.prefetch or strides["b_panel"], "ahead_step": ceil_div(consumed, tiles)}
             lines = ceil_div(strides["ahead_step"], gemm.LINE)
-            tile = replace(tile, panel_width=width, group=self.group, prefetch_lines=lines)
+            if plan.streams > 1:
+                lines = ceil_div(consumed // gemm.UNROLL, gemm.LINE) if plan.prefetch else 0
+            tile = replace(
+                tile, panel_width=width, group=self.group, prefetch_lines=lines, streams=plan.streams
+            )
+            wide = self._kernel_dtype(b_type)
+            if wide != b_type and tiles >= _TILES_TO_WIDEN and plan.streams == 1:
+                tile = replace(tile, wide_dtype=wide)
+                args["wide_panel"] = self._reserve(self.depth * width * wide.itemsize)
         elif product.takes_dot_products:
             generate = gemm.by_columns
         if product.n >= width:
