@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -111,7 +110,7 @@ class PythonCall:
         return run
 
 
-@dataclass(frozen=True)
+@dataclass
 class Dispatch:
     """A node on the implementation that was selected for it. The views' axes are in the node's order.
 
@@ -126,10 +125,10 @@ class Dispatch:
     changing: Sequence[View]
     y: View
     residual: View | None
+    workspace: View = field(init=False)
 
-    @cached_property
-    def workspace(self) -> View:
-        return View.allocate((self.impl.workspace_bytes,), np.dtype(np.uint8))
+    def __post_init__(self) -> None:
+        self.workspace = View.allocate((self.impl.workspace_bytes,), np.dtype(np.uint8))
 
     @property
     def views(self) -> list[View]:

@@ -10,7 +10,7 @@ from itertools import groupby
 
 import numpy as np
 
-from .. import settings, verbose
+from .. import capacity, settings, verbose
 from ..runtime import memory
 from ..runtime.program import Program
 from .errors import ModelError
@@ -18,6 +18,7 @@ from .launches import Bound, Dispatch, Linker, Memory, Shared, bind
 from .lowering import Schedule
 from .memory import assign_offsets
 from .report import Row
+from .tensors import Tensor
 
 # Arenas kept between calls. More callers than this still run at once, and pay for fresh memory.
 MAX_SPARE_ARENAS = 16
@@ -71,7 +72,7 @@ class Plan:
     def run(self, inputs: Sequence[np.ndarray], timings: list[Row] | None = None) -> list[np.ndarray]:
         """New arrays with the outputs, from dense inputs. With `timings`, rows with times are added there."""
         schedule = self._schedule
-        outputs = [np.empty(tensor.shape, tensor.dtype) for tensor in schedule.outputs]
+        outputs = [_new_output(tensor) for tensor in schedule.outputs]
         flags = np.zeros(len(schedule.failures), np.int64)
         arena = self._resources.borrow(self.arena_bytes)
         arrays = (arena, *inputs, *outputs, flags)
@@ -111,6 +112,12 @@ class Plan:
             if self._is_verbose and isinstance(launch, Dispatch):
                 verbose.report(launch.node, launch.impl.name, spent)
         return [replace(row, seconds=spent) for row, spent in zip(self._schedule.rows, seconds, strict=True)]
+
+
+def _new_output(tensor: Tensor) -> np.ndarray:
+    if tensor.nbytes < capacity.CHECKED_BYTES:
+        return np.empty(tensor.shape, tensor.dtype)
+    return memory.empty(tensor.shape, tensor.dtype, "an output")
 
 
 def _callable(bound: Bound) -> Callable[[Memory], None]:

@@ -11,6 +11,7 @@ from onnx import helper
 
 from ..arguments import as_shape
 from ..arrays import as_array
+from ..capacity import contiguous
 from ..errors import ArgumentError, ArgumentTypeError
 from ..graph.errors import ModelError
 from .source import Source, describe
@@ -44,7 +45,7 @@ class Input:
         if type(value) is not np.ndarray or value.dtype != self.dtype:
             value = self._converted(value)
         self.check_shape(value.shape)
-        return value if value.flags.c_contiguous and value.flags.aligned else value.copy()
+        return value if value.flags.c_contiguous else contiguous(value, value.dtype, f"input {self.name!r}")
 
     def check_shape(self, shape: Sequence[int]) -> None:
         declared = self.info.shape

@@ -270,7 +270,7 @@ def _reference_row(node: SourceNode) -> Row:
 
 
 def _dense(value: Any) -> Any:
-    is_ready = not is_plain(value) or (value.flags.c_contiguous and value.flags.aligned)
+    is_ready = not is_plain(value) or value.flags.c_contiguous
     return value if is_ready else value.copy()
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -43,10 +42,8 @@ class SourceNode:
         captured = (name for graph in self.subgraphs for name in outer_names(graph))
         # Every value that it reads, those that its subgraphs take from outside included.
         self.reads = tuple(dict.fromkeys(filter(None, (*self.inputs, *captured))))
-
-    @cached_property
-    def attributes(self) -> dict[str, Any]:
-        return {attribute.name: _attribute_value(attribute) for attribute in self.proto.attribute}
+        with self.blamed():
+            self.attributes = {attribute.name: _attribute_value(attribute) for attribute in proto.attribute}
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -69,10 +66,7 @@ class Source:
     skeleton: onnx.ModelProto
     weights: dict[str, np.ndarray]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Source, (self.skeleton, self.weights)
-
-    @cached_property
+    @property
     def opsets(self) -> dict[str, int]:
         versions = {entry.domain: entry.version for entry in self.skeleton.opset_import}
         if "ai.onnx" in versions:

@@ -444,3 +444,15 @@ class TestCommand:
     def test_bad_input_is_one_line(self, arguments, capsys):
         assert self.run(*arguments.split()) == 2
         assert capsys.readouterr().err.count("\n") == 1
+
+
+@pytest.mark.slow
+def test_memory_levels_off_over_5000_image_sizes():
+    import psutil
+
+    model, process, used = cd.load(small_net()), psutil.Process(), []
+    for size in RANDOM.permutation(5000):
+        model.run(None, image(1, 3, 8 + size % 70, 8 + size // 70))
+        used.append(process.memory_info().rss >> 20)
+    print(f"\nresident MiB after 1, 1000 and 5000 sizes: {used[0]}, {used[999]}, {used[-1]}")
+    assert used[-1] - used[999] < 16
