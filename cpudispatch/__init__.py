@@ -9,6 +9,7 @@ array([[[2., 3., 3., 2.]]], dtype=float32)
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from . import integrations as _integrations
 from .dispatch import remembered as _remembered
 from .errors import Error, UnsupportedError
 from .impl_type import ImplDescType, format_impl_name, parse_impl_name
@@ -19,6 +20,8 @@ from .settings import get_num_threads, set_num_threads
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from . import logs as logs
+    from . import onnx as onnx
     from .config import show_config
     from .cpu import detect_cpu
     from .dispatch.explanation import explain
@@ -50,6 +53,7 @@ _LAZY = {
     "set_flush_subnormals": "runtime.pool",
     "tune": "tuning.tuner",
 }
+_SUBPACKAGES = ("logs", "onnx")
 
 __all__ = [
     "ConvNode", "ConvTransposeNode", "Error", "FullyConnectedNode", "GemmNode", "Impl", "ImplDescType",
@@ -69,13 +73,18 @@ def _stored_choices(node: Any, target: Any) -> Any:
 
 
 _remembered.lookup = _stored_choices
+_integrations.connect_threadpoolctl()
 
 
 def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        with _LOCK:
+            return importlib.import_module(f".{name}", __name__)
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with _LOCK:  # a child that is forked in the middle of an import could never finish it
         value = getattr(importlib.import_module(f".{_LAZY[name]}", __name__), name)
+    _integrations.connect()
     globals()[name] = value
     return value
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from . import dlpack
 from .dtypes import as_dtype
 from .errors import ArgumentError, ArgumentTypeError
 
@@ -12,8 +13,8 @@ def as_array(value: Any, name: str) -> np.ndarray:
     """`value` as a numeric ndarray, without a copy where it can be had. `name` is the argument's."""
     if type(value) is np.ndarray:
         return value
-    if not hasattr(value, "__array__") and hasattr(value, "__dlpack__"):
-        return np.from_dlpack(value)
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+        value = dlpack.view_of(value, name)
     try:
         array = np.asarray(value)
     except ValueError as error:
