@@ -35,7 +35,10 @@ def brgemm(k: Builder, tile: Tile) -> None:
     counts = k.counts(tile.columns)
     b_vector = k.lanes * tile.weight_dtype.itemsize
     b_row = tile.panel_width * tile.weight_dtype.itemsize
-    unrolled_depth = depth & -UNROLL
+    # There are many ragged widths, and each serves only a layer's last panel. So these kernels are kept
+    # small, which makes them compile five times as fast.
+    is_ragged = tile.columns % k.lanes > 0
+    unrolled_depth = 0 if is_ragged else depth & -UNROLL
 
     def multiply(sums: list[list[Value]], sources: list[Value], offset: Value, weights: Value) -> None:
         w = [k.load(weights + j * b_vector, dtype=tile.weight_dtype) for j in range(len(counts))]
@@ -59,13 +62,14 @@ def brgemm(k: Builder, tile: Tile) -> None:
         with k.loop(tap_count, carry=state) as tap:
             origin = a + k.load_index(taps + tap * 8)
             sources = [origin + k.load_index(entry) for entry in entries]
-            with k.loop(unrolled_depth * k.itemsize, step=UNROLL * k.itemsize, carry=state) as offset:
-                sums, weights, ahead = state
-                for line in range(0, 2 * b_row, _LINE):
-                    k.prefetch(ahead + line, level=2)
-                for u in range(UNROLL):
-                    multiply(sums, sources, offset + u * k.itemsize, weights + u * b_row)
-                state[1:] = weights + UNROLL * b_row, ahead + ahead_step
+            if not is_ragged:
+                with k.loop(unrolled_depth * k.itemsize, step=UNROLL * k.itemsize, carry=state) as offset:
+                    sums, weights, ahead = state
+                    for line in range(0, 2 * b_row, _LINE):
+                        k.prefetch(ahead + line, level=2)
+                    for u in range(UNROLL):
+                        multiply(sums, sources, offset + u * k.itemsize, weights + u * b_row)
+                    state[1:] = weights + UNROLL * b_row, ahead + ahead_step
             with k.loop(depth, start=unrolled_depth, carry=state) as i:
                 multiply(state[0], sources, i * k.itemsize, state[1])
                 state[1] += b_row
@@ -82,17 +86,16 @@ def brgemm(k: Builder, tile: Tile) -> None:
 
     # Tiles have `tile.rows` rows or one fewer, so that no short tail runs at a fraction of the speed.
     # What the last tile still has too many of repeats the last row.
-    shorter = max(1, tile.rows - 1)
-    tiles = (count + (tile.rows - 1)) // tile.rows
-    in_full_tiles = k.at_least(count - tiles * (tile.rows - 1), 0) * tile.rows
-    cursor = [ahead]
-    with k.loop(in_full_tiles, step=tile.rows, carry=cursor) as first:
-        entry = rows + first * 16
-        cursor[0] = one_tile([entry + row * 16 for row in range(tile.rows)], cursor[0])
-    if tile.rows > 1:
-        with k.loop(count, start=in_full_tiles, step=shorter, carry=cursor) as first:
-            entries = [rows + k.at_most(first + row, count - 1) * 16 for row in range(shorter)]
-            cursor[0] = one_tile(entries, cursor[0])
+    cursor, done, height = [ahead], k.index(0), tile.rows
+    if tile.rows > 1 and not is_ragged:
+        tiles = (count + (tile.rows - 1)) // tile.rows
+        done, height = k.at_least(count - tiles * (tile.rows - 1), 0) * tile.rows, tile.rows - 1
+        with k.loop(done, step=tile.rows, carry=cursor) as first:
+            entry = rows + first * 16
+            cursor[0] = one_tile([entry + row * 16 for row in range(tile.rows)], cursor[0])
+    with k.loop(count, start=done, step=height, carry=cursor) as first:
+        entries = [rows + k.at_most(first + row, count - 1) * 16 for row in range(height)]
+        cursor[0] = one_tile(entries, cursor[0])
 
 
 def clip(k: Builder, sums: list[list[Value]], bounds: Value) -> None:

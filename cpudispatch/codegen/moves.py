@@ -7,6 +7,9 @@ from .compiler import Generator
 from .value import Value
 from .vector import Builder
 
+# An activation is one long chain of dependent operations. This many vectors side by side hide its latency.
+_CHAINS = 4
+
 
 def _transpose(k: Builder, vectors: list[Value]) -> list[Value]:
     """Transpose each 16-byte part of the vectors by itself, which is what shuffles do cheaply."""
@@ -51,11 +54,28 @@ def copy(k: Builder, source_type: np.dtype, target_type: np.dtype) -> None:
         for i, x in enumerate(_transpose(k, [_join(k, runs[i::part], part) for i in range(part)])):
             k.store(x, destination + to_stride * i, dtype=target_type)
 
+    def transpose_few(origin: Value, destination: Value) -> None:
+        """The other way round: `part` whole vectors become `lanes` short runs."""
+        vectors = _transpose(k, [k.load(origin + from_row * i, dtype=source_type) for i in range(part)])
+        for lane in range(k.lanes):
+            x, first = vectors[lane % part], lane - lane % part
+            run = k.shuffle(x, x, [first + i % part for i in range(k.lanes)])
+            k.store(run, destination + to_column * lane, part, target_type)
+
     reads_along, writes_along = from_column.equals(from_size), to_column.equals(to_size)
     is_straight = reads_along & writes_along & (columns >= k.lanes)
     is_fill = from_column.equals(0) & writes_along & (columns >= k.lanes)
     scatters = reads_along & to_row.equals(to_size) & (rows >= k.lanes) & (columns >= part) & ~is_straight
     gathers = writes_along & from_row.equals(from_size) & (rows >= part) & (columns >= k.lanes) & ~is_straight
+
+    scatters_few = (
+        reads_along
+        & to_row.equals(to_size)
+        & (rows >= part)
+        & (columns >= k.lanes)
+        & ~is_straight
+        & ~scatters
+    )
 
     # A last vector that would pass the end is moved back, and copies some elements a second time.
     with k.loop(planes) as plane:
@@ -91,7 +111,13 @@ def copy(k: Builder, source_type: np.dtype, target_type: np.dtype) -> None:
             with k.loop(columns, step=k.lanes) as column:
                 at = k.at_most(column, columns - k.lanes)
                 transpose(start + at * from_column, from_column, end + at * to_size, to_row)
-        with k.when(~(is_straight | is_fill | scatters | gathers)), k.loop(rows) as row:
+        with k.when(scatters_few), k.loop(rows, step=part) as row:
+            row = k.at_most(row, rows - part)
+            start, end = origin + row * from_row, destination + row * to_size
+            with k.loop(columns, step=k.lanes) as column:
+                at = k.at_most(column, columns - k.lanes)
+                transpose_few(start + at * from_size, end + at * to_column)
+        with k.when(~(is_straight | is_fill | scatters | scatters_few | gathers)), k.loop(rows) as row:
             start, end = origin + row * from_row, destination + row * to_row
             with k.loop(columns) as column:
                 x = k.load(start + column * from_column, 1, source_type)
@@ -102,21 +128,40 @@ def copy(k: Builder, source_type: np.dtype, target_type: np.dtype) -> None:
 def activate(k: Builder, name: str) -> None:
     """Apply an activation in place to `rows` runs of `columns` elements. It has two `constants`."""
     data, constants, rows, columns, row_stride = k.arguments(2, 3)
-    first, second = k.broadcast(constants), k.broadcast(constants + k.itemsize)
+    wide = k.widened(_CHAINS)
     spare = k.local(k.vector_bytes)
     k.store(k.splat(0), spare)
+    is_dense = row_stride.equals(columns * k.itemsize)
+    rows, columns = k.select(is_dense, k.index(1), rows), k.select(is_dense, rows * columns, columns)
     whole = (columns & -k.lanes) * k.itemsize
     rest = columns * k.itemsize - whole
+
+    # The whole vectors of all rows are one sequence. Past its end the spare vector stands in.
+    count, cursor = rows * (columns // k.lanes), [data, k.index(0)]
+    with k.loop(count, step=_CHAINS, carry=cursor) as number:
+        addresses = []
+        for chain in range(_CHAINS):
+            row, offset = cursor
+            addresses.append(k.select(number + chain < count, row + offset, spare))
+            ends_row = (offset + k.vector_bytes).equals(whole)
+            cursor[:] = (
+                k.select(ends_row, row + row_stride, row),
+                k.select(~ends_row, offset + k.vector_bytes, 0),
+            )
+        x = _join(k, [k.load(address) for address in addresses], k.lanes)
+        y = functions.activation(
+            wide, x, name, wide.broadcast(constants), wide.broadcast(constants + k.itemsize)
+        )
+        for chain, address in enumerate(addresses):
+            k.store(k.shuffle(y, y, range(chain * k.lanes, (chain + 1) * k.lanes)), address)
 
     def move_rest(source: Value, target: Value) -> None:
         with k.loop(rest, step=k.itemsize) as offset:
             k.store(k.load(source + offset, 1), target + offset, 1)
 
-    with k.loop(rows) as row:
-        start = data + row * row_stride
-        with k.loop(whole, step=k.vector_bytes) as offset:
-            k.store(functions.activation(k, k.load(start + offset), name, first, second), start + offset)
-        with k.when(rest > 0):
-            move_rest(start + whole, spare)
-            k.store(functions.activation(k, k.load(spare), name, first, second), spare)
-            move_rest(spare, start + whole)
+    with k.when(rest > 0), k.loop(rows) as row:
+        end = data + row * row_stride + whole
+        move_rest(end, spare)
+        first, second = k.broadcast(constants), k.broadcast(constants + k.itemsize)
+        k.store(functions.activation(k, k.load(spare), name, first, second), spare)
+        move_rest(spare, end)

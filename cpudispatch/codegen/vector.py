@@ -6,6 +6,7 @@ A `Builder` writes one function for one instruction set and one element type. It
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -62,6 +63,13 @@ class Builder:
         if not self.ir.block.is_terminated:
             self.ir.ret_void()
         return str(self.module)
+
+    def widened(self, factor: int) -> Builder:
+        """A builder of the same function whose vectors are `factor` registers long."""
+        wide = copy.copy(self)
+        wide.lanes, wide.vector_bytes = factor * self.lanes, factor * self.vector_bytes
+        wide.vector = ir.VectorType(self.vector.element, wide.lanes)
+        return wide
 
     # Values
 

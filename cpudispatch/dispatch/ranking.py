@@ -173,14 +173,19 @@ class Ranking:
         # families' first candidates, and the rest is estimated only for a caller that reads on.
         firsts: dict[Family, Impl] = {}
         for family in self.families:
-            target = next((target for target in self.targets if self.refusal(family, target) is None), None)
+            # Most families do not depend on the instruction set for whether they can run.
+            targets = self.targets if family.key.isas else self.targets[:1]
+            target = next((target for target in targets if self.refusal(family, target) is None), None)
             if target is not None:
                 firsts[family] = self._best_plan(family, target)
-        yield min(firsts.values(), key=_order)
+        best = min(firsts.values(), key=_order)
+        yield best
         impls = []
         for family, target in self.runnable():
             impl = self._best_plan(family, target)
-            impls.append(dataclasses.replace(impl, estimate=max(impl.estimate, firsts[family].estimate)))
+            impls.append(
+                dataclasses.replace(impl, estimate=max(impl.estimate, firsts.get(family, best).estimate))
+            )
         yield from sorted(impls, key=_order)
 
     def _best_plan(self, family: Family, target: Target) -> Impl:

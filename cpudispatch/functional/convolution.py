@@ -1,10 +1,11 @@
 """`conv` and `conv_transpose`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .. import arrays
+from .. import arrays, capacity
 from ..dispatch.primitive import Runner
 from ..dispatch.ranking import Name, demand_impl
 from ..nodes import ConvNode, ConvTransposeNode
@@ -85,9 +86,13 @@ def _run(
     described = (kind, x.shape, w.shape, x.dtype, w.dtype, bias is not None, residual is not None)
     if not _PLAIN.issuperset(map(type, options)):
         options = tuple(map(frozen, options))
-    runner = _runner(*described, *options)
+    runner, shortcut = _runner(*described, *options)
+    if shortcut is not None:
+        y = runner.new_output() if out is None else out
+        if shortcut(y, x, w) if bias is None else shortcut(y, x, w, bias):
+            return y
     node = runner.impl.node
-    inputs = [np.asarray(x, node.dtype, "C"), np.asarray(w, node.weight_dtype, "C")]
+    inputs = [capacity.contiguous(x, node.dtype, "x"), capacity.contiguous(w, node.weight_dtype, "w")]
     if bias is not None:
         inputs.append(runner.impl.dense_bias(bias))
     if residual is not None:
@@ -106,7 +111,7 @@ def _runner(
     has_residual: bool,
     impl: Name | None,
     *options: Any,
-) -> Runner:
+) -> tuple[Runner, Callable[..., bool] | None]:
     named = dict(zip(_OPTIONS, options, strict=False))
     node = kind(
         x_shape,
@@ -117,4 +122,5 @@ def _runner(
         constant_weights=False,
         **named,
     )
-    return Runner(demand_impl(node, impl), None, takes_bias=has_bias)
+    runner = Runner(demand_impl(node, impl), None, takes_bias=has_bias)
+    return runner, runner.shortcut()

@@ -72,7 +72,7 @@ def overlapped(compute: float, memory: float) -> float:
 def move(elements: float, run: int, lanes: int, *, transposes: bool) -> float:
     """Copying between an array and scratch, where the shorter dense run has `run` elements."""
     if run < lanes:
-        return elements * (0.5 if transposes else 1.3)
+        return elements * (0.5 if transposes and run >= 4 else 1.3)
     return elements * (2.8 if transposes else 1.5) / lanes
 
 

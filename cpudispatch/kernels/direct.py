@@ -31,7 +31,7 @@ _PASS_BYTES = _PASS.itemsize
 
 
 @helper
-def _list_rows(g: Record, count: Box, rows: int) -> None:
+def list_rows(g: Record, count: Box, rows: int) -> None:
     """Write each pixel's offset in the patch and in the sums."""
     table = pointer(rows, np.int64)
     at = 0
@@ -46,7 +46,7 @@ def _list_rows(g: Record, count: Box, rows: int) -> None:
 
 
 @helper
-def _first_channel(args: Record, panel: int) -> int:
+def first_channel(args: Record, panel: int) -> int:
     return panel // args.per_group * args.outputs + panel % args.per_group * args.width
 
 
@@ -68,11 +68,11 @@ def _convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     if is_new(scratch, 0, block):
         stage(g, frame, start, count, np.int64(0), args.channels, scratch)
     if has_new_shape(g, count, scratch):
-        _list_rows(g, count, rows)
+        list_rows(g, count, rows)
 
     patch, weights = patch_address(g, frame, start, scratch), resolve(frame, args.weights)
-    first = _first_channel(args, begin)
-    channels = _first_channel(args, end) - first
+    first = first_channel(args, begin)
+    channels = first_channel(args, end) - first
     sums, addend = open_output(g, frame, start, count, first, channels, scratch)
     bias = moved(resolve(frame, g.bias), first * args.itemsize)
     for index in range(args.pass_count):
@@ -88,7 +88,7 @@ def _convolve(args: Record, frame: int, item: int, scratch: int) -> None:
                     begin * args.panel_bytes
                     + record_at(args.passes + (index + 1) * _PASS_BYTES, _PASS).weight_offset
                 )
-            column = (_first_channel(args, panel) - first) * args.itemsize
+            column = (first_channel(args, panel) - first) * args.itemsize
             call(
                 args.kernel if (panel + 1) % args.per_group else args.last_kernel,
                 patch + panel // args.per_group * args.inputs * args.itemsize + part.input_offset,
@@ -155,7 +155,12 @@ class Direct(Family):
         for l2_share, l1_share in itertools.product(l2_shares, l1_shares):
             # The patch stays in L2 while the panels pass, and beside it go the sums of all channels.
             budget = int(target.l2_bytes * l2_share)
-            pixels = min(max(budget // max(1, node.out_channels * dtype.itemsize), 96), 1024)
+            pixels = min(max(budget // 2 // max(1, node.out_channels * dtype.itemsize), 96), 1024)
+            if target.threads > 1 and math.prod(node.weight_shape) * dtype.itemsize <= target.l2_bytes // 2:
+                # Every thread can keep all the weights, so threads share out pixels, and no cache lines.
+                pixels = min(
+                    pixels, max(math.prod(axis.out for axis in axes) // (4 * target.threads) + 1, 25)
+                )
             block = fit_block(axes, pixels)
             while (size := self._patch_bytes(node, block)) > budget and pixels > 1:
                 if pixels <= 48 and size <= staging.MAX_SCRATCH // 4:
@@ -170,7 +175,9 @@ class Direct(Family):
             )
             for rows, vectors in tiles:
                 panels = node.groups * -(-outputs // (vectors * lanes))
-                chunks = -(-8 * target.threads // count_blocks(axes, block)) if target.threads > 1 else 1
+                blocks = count_blocks(axes, block)
+                is_even = blocks % target.threads == 0 and blocks >= 4 * target.threads
+                chunks = 1 if is_even or target.threads == 1 else -(-8 * target.threads // blocks)
                 chunk = balanced(panels, min(panels // chunks, 256 // (vectors * lanes)))
                 reduction = max(int(target.l1_bytes * l1_share) // (vectors * target.isa.vector_bytes), 128)
                 yield DirectPlan(*block, rows, vectors, chunk, reduction)

@@ -19,7 +19,7 @@ from ..runtime.native import Record, call, ceil_div, fields, task
 from ..runtime.program import Step, is_new, resolve
 from . import blocks, cost, staging
 from .blocks import BLOCKS, close_output, has_new_shape, locate, open_output, stage
-from .direct import _first_channel, _list_rows
+from .direct import first_channel, list_rows
 from .family import Family, Key, Operands, Target, balanced, is_given
 from .gemm_rules import SELECTORS
 from .gemm_steps import activation_parts
@@ -52,13 +52,13 @@ def _convolve(args: Record, frame: int, item: int, scratch: int) -> None:
         if args.centre:
             call(args.centre, patch, resolve(frame, g.zero), args.patch_bytes)
     if has_new_shape(g, count, scratch):
-        _list_rows(g, count, rows)
+        list_rows(g, count, rows)
 
-    first = _first_channel(args, begin)
-    channels = _first_channel(args, end) - first
+    first = first_channel(args, begin)
+    channels = first_channel(args, end) - first
     sums, addend = open_output(g, frame, start, count, first, channels, scratch)
     for panel in range(begin, end):
-        channel = _first_channel(args, panel)
+        channel = first_channel(args, panel)
         call(
             args.kernel if (panel + 1) % args.per_group else args.last_kernel,
             patch + panel // args.per_group * args.group_step + channel * args.channel_step,

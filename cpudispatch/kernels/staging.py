@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,7 @@ def output_strides(node: ConvNode) -> Extents:
     return array_strides(node, extents, node.out_channels, node.output_dtype.itemsize)
 
 
+@lru_cache(maxsize=64)
 def work_dtype(node: ConvNode) -> np.dtype:
     return sum_dtype(node.dtype, node.weight_dtype)
 

@@ -1,5 +1,7 @@
 """Register tiles of the batch-reduce GEMM: which shapes an instruction set has room for, and the best."""
 
+from functools import lru_cache
+
 from ..isa import Isa
 from . import cost
 
@@ -36,6 +38,12 @@ def _even_rows(count: int, most: int) -> int:
 
 def best_tile(isa: Isa, count: int, columns: int, lanes: int) -> tuple[int, int]:
     """The width depends on the columns alone, so that all image sizes share their packed weights."""
+    rows, vectors = _best_for_many_rows(isa, columns, lanes)
+    return _even_rows(count, rows), vectors
+
+
+@lru_cache(maxsize=1024)
+def _best_for_many_rows(isa: Isa, columns: int, lanes: int) -> tuple[int, int]:
     many = 840  # rows; a multiple of every tile's height
 
     def cycles(tile: tuple[int, int]) -> float:
@@ -43,5 +51,4 @@ def best_tile(isa: Isa, count: int, columns: int, lanes: int) -> tuple[int, int]
         rows, vectors = tile
         return cost.product(isa, rows, vectors, many, max(1, columns), lanes, 256, 1) * (1 + 0.3 / rows)
 
-    rows, vectors = min(register_tiles(isa, many), key=cycles)
-    return _even_rows(count, rows), vectors
+    return min(register_tiles(isa, many), key=cycles)

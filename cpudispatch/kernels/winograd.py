@@ -54,6 +54,7 @@ def _tiling(node: ConvNode, points: int) -> _Tiling:
     return _Tiling(shape, outputs, (1, 1, *units))
 
 
+@lru_cache(maxsize=64)
 def _sizes(node: ConvNode) -> list[int]:
     """The numbers of points that give at least two outputs, and keep the error within its bound."""
     _, d, h, w = axes_of(node)
@@ -76,6 +77,7 @@ class _Memory(NamedTuple):
     products_plane: int
 
 
+@lru_cache(maxsize=64)
 def _memory(node: ConvNode, plan: WinogradPlan, target: Target) -> _Memory:
     axes, tiling, vector_bytes = axes_of(node), _tiling(node, plan.points), target.isa.vector_bytes
     block, itemsize = tiling.round_up(plan.block(axes)), staging.work_dtype(node).itemsize
@@ -104,14 +106,15 @@ class Winograd(Family):
             return f"would round too much with {node.weight_shape[1]} input channels and a kernel of {node.kernel_size}"
         if node.groups > 1 and node.weight_shape[1] == 1:
             return "needs more than one input channel in each group"
-        return self.misfit(node, self._smallest(node), target)
+        # Only dilation makes the smallest block large.
+        return self.misfit(node, self._smallest(node), target) if max(node.dilation) > 1 else None
 
     def _smallest(self, node: ConvNode) -> WinogradPlan:
         points = _sizes(node)[0]
         return WinogradPlan(*(min(unit, 1 << 19) for unit in _tiling(node, points).units), points, 4, 1, 1)
 
     def plans(self, node: ConvNode, target: Target) -> list[WinogradPlan]:
-        return self._fitting(node, target, self._plans(node, target, (18, 64), (64,), is_thorough=False))
+        return self._fitting(node, target, self._plans(node, target, (16, 32, 64), (64,), is_thorough=False))
 
     def variants(self, node: ConvNode, target: Target) -> list[WinogradPlan]:
         plans = self._plans(
@@ -136,7 +139,10 @@ class Winograd(Family):
         lanes, outputs = isa.lanes(staging.work_dtype(node)), node.out_channels // node.groups
         for points in _sizes(node):
             tiling = _tiling(node, points)
-            for most in tile_counts:
+            # Fewer points win only where the weights are the cost, and there a block should be large.
+            for most in (
+                tile_counts if is_thorough or points >= min(6, _sizes(node)[-1]) else tile_counts[-1:]
+            ):
                 block = fit_block(axes, most * math.prod(tiling.outputs), tiling.units)
                 count = tiling.count(block)
                 shapes = (
