@@ -38,7 +38,9 @@ class _Export:
 def view_of(tensor: Any, name: str) -> np.ndarray:
     """An object with `__dlpack__` as an ndarray. `name` is the argument's."""
     if getattr(tensor, "requires_grad", False):
-        raise ArgumentError(f"{name} requires gradients, which cpudispatch does not compute: pass {name}.detach()")
+        raise ArgumentError(
+            f"{name} requires gradients, which cpudispatch does not compute: pass {name}.detach()"
+        )
     if (device := _other_device(tensor)) is not None:
         raise ArgumentError(f"{name} must be in the CPU's memory, but is on the device {device}")
     export = _Export(tensor)

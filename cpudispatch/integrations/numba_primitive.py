@@ -153,7 +153,11 @@ def _compile_run(primitive, x, out=None, residual=None):
 
     if not _are_exact(primitive, [x], residual):
         return through_python
-    otherwise, dtype, ndim = numba.njit(through_python), np.dtype(primitive.output.dtype), primitive.output.ndim
+    otherwise, dtype, ndim = (
+        numba.njit(through_python),
+        np.dtype(primitive.output.dtype),
+        primitive.output.ndim,
+    )
 
     def natively(primitive, x, out=None, residual=None):
         handle = primitive._handle
@@ -179,7 +183,11 @@ def _compile_multiply(primitive, a, b, out=None, residual=None):
 
     if not _are_exact(primitive, [a, b], residual):
         return through_python
-    otherwise, dtype, ndim = numba.njit(through_python), np.dtype(primitive.output.dtype), primitive.output.ndim
+    otherwise, dtype, ndim = (
+        numba.njit(through_python),
+        np.dtype(primitive.output.dtype),
+        primitive.output.ndim,
+    )
 
     def natively(primitive, a, b, out=None, residual=None):
         handle = primitive._handle

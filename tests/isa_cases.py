@@ -1,0 +1,72 @@
+"""Problems that between them reach every kernel family, with answers that share no code with the package.
+
+As a script it checks the best instruction set that it detects, and prints what ran. That is how emulated
+CPUs use it.
+"""
+
+import json
+
+import numpy as np
+import oracle
+
+import cpudispatch as cd
+from cpudispatch.cpu import usable_isas
+
+_Q8 = {"dtype": "uint8", "weight_dtype": "int8"}
+
+NODES = [
+    cd.ConvNode((1, 13, 14, 19), (70, 19, 3, 3), padding=1, channels_last=True, activation="relu"),
+    cd.ConvNode((1, 40, 9, 11), (67, 40, 1, 1), residual=True, activation="gelu"),
+    cd.ConvNode((1, 12, 13, 35), (35, 1, 3, 3), padding=1, groups=35, channels_last=True),
+    cd.ConvNode((1, 3, 9, 70), (3, 1, 5, 5), padding=2, groups=3),
+    cd.ConvNode((1, 3, 9, 70), (2, 3, 3, 3), padding=1, dtype="float64"),
+    cd.ConvNode((1, 9, 9, 16), (24, 16, 3, 3), stride=2, channels_last=True, dtype="float16"),
+    cd.ConvNode((1, 9, 9, 18), (37, 18, 3, 3), padding=1, channels_last=True, **_Q8),
+    cd.ConvNode((1, 9, 9, 18), (37, 18, 1, 1), channels_last=True, **_Q8),
+    cd.ConvNode((1, 9, 9, 35), (35, 1, 3, 3), groups=35, channels_last=True, **_Q8),
+    cd.ConvTransposeNode((1, 9, 20), (9, 21, 2), stride=2),
+    cd.GemmNode(50, 130, 70),
+    cd.GemmNode(50, 130, 70, is_rhs_constant=True, dtype="float64"),
+    cd.GemmNode(3, 50, 90, transpose_b=True),
+    cd.GemmNode(20, 70, 64, dtype="uint8", rhs_dtype="int8", is_rhs_constant=True),
+    cd.FullyConnectedNode((2, 90), (75, 90)),
+]
+
+
+def _draw(rng, shape, dtype):
+    """8-bit values over their whole range, which would show saturation; otherwise small integers."""
+    low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-3, 3)
+    return rng.integers(low, high + 1, shape).astype(dtype)
+
+
+def _answer(node, x, w, residual):
+    if isinstance(node, cd.ConvNode):
+        return oracle.convolve(node, x, w, None, residual)
+    x, w = x.astype("float64"), w.astype("float64")
+    if isinstance(node, cd.ConvTransposeNode):  # its windows do not overlap
+        return np.einsum("nix,iot->noxt", x, w).reshape(node.output_shape)
+    return np.einsum("mk,kn->mn", x, w.T if getattr(node, "transpose_b", True) else w)
+
+
+def check(node, isa):
+    """Run each family that has code for this node and instruction set. Returns the implementations."""
+    rng = np.random.default_rng(0)
+    x, w = _draw(rng, node.input_shape, node.dtype), _draw(rng, node.weight_shape, node.weight_dtype)
+    residual = _draw(rng, node.output_shape, node.output_dtype) if node.residual else None
+    expected = _answer(node, x, w, residual)
+    impls = [impl for impl in oracle.every_impl(node) if impl.is_native and impl.target.isa == isa]
+    for impl in impls:
+        y = impl.prepare(w)(x, residual=residual) if node.constant_weights else impl.prepare()(x, w)
+        is_exact = node.activation != "gelu" and "winograd" not in impl.name
+        oracle.assert_close(y, expected, 0 if is_exact else 1e-3 if y.itemsize == 2 else 1e-4, (impl, node))
+    return impls
+
+
+if __name__ == "__main__":
+    ran = [impl for node in NODES for impl in check(node, usable_isas()[0])]
+    report = {
+        "isa": cd.detect_cpu().isa,
+        "chosen": [cd.select_impl(node).name for node in NODES],
+        "families": sorted({impl.family.name for impl in ran}),
+    }
+    print(json.dumps(report))
