@@ -1,17 +1,18 @@
 """The passes before and after a product's kernel: packing 8-bit weights, and finishing the sums."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from llvmlite import ir
 
 from . import functions
 from .compiler import Generator
-from .value import Value
+from .value import INT32, Value
 from .vector import Builder
 
 _BYTE = ir.IntType(8)
-_FLOAT32 = np.dtype(np.float32)
+_LONG_ACTIVATIONS = ("gelu", "sigmoid", "silu", "tanh")
+_CHAINS = 2  # made gelu a quarter faster; four gained no more
 
 
 @Generator
@@ -87,46 +88,55 @@ def finish(k: Builder, what: Finish) -> None:
     *pointers, rows, columns, sums_row, y_row, depth = k.arguments(11, 5)
     sums, y, residual, bias, scale, weight_zero, column_sums, row_sums = pointers[:8]
     input_zero, input_scale, constants = pointers[8:]
-    integers = Builder(k.isa, np.dtype(np.int32), "")
-    integers.module, integers.ir = k.module, k.ir
-    first, second = k.broadcast(constants), k.broadcast(constants + k.itemsize)
-    factor = k.broadcast(input_scale, _FLOAT32) if what.has_input_scale else None
-    za = integers.broadcast(input_zero, what.input_dtype) if what.input_dtype else integers.splat(0)
-    size = what.output_dtype.itemsize
 
-    def centred(row: Value, column: Value, count: int, row_sum: Value | None) -> Value:
+    def centred(integers: Builder, row: Value, column: Value, count: int) -> Value:
         x = integers.load(sums + row * sums_row + column * 4, count)
+        za = integers.broadcast(input_zero, what.input_dtype) if what.input_dtype else integers.splat(0)
         if what.input_dtype:
             x -= za * integers.load(column_sums + column * 4, count)
-        if row_sum is not None:
-            if what.has_weight_zero:
-                x -= integers.load(weight_zero + column * 4, count) * (row_sum - za_depth)
-            x -= row_sum * what.weight_shift
-        return k.convert(x, what.sum_dtype)
+        if what.has_weight_zero:
+            row_sum = integers.broadcast(row_sums + row * 4) - za * integers.spread(
+                depth.cast("trunc", INT32)
+            )
+            x -= integers.load(weight_zero + column * 4, count) * row_sum
+        if what.weight_shift:
+            x -= integers.broadcast(row_sums + row * 4) * what.weight_shift
+        return x
 
-    def one_vector(row: Value, column: Value, count: int, row_sum: Value | None) -> None:
+    def one_vector(k: Builder, row: Value, column: Value, count: int) -> None:
         if what.sum_dtype.kind == "i":
-            x = centred(row, column, count, row_sum)
+            x = k.convert(centred(_in_integers(k), row, column, count), what.sum_dtype)
         else:
             x = k.load(sums + row * sums_row + column * k.itemsize, count)
         if what.has_scale:
             scales = k.load(scale + column * k.itemsize, count)
-            x *= scales if factor is None else scales * factor
+            x *= scales * k.broadcast(input_scale) if what.has_input_scale else scales
         if what.has_bias:
             x += k.load(bias + column * k.itemsize, count)
-        offset = row * y_row + column * size
+        offset = row * y_row + column * what.output_dtype.itemsize
         if what.has_residual:
             x += k.load(residual + offset, count, what.output_dtype)
         if what.activation:
+            first, second = k.broadcast(constants), k.broadcast(constants + k.itemsize)
             x = functions.activation(k, x, what.activation, first, second)
         k.store(x, y + offset, count, what.output_dtype)
 
-    za_depth = za * integers.spread(depth.cast("trunc", ir.IntType(32)))
-    whole = columns & -k.lanes
+    # An elementary function is one long chain of dependent steps. In a vector that takes several registers,
+    # several such chains advance together.
+    wide = k.widened(_CHAINS) if what.activation in _LONG_ACTIVATIONS else k
+    in_wide, in_whole = columns & -wide.lanes, columns & -k.lanes
     with k.loop(rows) as row:
-        needs_row_sum = what.has_weight_zero or what.weight_shift
-        row_sum = integers.broadcast(row_sums + row * 4) if needs_row_sum else None
-        with k.loop(whole, step=k.lanes) as column:
-            one_vector(row, column, k.lanes, row_sum)
-        with k.loop(columns, start=whole) as column:
-            one_vector(row, column, 1, row_sum)
+        with k.loop(in_wide, step=wide.lanes) as column:
+            one_vector(wide, row, column, wide.lanes)
+        if wide is not k:
+            with k.loop(in_whole, start=in_wide, step=k.lanes) as column:
+                one_vector(k, row, column, k.lanes)
+        with k.loop(columns, start=in_whole) as column:
+            one_vector(k, row, column, 1)
+
+
+def _in_integers(k: Builder) -> Builder:
+    """A builder of the same function whose lanes are int32."""
+    integers = Builder(replace(k.isa, vector_bytes=k.vector_bytes), np.dtype(np.int32), "")
+    integers.module, integers.ir = k.module, k.ir
+    return integers

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .. import arrays, settings, verbose
+from ..dtypes import sum_dtype
 from ..errors import ArgumentError, ArgumentTypeError
 from ..kernels.family import Operands, Quantization, Strides
 from ..nodes import GemmNode
@@ -90,14 +91,16 @@ class Runner:
         return out
 
     def shortcut(self) -> Callable[..., bool] | None:
-        """For a very short program on dense x and perhaps weights: `shortcut(y, *inputs)`."""
+        """For a very short program on dense inputs, with no residual: `shortcut(y, *inputs)`."""
         node = self.impl.node
-        if self.program is None or self._is_verbose or node.residual:
+        known = {
+            "x": (node.input_shape, node.dtype),
+            "weights": (node.weight_shape, node.weight_dtype),
+            "bias": ((quantization.output_channels(node),), sum_dtype(node.dtype, node.weight_dtype)),
+        }
+        if self.program is None or self._is_verbose or not known.keys() >= set(self.names):
             return None
-        expected = [(self.shape, self.dtype), (node.input_shape, node.dtype)]
-        return shortcut(
-            self.program, expected + [(node.weight_shape, node.weight_dtype)] * (self.packed is None)
-        )
+        return shortcut(self.program, [(self.shape, self.dtype), *(known[name] for name in self.names)])
 
     def new_output(self) -> np.ndarray:
         if self._is_large:

@@ -84,6 +84,11 @@ def choose(product: Product, isa: Isa) -> tuple[str, str]:
     rule = SELECTORS[isa.name][product.type_class]
     kernel, clause = rule(product.m, product.n, product.k, product.is_rhs_constant)
     reason = f"the {isa.name} selector's {product.type_class} rule chose {kernel}, since {clause}"
+    is_small = product.m > rule.native_rows and product.n > 1
+    if kernel == NATIVE and is_small and product.takes_dot_products:
+        # Each dot product ends in a sum across lanes, which for more rows costs more than packing.
+        kernel = RESHAPED_ONLY_RHS if product.type_class == "f32" else RESHAPED
+        reason += f"; but the right side is transposed, so it is {kernel}"
     while obstacle := product.obstacle(kernel, isa):
         kernel = KERNEL_TYPES[KERNEL_TYPES.index(kernel) + 1]
         reason += f"; but {obstacle}, so it is {kernel}"
@@ -101,15 +106,15 @@ def seconds_on_one_thread(product: Product, isa: Isa) -> float:
     return prod(product.batch) * (max(compute, size / _BYTES_PER_SECOND) + _SECONDS_PER_MATRIX)
 
 
-def spare_registers(product: Product, isa: Isa) -> int:
-    """The vector registers left for sums and for B, beside an element of A and perhaps a product."""
-    is_fused = isa.has_vnni if product.is_quantized else isa.has_fma
-    return isa.registers - (1 if is_fused else 2)
-
-
 def widest_tile(product: Product, isa: Isa, rows: int) -> int:
-    """How many vectors wide a tile of so many rows can be. Eight sums are enough to hide an FMA's latency."""
-    return max(1, min(8 if rows <= 2 else 4, spare_registers(product, isa) // (rows + 1))) if rows > 1 else 8
+    """How many vectors wide a tile of so many rows can be, up to where more would gain nothing.
+
+    Beside the sums go the tile's shorter side, one vector of its longer side, and perhaps a product.
+    """
+    is_fused = isa.has_vnni if product.is_quantized else isa.has_fma
+    spare = isa.registers - (1 if is_fused else 2)
+    useful = range(8 if rows == 1 else 4, 1, -1)
+    return next((vectors for vectors in useful if rows * vectors + min(rows, vectors) <= spare), 1)
 
 
 def _tile(product: Product, kernel: str, isa: Isa) -> tuple[int, int]:
@@ -121,6 +126,9 @@ def _tile(product: Product, kernel: str, isa: Isa) -> tuple[int, int]:
     if m <= 2 * rows and balanced(m, rows) < rows:
         rows = balanced(m, rows)
         vectors = max(vectors, widest_tile(product, isa, rows))
+    elif product.k <= 16 and product.type_class == "f32" and widest_tile(product, isa, 3) > vectors:
+        # So shallow a tile is mostly its stores, and a low, wide one has the fewest addresses to work out.
+        rows, vectors = (3, widest_tile(product, isa, 3)) if n >= 4 * lanes else (rows, vectors)
     vectors = balanced(ceil_div(n, lanes), vectors)
     if vectors == 1 and m >= 8:
         rows = 8
@@ -140,11 +148,9 @@ def plan_for(product: Product, kernel: str, target: Target, tile: tuple[int, int
         depth = 32768 if m <= rows or n <= width else 4096 // size
         height = room // (min(max(k, 1), depth) * size)
     elif kernel == NATIVE:
-        # A large B is read along its rows, a few at a time, while the sums wait in L1.
+        # A large B is read along its rows, a few at a time, while the sums wait in cache.
         is_streamed = n * k * product.b.dtype.itemsize > room // 4 and n > 2 * width
-        depth = 8 if is_streamed else 512
-        height = 48
-        columns = max(1024, target.l1_bytes // 2 // (m * size)) if is_streamed else columns
+        depth, height = 8 if is_streamed else 512, 48
     elif product.is_rhs_constant and m <= 2 * rows:
         depth, height = 32768 if m <= rows else 4096, 2 * rows
         if m <= rows and n * k * product.b.dtype.itemsize > target.l2_bytes:
@@ -152,14 +158,16 @@ def plan_for(product: Product, kernel: str, target: Target, tile: tuple[int, int
             # more rows their inputs and addresses crowd each other out.
             prefetch, streams = (0, 4) if m <= 2 else (1024, 2) if m <= 4 else (2048, 1)
     else:
-        depth = (3072 if product.is_rhs_constant else 2048) // size
+        # A right side that changes is packed a chunk at a time, which stays in L3.
+        depth = 3072 // size if product.is_rhs_constant else 384 * max(1, 4 // size)
+        columns = columns if product.is_rhs_constant else 1024
         chunk = balanced(k, depth, 4)
         height = room // (chunk * size)
+        if product.b.dtype == product.sum_dtype:
+            height = min(height, 60)  # enough to hide the weights' way from memory, and half of L2 stays free
         if chunk * size <= 256:
             # With so little depth the time goes into writing C, which is fastest along its rows.
             height = 2 * rows
-        if not product.is_rhs_constant:
-            columns = room // (chunk * size) if m <= height and height > 2 * rows else 1024
 
     return GemmPlan(
         kernel=kernel,
