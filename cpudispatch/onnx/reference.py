@@ -112,6 +112,7 @@ class Reference:
                 from onnx.reference import ReferenceEvaluator
 
                 from .corrections import CORRECTIONS
+                from .detection import DETECTION
 
             graph = onnx.GraphProto(node=[node.proto])
             graph.node[0].domain = node.domain
@@ -121,5 +122,7 @@ class Reference:
             opsets = self._source.opsets
             if node.operator == "DequantizeLinear":
                 opsets = opsets | {"": max(node.opset, 19)}  # the first one it has, which only added types
-            self._evaluators[node] = ReferenceEvaluator(graph, opsets, functions, new_ops=CORRECTIONS)
+            self._evaluators[node] = ReferenceEvaluator(
+                graph, opsets, functions, new_ops=CORRECTIONS + DETECTION
+            )
         return self._evaluators[node]

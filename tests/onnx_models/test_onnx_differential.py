@@ -291,3 +291,18 @@ def test_integer_products_are_exact(seed):
     b, q = (np.array(s.ints(0, 255, shape)).astype(right) for shape in ([k, n], s.pick([], [n])))
     y = s.node("MatMulInteger", s.input(a), s.input(b) if s.pick(0, 1) else b, s.input(p), q)
     assert_close(cd.load(s.model(y)).run(None, s.feed), [(a.astype(np.int32) - p) @ (b.astype(np.int32) - q)])
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_the_operators_that_end_a_detector(seed):
+    s = Sketch(seed, opset=[11, 16][seed % 2])
+    boxes, scores = np.abs(s.normal(2, 60, 4)) * 5, s.normal(2, 3, 60)
+    limits = [s.pick(5, 100)], [s.pick(0.1, 0.5)], [s.pick(-9.0, 0.0)]
+    chosen = s.node(
+        "NonMaxSuppression", s.input(boxes), s.input(scores), *limits, center_point_box=s.pick(0, 1)
+    )
+    regions = np.sort(s.normal(5, 2, 2) * 8 + 9, axis=1).reshape(5, 4)
+    sizes = {"output_height": 3, "output_width": 4, "sampling_ratio": s.pick(0, 2), "spatial_scale": 0.5}
+    aligned = s.node("RoiAlign", s.input(s.normal(2, 3, 9, 11)), regions, s.ints(0, 1, 5), **sizes)
+    picked = s.node("GatherND", s.input(scores), chosen)
+    s.check(chosen, aligned, s.node("ScatterND", s.input(0 * scores), chosen, picked), native=False)
