@@ -15,6 +15,7 @@ class Strip:
     """`pixels` outputs side by side. They share the loads for a run of `taps` adjacent taps."""
 
     pixels: int
+    vectors: int  # of channels
     taps: int
     jump: int  # columns from one output's window to the next
 
@@ -39,12 +40,13 @@ def depthwise(k: Builder, strip: Strip, line: Line) -> None:
     """Compute `strips` strips side by side.
 
     For each of `runs` runs of taps, `table` holds their offset in a panel of weights, the address of the first
-    column, and the address of each edge column, which for padding is that of zeros. Panels are one vector wide.
+    column, and the address of each edge column, which for padding is that of zeros. Panels are `vectors` wide.
 
     A strip visits memory in an order that hardware cannot foresee. So the next line's input, from `ahead` on,
     and the next strip's sums may be prefetched in order.
     """
     table, weights, sums, bias, addend, bounds, ahead, runs, strips, panel_bytes = k.arguments(7, 3)
+    k = k.widened(strip.vectors)
     entry_bytes = 8 * (2 + len(line.edges))
     advance, strip_bytes = strip.pixels * strip.jump * line.column_pitch, strip.pixels * line.sums_pitch
 

@@ -1,6 +1,7 @@
 """What convolution's parts cost, in cycles of a nominal core. Only the ratios decide anything.
 
-The constants were fitted to plans timed by the tuner on a Zen 3 core; `benchmarks/estimate.py` checks them.
+The constants follow from a core with two FMA units and two load ports, and were checked against plans timed
+on Zen 3. `benchmarks/estimate.py` shows how much the estimate loses to tuning.
 """
 
 from functools import lru_cache
@@ -28,18 +29,18 @@ def seconds(cycles: float) -> float:
     return cycles / _HERTZ
 
 
-def tile_step(isa: Isa, rows: int, vectors: int) -> float:
+def tile_step(has_fma: bool, rows: float, vectors: int) -> float:
     """One rank-1 update of a register tile: bound by arithmetic, by loads, or by the chain of sums."""
-    arithmetic = rows * vectors / (2 if isa.has_fma else 1)
+    arithmetic = rows * vectors / (2 if has_fma else 1)
     return max(arithmetic, (rows + vectors) / 1.8, _FMA_LATENCY + 0.2)
 
 
 @lru_cache(maxsize=4096)
 def _panel(has_fma: bool, rows: int, vectors: int, count: int) -> tuple[float, float]:
+    """For all tiles of one panel: one step of the reduction, and beginning and ending their sums."""
     tiles = -(-count // rows)
     height = max(count / tiles, rows - 1)
-    step = max(height * vectors / (2 if has_fma else 1), (height + vectors) / 1.8, _FMA_LATENCY + 0.2)
-    return tiles * step, tiles * (12 + 1.2 * height * vectors)
+    return tiles * tile_step(has_fma, height, vectors), tiles * (12 + 1.2 * height * vectors)
 
 
 def product(

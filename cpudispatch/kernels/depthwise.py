@@ -1,7 +1,8 @@
 """Depthwise convolution, vectorised over channels. Channels-last input is read in place, padding and all."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -19,6 +20,7 @@ from .panels import Panels
 
 _MAX_SHARED_TAPS = 7  # their weights stay in registers
 _MAX_PIXELS = 8
+_STRIP_CYCLES = 20  # beside arithmetic and stores: addresses, bias, and waiting for new cache lines
 
 
 @task(
@@ -90,8 +92,9 @@ def not_depthwise(node: ConvNode) -> str | None:
 @dataclass(frozen=True)
 class DepthwisePlan(BlockPlan):
     pixels: int  # in a strip
+    vectors: int  # of channels at a time
 
-    ALLOWED: ClassVar = BlockPlan.ALLOWED | {"pixels": range(1, _MAX_PIXELS + 1)}
+    ALLOWED: ClassVar = BlockPlan.ALLOWED | {"pixels": range(1, _MAX_PIXELS + 1), "vectors": (1, 2)}
 
 
 class Depthwise(Family):
@@ -101,19 +104,30 @@ class Depthwise(Family):
     plan_type = DepthwisePlan
 
     def decline(self, node: ConvNode, target: Target) -> str | None:
-        return not_depthwise(node) or self.misfit(node, DepthwisePlan(1, 1, 1, 1, 1), target)
+        return not_depthwise(node) or self.misfit(node, DepthwisePlan(1, 1, 1, 1, 1, 1), target)
 
     def plans(self, node: ConvNode, target: Target) -> list[DepthwisePlan]:
-        block = self._block(node, target, 0.25)
-        return [DepthwisePlan(*block, pixels) for pixels in {min(block[3], most) for most in (6, 7, 8)}]
+        return self._strips(node, target, self._block(node, target, 0.25), (4, 6, 7, 8))
 
     def variants(self, node: ConvNode, target: Target) -> list[DepthwisePlan]:
         blocks = dict.fromkeys(self._block(node, target, share) for share in (0.06, 0.25, 0.5))
         return [
-            DepthwisePlan(*block, pixels)
-            for block in blocks
-            for pixels in range(min(4, block[3]), min(_MAX_PIXELS, block[3]) + 1)
+            plan for block in blocks for plan in self._strips(node, target, block, range(3, _MAX_PIXELS + 1))
         ]
+
+    def _strips(
+        self, node: ConvNode, target: Target, block: Extents, widths: Iterable[int]
+    ) -> list[DepthwisePlan]:
+        """For each width, the plan that takes most of a cache line at a time and fits in the registers."""
+        plans = []
+        for pixels in sorted({min(block[3], width) for width in widths}):
+            plan = DepthwisePlan(*block, pixels, 2)
+            has_room = 2 * (pixels + _strip(node, plan).taps + 1) <= target.isa.registers
+            is_full = node.out_channels % (2 * target.isa.lanes(staging.work_dtype(node))) == 0
+            plans.append(
+                plan if has_room and is_full and target.isa.vector_bytes < 64 else replace(plan, vectors=1)
+            )
+        return plans
 
     def _block(self, node: ConvNode, target: Target, l2_share: float) -> Extents:
         axes = axes_of(node)
@@ -147,12 +161,10 @@ class Depthwise(Family):
         block, lanes = plan.block(axes), target.isa.lanes(staging.work_dtype(node))
         strip = _strip(node, plan)
         runs = math.prod(node.kernel_size) // strip.taps
-        per_run = max(
-            cost.tile_step(target.isa, strip.pixels, 1) * strip.taps, (strip.columns + strip.taps) / 1.5
-        )
-        per_line = (
-            -(-block[3] // strip.pixels) * -(-channels // lanes) * (runs * per_run + 8 + 1.5 * strip.pixels)
-        )
+        arithmetic = cost.tile_step(target.isa.has_fma, strip.pixels, strip.vectors) * strip.taps
+        per_run = max(arithmetic, (strip.columns + strip.taps) * strip.vectors / 1.5)
+        per_strip = runs * per_run + _STRIP_CYCLES + 1.5 * strip.pixels * strip.vectors
+        per_line = -(-block[3] // strip.pixels) * -(-channels // (lanes * strip.vectors)) * per_strip
         cycles = cost.ITEM + math.prod(block[:3]) * (per_line + 2 * (cost.CALL + 8 * runs))
         if not _reads_in_place(node):
             patch = patch_pixels(axes, block) * channels
@@ -168,7 +180,9 @@ class Depthwise(Family):
         return cycles * items, items
 
     def weight_format(self, node: ConvNode, plan: DepthwisePlan, target: Target) -> Panels:
-        return Panels.of(node, target.isa, target.isa.lanes(staging.work_dtype(node)), groups=1)
+        return Panels.of(
+            node, target.isa, plan.vectors * target.isa.lanes(staging.work_dtype(node)), groups=1
+        )
 
     def steps(self, node: ConvNode, plan: DepthwisePlan, target: Target, operands: Operands) -> list[Step]:
         axes, panels, scratch = axes_of(node), self.weight_format(node, plan, target), staging.Scratch()
@@ -228,8 +242,8 @@ def _strip(node: ConvNode, plan: DepthwisePlan) -> Strip:
     narrowest = (width.out - 1) % min(plan.width, width.out) + 1
     pixels, jump = min(plan.pixels, narrowest), width.stride // width.step
     if width.dilation == width.step and jump < width.kernel <= _MAX_SHARED_TAPS:
-        return Strip(pixels, width.kernel, jump)
-    return Strip(pixels, 1, 1)
+        return Strip(pixels, plan.vectors, width.kernel, jump)
+    return Strip(pixels, plan.vectors, 1, 1)
 
 
 def _edges(width: Axis, strip: Strip, spacing: int) -> tuple[int, ...]:

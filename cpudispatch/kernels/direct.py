@@ -156,6 +156,8 @@ class Direct(Family):
             # The patch stays in L2 while the panels pass, and beside it go the sums of all channels.
             budget = int(target.l2_bytes * l2_share)
             pixels = min(max(budget // 2 // max(1, node.out_channels * dtype.itemsize), 96), 1024)
+            if not staging.can_write_in_place(node):  # sums that are moved again should wait in L1
+                pixels = min(pixels, max(target.l1_bytes // max(1, node.out_channels * dtype.itemsize), 128))
             if target.threads > 1 and math.prod(node.weight_shape) * dtype.itemsize <= target.l2_bytes // 2:
                 # Every thread can keep all the weights, so threads share out pixels, and no cache lines.
                 pixels = min(

@@ -181,7 +181,7 @@ class Rowwise(Family):
         tiles = block[2] * -(-block[3] // tile) if in_place else -(-run // tile)
         # About half of the loads straddle two cache lines.
         step = max(
-            cost.tile_step(target.isa, plan.channels, plan.vectors) * 1.1,
+            cost.tile_step(target.isa.has_fma, plan.channels, plan.vectors) * 1.1,
             0.8 * plan.vectors + plan.channels / 2,
         )
         per_tile = math.prod(node.weight_shape[1:]) * step + 15 + plan.channels * plan.vectors

@@ -47,8 +47,10 @@ def _best_for_many_rows(isa: Isa, columns: int, lanes: int) -> tuple[int, int]:
     many = 840  # rows; a multiple of every tile's height
 
     def cycles(tile: tuple[int, int]) -> float:
-        # Among equals, a tall tile reads the fewest weights, and a wide one the fewest inputs.
+        # Among equals: few loads for each product, then few passes over the weights, then equal panels.
         rows, vectors = tile
-        return cost.product(isa, rows, vectors, many, max(1, columns), lanes, 256, 1) * (1 + 0.3 / rows)
+        is_uneven = -(-columns // lanes) % vectors > 0
+        preference = 0.2 * (rows + vectors) / (rows * vectors) + 0.25 / rows + 0.01 * is_uneven
+        return cost.product(isa, rows, vectors, many, max(1, columns), lanes, 256, 1) * (1 + preference)
 
     return min(register_tiles(isa, many), key=cycles)

@@ -22,6 +22,8 @@ from .tiles import TILE_BOUNDS, best_tile, register_tiles, tile_misfit
 from .winograd_driver import convolve
 from .winograd_weights import TransformedPanels
 
+_MARGIN = 1.1  # in a near tie, the more accurate direct convolution wins
+
 
 @dataclass(frozen=True)
 class WinogradPlan(BlockPlan):
@@ -165,7 +167,7 @@ class Winograd(Family):
     def estimate(self, node: ConvNode, plan: WinogradPlan, target: Target) -> float:
         weights = self.weight_format(node, plan, target)
         cycles, items = self._work(node, plan, target, weights)
-        return cost.on_threads(cycles, items, node, cost.packing(weights.nbytes), target)
+        return _MARGIN * cost.on_threads(cycles, items, node, cost.packing(weights.nbytes), target)
 
     def _work(
         self, node: ConvNode, plan: WinogradPlan, target: Target, weights: TransformedPanels

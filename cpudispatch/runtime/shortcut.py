@@ -1,13 +1,14 @@
-"""A way into very short programs that checks the arrays natively.
+"""A way into short programs that checks the arrays natively.
 
 Checks in Python and a call through ctypes take some 3 µs, many times what a 16×16 product does. A shortcut
 is a built-in function of CPython's, `shortcut(y, *inputs)`. If the arrays are exactly what the program
 wants it runs and returns True. Otherwise it does nothing, and the caller takes the long way, which converts
-arrays and words errors. It keeps the GIL, so all shortcuts can share one block of memory.
+arrays and words errors. All shortcuts share one block of memory; one that finds it in use does nothing either.
 """
 
 import ctypes
 import math
+import mmap
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -20,13 +21,15 @@ from ..codegen.compiler import Generator
 from ..codegen.value import INDEX, INT32, Value
 from ..codegen.vector import Builder
 from ..isa import ISAS
-from . import memory, scheduler
+from ..settings import MAX_THREADS
+from . import scheduler
+from .pool import pool
 from .program import Program
 from .system import ARRAY_DATA, TUPLE_ITEMS, keep_for_ever
 
-# Beyond this the long way's cost matters less than a second core, and other threads should have the GIL.
-_MAX_SECONDS = 12e-6
-_MEMORY_BYTES = 2 << 20
+_MAX_SECONDS = 1e-3  # beyond this the long way's cost does not matter
+_SECONDS_ALONE = 8e-6  # up to this a program keeps the GIL and needs no second core
+_MEMORY_BYTES = 64 << 20  # scratch for some sixty threads; only the pages in use are ever touched
 
 # Fixed by the binary interfaces of CPython and NumPy.
 _TYPE = ARRAY_DATA - 8
@@ -35,7 +38,7 @@ _C_CONTIGUOUS, _WRITEABLE = 0x1, 0x400
 _METH_FASTCALL = 0x80
 
 # A shortcut's table of integers: this head, and then for each array these fields and its extents.
-_HEAD = ("to_bool", "launch", "program", "memory", "ndarray", "count")
+_HEAD = "to_bool drop_gil take_gil launch program memory in_use threads ndarray count".split()
 _ARRAY = ("dtype", "flags", "nbytes", "ndim")
 
 
@@ -55,7 +58,9 @@ def _check_and_launch(k: Builder) -> None:
         with k.ir.if_then((~condition).raw):
             k.give(call(head["to_bool"], 0))
 
-    require(count.equals(head["count"]))
+    # `in_use` changes only under the GIL. `threads` is 0 for a program that keeps the GIL.
+    in_use = k.load_pointer(table + 8 * _HEAD.index("in_use"))
+    require(count.equals(head["count"]) & k.load_index(in_use).equals(0))
     first = table + 8 * len(_HEAD)
     output_bytes = k.load_index(first + 8 * _ARRAY.index("nbytes"))
     cursor = [first]
@@ -73,18 +78,28 @@ def _check_and_launch(k: Builder) -> None:
         output = k.load_index(slots)
         require(i.equals(0) | (start + wanted["nbytes"] <= output) | (start >= output + output_bytes))
         cursor[0] = extents + ndim * 8
-    call(head["launch"], head["program"], head["memory"], 1, 0, 0)
+    with k.when(head["threads"].equals(0)):
+        call(head["launch"], head["program"], head["memory"], 1, 0, 0)
+    with k.when(head["threads"] > 0):
+        k.write(k.index(1), in_use)
+        thread_state = call(head["drop_gil"])
+        call(head["launch"], head["program"], head["memory"], head["threads"], 0, 0)
+        call(head["take_gil"], thread_state)
+        k.write(k.index(0), in_use)
     k.give(call(head["to_bool"], 1))
 
 
 @cache
-def _shared() -> tuple[np.ndarray, np.ndarray]:
-    """CPython's definition of the built-in, and the memory that it runs in."""
+def _shared() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """CPython's definition of the built-in, the memory that it runs in, and whether that is in use."""
     code, name = _check_and_launch(ISAS["uni"], np.int64), np.frombuffer(b"shortcut\0", np.uint8)
     definition = np.array([name.ctypes.data, code.address, _METH_FASTCALL, 0], np.int64)
-    block = memory.empty(_MEMORY_BYTES)
-    keep_for_ever((code, name, definition, block))
-    return definition, block
+    block, in_use = (
+        np.frombuffer(mmap.mmap(-1, _MEMORY_BYTES, access=mmap.ACCESS_COPY), np.uint8),
+        np.zeros(1, np.int64),
+    )
+    keep_for_ever((code, name, definition, block, in_use))
+    return definition, block, in_use
 
 
 def shortcut(
@@ -92,16 +107,31 @@ def shortcut(
 ) -> Callable[..., bool] | None:
     """A shortcut for arrays of these shapes and types, the output first; None if `program` is not short."""
     has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
-    is_short = len(program.launches) == 1 and sum(step.seconds for step in program.steps) <= _MAX_SECONDS
-    if not (has_gil and is_short and program.memory_bytes(1) <= _MEMORY_BYTES):
+    seconds = sum(step.seconds for step in program.steps)
+    threads = min(MAX_THREADS, (_MEMORY_BYTES - program.memory_bytes(0)) // program.scratch_stride)
+    if not has_gil or len(program.launches) != 1 or seconds > _MAX_SECONDS or threads < 1:
         return None
-    definition, block = _shared()
-    to_bool = ctypes.cast(ctypes.pythonapi.PyBool_FromLong, ctypes.c_void_p).value
-    launch = scheduler.launch.code.address
-    table: list[Any] = [to_bool, launch, program.launches[0], block.ctypes.data, id(np.ndarray), len(arrays)]
+    definition, block, in_use = _shared()
+    functions = (
+        ctypes.pythonapi.PyBool_FromLong,
+        ctypes.pythonapi.PyEval_SaveThread,
+        ctypes.pythonapi.PyEval_RestoreThread,
+    )
+    table: list[Any] = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
+    table += [scheduler.launch.code.address, program.launches[0], block.ctypes.data, in_use.ctypes.data]
+    table += [
+        0 if seconds <= _SECONDS_ALONE else threads if program.is_shared else 1,
+        id(np.ndarray),
+        len(arrays),
+    ]
     for index, (shape, dtype) in enumerate(arrays):
         flags = _C_CONTIGUOUS if index else _C_CONTIGUOUS | _WRITEABLE
         table += [id(dtype), flags, math.prod(shape) * dtype.itemsize, len(shape), *shape]
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     new_builtin = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
-    return new_builtin(definition.ctypes.data, (np.array(table, np.int64), program, tuple(arrays)), None)
+    builtin = new_builtin(definition.ctypes.data, (np.array(table, np.int64), program, tuple(arrays)), None)
+
+    def on_the_pool(*arrays: Any) -> bool:
+        return (pool.threads or pool.start()) <= threads and builtin(*arrays)
+
+    return on_the_pool if program.is_shared and seconds > _SECONDS_ALONE else builtin
