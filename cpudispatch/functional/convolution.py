@@ -9,7 +9,7 @@ from .. import arrays, capacity
 from ..dispatch.primitive import Runner
 from ..dispatch.ranking import Name, demand_impl
 from ..nodes import ConvNode, ConvTransposeNode
-from .calls import frozen, remember
+from .calls import remember
 
 _OPTIONS = (
     "stride",
@@ -21,7 +21,6 @@ _OPTIONS = (
     "strict",
     "output_padding",
 )
-_PLAIN = frozenset({int, bool, str, type(None)})
 
 
 def conv(
@@ -84,9 +83,7 @@ def _run(
 ) -> np.ndarray:
     x, w = arrays.as_array(x, "x"), arrays.as_array(w, "w")
     described = (kind, x.shape, w.shape, x.dtype, w.dtype, bias is not None, residual is not None)
-    if not _PLAIN.issuperset(map(type, options)):
-        options = tuple(map(frozen, options))
-    runner, shortcut = _runner(*described, *options)
+    runner, shortcut = _runner(described, options)
     if shortcut is not None:
         y = runner.new_output() if out is None else out
         if shortcut(y, x, w) if bias is None else shortcut(y, x, w, bias):

@@ -1,5 +1,6 @@
 """`matmul`, `linear` and `quantized_matmul`. Views are multiplied where they lie, by their strides."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from math import prod
@@ -16,7 +17,7 @@ from ..dtypes import as_dtype, is_8bit
 from ..errors import ArgumentError, ArgumentTypeError
 from ..kernels.family import Strides
 from ..nodes import GemmNode
-from .calls import frozen, remember
+from .calls import remember
 
 
 def matmul(a: Any, b: Any, *, impl: Name | None = None, out: Any = None) -> np.ndarray:
@@ -29,10 +30,8 @@ def matmul(a: Any, b: Any, *, impl: Name | None = None, out: Any = None) -> np.n
     array([21., 43.], dtype=float32)
     """
     a, b = arrays.as_array(a, "a"), arrays.as_array(b, "b")
-    call = _call(a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype, frozen(impl))
-    if call.is_direct:
-        return call.runner.run(out, a, b)
-    return call.runner.run(out, *call.operands(a, b))
+    call = _call((a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype), (impl,))
+    return call.run(out, a, b)
 
 
 def linear(
@@ -48,7 +47,7 @@ def linear(
         raise ArgumentError(
             f"w must be (out, features) and x must be (..., features), got w {w.shape} and x {x.shape}"
         )
-    return _fused(x, w.T, bias, frozen(activation), {}, impl, out)
+    return _fused(x, w.T, bias, activation, {}, impl, out)
 
 
 def quantized_matmul(
@@ -88,14 +87,14 @@ def _fused(
     impl: Name | None,
     out: Any,
 ) -> np.ndarray:
-    options = (frozen(impl), activation, bias is not None, tuple(given))
-    call = _call(a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype, *options)
-    inputs = [a, b] if call.is_direct else call.operands(a, b)
+    options = (impl, activation, bias is not None, tuple(given))
+    call = _call((a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype), options)
+    others = list(given.values())
     if bias is not None:
         bias = call.runner.impl.dense_bias(bias, is_scaled="scale" in given)
-        inputs.append(bias)
+        others.insert(0, bias)
     quantization.check_range(call.runner.impl.node, given, bias)
-    return call.runner.run(out, *inputs, *given.values())
+    return call.run(out, a, b, *others)
 
 
 class _Side(NamedTuple):
@@ -153,6 +152,14 @@ class _Call:
     is_mirrored: bool  # whether the node is the product of b's transpose and a's
     strides: Strides
     is_direct: bool  # whether the runner takes the user's arrays as they are
+    shortcut: Callable[..., bool] | None
+
+    def run(self, out: Any, a: np.ndarray, b: np.ndarray, *others: np.ndarray) -> np.ndarray:
+        if self.shortcut is not None:
+            y = self.runner.new_output() if out is None else out
+            if self.shortcut(y, a, b, *others):
+                return y
+        return self.runner.run(out, *((a, b) if self.is_direct else self.operands(a, b)), *others)
 
     def operands(self, a: np.ndarray, b: np.ndarray) -> list[np.ndarray]:
         """The runner's two inputs."""
@@ -209,7 +216,8 @@ def _call(
     chosen = demand_impl(node, impl)
     runner = Runner(chosen, None, takes_bias=has_bias, takes=quantized, strides=strides, shape=shape)
     is_direct = chosen.is_native and not (is_mirrored or sides[0].needs_copy or sides[1].needs_copy)
-    return _Call(runner, sides, is_mirrored, strides, is_direct)
+    shortcut = runner.shortcut(a_shape, b_shape) if is_direct else None
+    return _Call(runner, sides, is_mirrored, strides, is_direct, shortcut)
 
 
 def _result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
