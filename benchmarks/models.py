@@ -69,7 +69,7 @@ LIBRARIES = {"cpudispatch": open_cpudispatch, "onnxruntime": open_onnxruntime, "
 def _serve(connection: Connection, name: str, path: str, feed: Feed, threads: int) -> None:
     library = import_module(name)
     if name == "cpudispatch":
-        import_module("cpudispatch.onnx")  # it is imported lazily, and nobody's imports are timed
+        import_module("cpudispatch.onnx.model")  # it is imported lazily, and nobody's imports are timed
     start = perf_counter()
     run = LIBRARIES[name](library, path, feed, threads)
     outputs = run()

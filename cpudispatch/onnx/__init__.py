@@ -1,17 +1,63 @@
 """Runs ONNX models: `load(path).run(None, {"x": x})`.
 
 reader ──> Source ──> stage (operators/, or the reference) ──> Graph ──> Plan ──> Model
+
+This file itself imports without the onnx package.
 """
 
-from importlib.util import find_spec
+from __future__ import annotations
 
-from ..errors import UnsupportedError
-
-if find_spec("onnx") is None:
-    raise UnsupportedError("ONNX models need the onnx package: pip install 'cpudispatch[onnx]'")
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from ..graph.errors import ModelError
-from .model import Model, load, problems
-from .source import ValueInfo
+from ..locking import LOCK
+from ..nodes import Node
 
-__all__ = ["Model", "ModelError", "ValueInfo", "load", "problems"]
+if TYPE_CHECKING:
+    from . import backend as backend
+    from .model import Model
+
+__all__ = ["Model", "ModelError", "load", "problems"]
+
+
+def load(model: Any, *, priority: Any = None, max_isa: str | None = None, strict: bool = False) -> Model:
+    """Load an ONNX model from a path, bytes or an `onnx.ModelProto`.
+
+    `priority`, `max_isa` and `strict` apply to every convolution and product, as in `select_impl`.
+    A model whose input shapes are fixed is planned here; any other at the first call with each shape.
+
+    >>> import numpy as np, onnx.parser
+    >>> text = '<ir_version: 8, opset_import: ["": 17]> g (float[n] x) => (float[n] y) {y = Relu(x)}'
+    >>> load(onnx.parser.parse_model(text)).run(None, {"x": np.float32([-1, 2])})
+    [array([0., 2.], dtype=float32)]
+    """
+    loaded = _module("model").inspect(model, priority=priority, max_isa=max_isa, strict=strict)
+    loaded._plan_fixed_shapes()
+    return loaded
+
+
+def problems(model: Any, shapes: Mapping[str, Sequence[int]] | None = None) -> list[tuple[Node, int]]:
+    """The distinct convolutions and products of a model, each with how often it occurs, for `tune`.
+
+    >>> import onnx.parser
+    >>> text = '<ir_version: 8, opset_import: ["": 17]> g (float[n, n] x) => (y) {y = MatMul(x, x)}'
+    >>> [(node.m, count) for node, count in problems(onnx.parser.parse_model(text), {"x": (8, 8)})]
+    [(8, 1)]
+    """
+    return _module("model").inspect(model).problems(shapes)
+
+
+def _module(name: str) -> Any:
+    with LOCK:  # a child that is forked in the middle of an import could never finish it
+        import_module(".extra", __name__)
+        return import_module(f".{name}", __name__)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Model":
+        return _module("model").Model
+    if name == "backend":
+        return _module("backend")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,7 +11,8 @@ from onnx import helper
 from onnx.backend import base
 
 from ..errors import ArgumentError, UnsupportedError
-from .model import Model, load
+from . import load
+from .model import Model
 
 __all__ = ["Backend", "BackendRep", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -19,6 +19,7 @@ from ..graph.plan import Plan, Resources
 from ..graph.report import Report, Row
 from ..nodes import Node
 from ..settings import get_num_threads
+from . import extra  # noqa: F401
 from .feeds import Inputs
 from .operators import OPERATORS
 from .operators.layers import check_weights
@@ -54,30 +55,9 @@ class _Ready:
     plan: Plan
 
 
-def load(model: Any, *, priority: Any = None, max_isa: str | None = None, strict: bool = False) -> Model:
-    """Load an ONNX model from a path, bytes or an `onnx.ModelProto`.
-
-    `priority`, `max_isa` and `strict` apply to every convolution and product, as in `select_impl`.
-    A model whose input shapes are fixed is planned here; any other at the first call with each shape.
-
-    >>> import numpy as np, onnx.parser
-    >>> text = '<ir_version: 8, opset_import: ["": 17]> g (float[n] x) => (float[n] y) {y = Relu(x)}'
-    >>> load(onnx.parser.parse_model(text)).run(None, {"x": np.float32([-1, 2])})
-    [array([0., 2.], dtype=float32)]
-    """
-    loaded = Model(read(model), Options.checked(priority, max_isa, as_bool(strict, "strict")))
-    loaded._plan_fixed_shapes()
-    return loaded
-
-
 def inspect(model: Any, *, priority: Any = None, max_isa: str | None = None, strict: bool = False) -> Model:
     """As `load`, but generates no code and packs no weights until the model is run."""
-    return Model(read(model), Options.checked(priority, max_isa, strict))
-
-
-def problems(model: Any, shapes: Mapping[str, Sequence[int]] | None = None) -> list[tuple[Node, int]]:
-    """The distinct convolutions and products of a model, each with how often it occurs, for `tune`."""
-    return inspect(model).problems(shapes)
+    return Model(read(model), Options.checked(priority, max_isa, as_bool(strict, "strict")))
 
 
 class Model:

@@ -3,6 +3,8 @@
 import gc
 import json
 import pickle
+import subprocess
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -397,6 +399,12 @@ def test_plans_share_their_weights_and_are_bounded_in_number(monkeypatch):
     finally:
         tracemalloc.stop()
     assert len(model._plans[0]) == 16
+
+
+def test_without_onnx_the_install_command_is_named():
+    script = "import sys; sys.modules['onnx'] = None; from cpudispatch import *; print('ok'); load('a.onnx')"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "ok\n" and "pip install 'cpudispatch[onnx]'" in done.stderr
 
 
 def test_the_backend_runs_a_single_node():
