@@ -8,7 +8,9 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from ..locking import LOCK
+# `settings` imports this when it needs it. Here that happens under the lock that a fork waits for.
+import platformdirs  # noqa: F401
+
 from ..settings import cache_dir
 
 MAX_BYTES = 128 << 20  # some 20,000 kernels
@@ -18,8 +20,7 @@ _UNUSABLE = (OSError, RuntimeError)  # the second is for a user without a home f
 
 
 def folder() -> Path:
-    with LOCK:  # the first call imports a module, which a forked child could not finish
-        return cache_dir() / "objects"
+    return cache_dir() / "objects"
 
 
 def _checksum(name: str, code: bytes) -> bytes:

@@ -1,6 +1,8 @@
 """From LLVM IR to an address that can be called, by way of the object cache."""
 
+import ctypes
 import hashlib
+import struct
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache as memoize
@@ -11,6 +13,7 @@ import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
 
+from ..errors import UnsupportedError
 from ..isa import ISAS, Isa
 from ..locking import LOCK
 from . import cache
@@ -59,6 +62,15 @@ def _emit(text: str, isa: Isa, *, as_assembly: bool = False) -> Any:
             return machine.emit_assembly(module) if as_assembly else machine.emit_object(module)
 
 
+def _imports(code: bytes) -> list[str]:
+    """The functions that an ELF object calls but does not define: LLVM's stand-ins for instructions."""
+    with LOCK, llvm.ObjectFileRef.from_data(code) as file:
+        sections = {section.name(): section.data() for section in file.sections()}
+    symbols = struct.iter_unpack("<I2xH16x", sections.get(b".symtab", b""))  # name, section
+    starts = [start for start, section in symbols if start and not section]
+    return [sections[b".strtab"][start:].partition(b"\0")[0].decode() for start in starts]
+
+
 class _Linker:
     """Loads objects into the current engine."""
 
@@ -93,6 +105,11 @@ def load(origin: Callable[..., Any], isa: Isa, details: object, write: Callable[
     code = cache.read(name)
     if code is None:
         code = _emit(write(name), isa)
+        # The engine would give such a function the address 0, and say nothing.
+        if missing := [symbol for symbol in _imports(code) if not hasattr(ctypes.pythonapi, symbol)]:
+            raise UnsupportedError(
+                f"the {isa} code of {origin.__name__} needs {missing[0]}, which is missing"
+            )
         cache.write(name, code)
     return _linker.link(name, code)
 
