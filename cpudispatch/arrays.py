@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from . import dlpack
+from .capacity import contiguous
 from .dtypes import as_dtype
 from .errors import ArgumentError, ArgumentTypeError
 
@@ -33,18 +34,19 @@ def dense(value: Any, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.
         # A list has no type of its own, and NumPy would call it float64 or int64.
         if not np.can_cast(array.dtype, dtype, "same_kind" if isinstance(value, list | tuple) else "safe"):
             raise ArgumentTypeError(f"{name} must have type {dtype}, got {array.dtype}")
-    return np.asarray(array, dtype, order="C")
+    return contiguous(array, dtype, name)
 
 
 def converted(value: Any, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Like `dense`, for a bias or a residual: these take the result's type, even if that rounds them."""
     array = as_array(value, name)
-    if array.dtype != dtype:
+    if array.dtype != dtype and array.shape == shape:
         given = as_dtype(array.dtype, f"the type of {name}")
         loses_imaginary = given.kind == "c" and dtype.kind != "c"
-        if loses_imaginary or (dtype.kind in "iub" and not np.array_equal(array, array.astype(dtype))):
+        rounded = None if loses_imaginary else contiguous(array, dtype, name)
+        if rounded is None or (dtype.kind in "iub" and not np.array_equal(array, rounded)):
             raise ArgumentTypeError(f"{name} must fit the type {dtype}, got {array.dtype}")
-        array = array.astype(dtype)
+        array = rounded
     return dense(array, name, shape, dtype)
 
 

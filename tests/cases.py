@@ -1,0 +1,172 @@
+"""A node of any kind with data, its result in float64, and the error that an implementation is allowed."""
+
+import itertools
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import ml_dtypes
+import numpy as np
+import oracle
+
+import cpudispatch as cd
+
+# In units of the epsilon of the type that is summed in. docs/guarantees.md states both.
+PLAIN_ERROR = 16  # times the sum of an output's absolute terms
+WINOGRAD_ERROR = 1024  # times the largest such sum
+
+
+def is_quantized(node):
+    return all(dtype in (np.int8, np.uint8) for dtype in (node.dtype, node.weight_dtype))
+
+
+def channel_axis(node):
+    """The output's axis along which the bias runs."""
+    is_convolution = isinstance(node, cd.ConvNode | cd.ConvTransposeNode)
+    return 1 if is_convolution and not node.channels_last else -1
+
+
+def _transposed_sums(node, x, w):
+    x = x if node.channels_last else np.moveaxis(x, 1, -1)
+    inputs, outputs = w.shape[0] // node.groups, w.shape[1]
+    x = x.reshape(*x.shape[:-1], node.groups, inputs)
+    kept = [slice(before, before + n) for (before, _), n in zip(node.padding, node.output_size, strict=True)]
+    axes = list(zip(node.input_size, node.stride, node.dilation, node.kernel_size, kept, strict=True))
+    whole = [max(n * s + k * d, part.stop) for n, s, d, k, part in axes]
+    y = np.zeros((node.batch, *whole, node.groups, outputs))
+    for tap in itertools.product(*map(range, node.kernel_size)):
+        places = (slice(t * d, t * d + n * s, s) for t, (n, s, d, _, _) in zip(tap, axes, strict=True))
+        weights = w[:, :, *tap].reshape(node.groups, inputs, outputs)
+        y[:, *places] += np.einsum("...gi,gio->...go", x, weights)
+    y = y[:, *kept].reshape(node.batch, *node.output_size, node.out_channels)
+    return y if node.channels_last else np.moveaxis(y, -1, 1)
+
+
+def sums(node, x, w):
+    """The sums of products alone, of float64 or complex128 operands."""
+    if np.iscomplexobj(x) or np.iscomplexobj(w):
+        real = sums(node, x.real, w.real) - sums(node, x.imag, w.imag)
+        return real + 1j * (sums(node, x.real, w.imag) + sums(node, x.imag, w.real))
+    if isinstance(node, cd.ConvNode):
+        return oracle.convolve(replace(node, activation=None), x, w)
+    if isinstance(node, cd.ConvTransposeNode):
+        return _transposed_sums(node, x, w)
+    if isinstance(node, cd.GemmNode):
+        return (x.mT if node.transpose_a else x) @ (w.mT if node.transpose_b else w)
+    x = np.moveaxis(x, -1, 1) if node.channels_last else x
+    return x.reshape(node.batch, node.in_features) @ w.T
+
+
+def _widened(array):
+    return np.asarray(array).astype("complex128" if np.iscomplexobj(array) else "float64")
+
+
+def _draw(rng, shape, dtype):
+    dtype = np.dtype(dtype)
+    if dtype.kind in "iu":
+        low, high = max(np.iinfo(dtype).min, -128), min(np.iinfo(dtype).max, 255)
+        return rng.integers(low, high, shape, dtype, endpoint=True)
+    values = rng.standard_normal(shape)
+    return (values + 1j * rng.standard_normal(shape) if dtype.kind == "c" else values).astype(dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    node: object
+    x: np.ndarray
+    w: np.ndarray
+    bias: np.ndarray | None = None
+    residual: np.ndarray | None = None
+    quantization: dict = field(default_factory=dict)  # keywords of `prepare`
+
+    @staticmethod
+    def random(node, rng, *, has_bias=True, quantization=None):
+        case = Case(node, _draw(rng, node.input_shape, node.dtype), None, quantization=quantization or {})
+        has_bias = has_bias and not case.is_product
+        return replace(
+            case,
+            w=_draw(rng, node.weight_shape, node.weight_dtype),
+            bias=_draw(rng, node.output_shape[channel_axis(node)], case.dtype) if has_bias else None,
+            residual=_draw(rng, node.output_shape, case.dtype) if node.residual else None,
+        )
+
+    @property
+    def is_product(self):
+        """Whether the weights are an argument of each call."""
+        return isinstance(self.node, cd.GemmNode) and not self.node.is_rhs_constant
+
+    @property
+    def dtype(self):
+        return np.dtype("float32") if "scale" in self.quantization else self.node.output_dtype
+
+    def prepare(self, impl, place=np.asarray):
+        """A function `run(out=None)`. Every operand goes through `place` first."""
+        operands = self.x, self.w, self.bias, self.residual
+        x, w, bias, residual = (None if array is None else place(array) for array in operands)
+        primitive = impl.prepare(*() if self.is_product else (w, bias), **self.quantization)
+        inputs = (x, w) if self.is_product else (x,)
+        return lambda out=None: primitive(*inputs, out=out, residual=residual)
+
+    def _for_each_channel(self, values):
+        trailing = len(self.node.output_shape) - 2 if channel_axis(self.node) == 1 else 0
+        return _widened(values).reshape(-1, *[1] * trailing)
+
+    def _weight_zero_points(self):
+        node, points = self.node, _widened(self.quantization.get("weight_zero_point", 0))
+        if not points.ndim or (isinstance(node, cd.GemmNode) and not node.transpose_b):
+            return points
+        if isinstance(node, cd.ConvTransposeNode):
+            by_input = points.reshape(node.groups, -1).repeat(node.in_channels // node.groups, axis=0)
+            return by_input.reshape(*by_input.shape, *[1] * node.rank)
+        return points.reshape(-1, *[1] * (1 if isinstance(node, cd.GemmNode) else self.w.ndim - 1))
+
+    def _total(self, each):
+        """The result before the activation, with `each` applied to every operand."""
+        x = _widened(self.x) - self.quantization.get("input_zero_point", 0)
+        y = sums(self.node, each(x), each(_widened(self.w) - self._weight_zero_points()))
+        y = y * each(self._for_each_channel(self.quantization.get("scale", 1)))
+        y = y if self.bias is None else y + each(self._for_each_channel(self.bias))
+        return y if self.residual is None else y + each(_widened(self.residual))
+
+    @cached_property
+    def expected(self):
+        activation = self.node.activation
+        with np.errstate(all="ignore"):
+            y = self._total(np.asarray)
+            if activation is None:
+                return y
+            name, *constants = activation if isinstance(activation, tuple) else [activation]
+            return oracle.ACTIVATIONS[name](y, *constants)
+
+    @cached_property
+    def _magnitude(self):
+        return self._total(lambda array: np.nan_to_num(abs(array), posinf=0))
+
+    def allowed_error(self, impl):
+        if self.dtype.kind in "iu":
+            return 0
+        epsilon = np.finfo("float64" if self.dtype in (np.float64, np.complex128) else "float32").eps
+        if impl.type & cd.ImplDescType.winograd:
+            error = WINOGRAD_ERROR * epsilon * self._magnitude.max(initial=0)
+        else:
+            error = PLAIN_ERROR * epsilon * self._magnitude
+        if self.node.activation is not None:
+            error = error + 4 * epsilon
+        limits = ml_dtypes.finfo(self.dtype)
+        rounding = float(limits.eps) / 2 * (np.nan_to_num(abs(self.expected), posinf=0) + error)
+        return error + rounding + float(limits.smallest_subnormal)
+
+    def check(self, impl, y):
+        """Assert that `y` is right, and not finite exactly where the float64 result is not."""
+        context = f"{impl.family.name} {impl!r} on {self.node!r}"
+        assert (y.shape, y.dtype.newbyteorder("=")) == (self.node.output_shape, self.dtype), context
+        y, expected = _widened(y), self.expected
+        with np.errstate(invalid="ignore"):
+            is_right = (abs(y - expected) <= self.allowed_error(impl)) | (y == expected)
+        wrong = np.argwhere(~(is_right | (np.isnan(y) & np.isnan(expected))))
+        if len(wrong):
+            first = tuple(wrong[0].tolist())
+            raise AssertionError(
+                f"{len(wrong)} of {math.prod(y.shape)} outputs are wrong, first {y[first]} "
+                f"for {expected[first]} at {first}: {context}"
+            )

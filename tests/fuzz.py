@@ -1,0 +1,284 @@
+"""A seeded fuzzer: random nodes, plans, instruction sets, layouts and thread counts against float64.
+
+    python tests/fuzz.py --cases 100000         # a long run
+    python tests/fuzz.py --seed 1234 --seeds 1  # one that failed, again
+
+A case is one node on one implementation with one plan. Generating a kernel takes as long as twenty cases, so
+a seed fixes what kernels are made for (types, filter, outputs, tile), and its nodes differ in the rest.
+Every buffer lies against an unmapped page. Seeds run in a child process, so the run goes on after a crash.
+"""
+
+import argparse
+import collections
+import itertools
+import math
+import multiprocessing
+import sys
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import fields, replace
+from functools import partial
+from unittest import mock
+
+import fences
+import numpy as np
+from cases import Case, channel_axis, is_quantized
+
+import cpudispatch as cd
+from cpudispatch.cpu import usable_isas
+from cpudispatch.dispatch.impl import Impl
+from cpudispatch.dispatch.ranking import Ranking, target_for
+from cpudispatch.runtime import program, shortcut
+
+# (input, weights): how often
+TYPES = {
+    ("float32", "float32"): 40,
+    ("float64", "float64"): 8,
+    ("float16", "float16"): 4,
+    ("bfloat16", "bfloat16"): 3,
+    ("float32", "float16"): 2,
+    ("float32", "bfloat16"): 2,
+    ("float32", "float64"): 1,
+    ("float64", "float32"): 1,
+    ("float16", "float32"): 1,
+    ("uint8", "float32"): 2,
+    ("int16", "float32"): 1,
+    ("int32", "float32"): 1,
+    ("float32", "int8"): 1,
+    ("uint8", "int8"): 6,
+    ("int8", "int8"): 3,
+    ("uint8", "uint8"): 2,
+    ("int8", "uint8"): 1,
+    ("int64", "int64"): 1,
+    ("complex64", "float32"): 1,
+}
+CLAMPS = ["relu", "relu6", ("clip", -1, 2)]
+CURVES = ["sigmoid", "tanh", "silu", "gelu", "hardswish", ("leaky_relu", 0.1)]
+NODES_PER_SEED = 12
+PLANS_PER_FAMILY = 8
+# The fields of plans that kernels are generated for.
+TILE_FIELDS = {"rows", "vectors", "channels", "pixels", "points", "kernel", "tile_rows", "tile_columns"}
+SECONDS_UNTIL_HUNG = 120
+
+
+def pick(rng, choices):
+    return choices[rng.integers(len(choices))]
+
+
+def extent(rng, most):
+    """From 1 to `most`, with every order of magnitude as likely. Now and then 0."""
+    return 0 if rng.random() < 0.01 else int((most + 1) ** rng.random())
+
+
+def random_convolution(layer, rng, options, kind):
+    rank = pick(layer, [1, 2, 2, 2, 3])
+    groups = pick(layer, [1, 1, 1, 1, 2, 3, 1 + extent(layer, 40), 1 + extent(layer, 40)])
+    inputs, outputs = extent(rng, 70 // groups), extent(layer, 70 // groups)
+    if groups > 1 and layer.random() < 0.6:
+        inputs, outputs = 1, pick(layer, [1, 1, 1, 2, 3])
+    kernel = layer.choice([[1, 2, 3, 3, 5, 7, 24], [1, 2, 3, 3, 4, 5, 7], [1, 2, 3]][rank - 1], rank)
+    kernel = pick(layer, [kernel, kernel, kernel, [1] * rank, [3] * rank])
+    stride, dilation = (layer.choice([1, 2, 2, 3, 5], rank) if layer.random() < 0.3 else 1 for _ in range(2))
+    padding = pick(rng, [0, 1, "same", rng.choice([0, 0, 1, 2, 3, 9 if rank < 3 else 4], (rank, 2))])
+    size = [extent(rng, [400, 36, 9][rank - 1]) for _ in range(rank)]
+    batch, channels_last = extent(rng, pick(rng, [1, 1, 3, 9])), rng.random() < 0.5
+    shape = (batch, *size, groups * inputs) if channels_last else (batch, groups * inputs, *size)
+    weights = (groups * outputs, inputs, *kernel)
+    if kind is cd.ConvTransposeNode:
+        weights = (groups * inputs, outputs, *kernel)
+        options["output_padding"] = rng.integers(0, np.maximum(stride, dilation), rank)
+    options |= {"channels_last": channels_last, "residual": rng.random() < 0.3}
+    return kind(shape, weights, stride, padding, dilation, groups, **options)
+
+
+def random_gemm(layer, rng, options):
+    options["rhs_dtype"] = options.pop("weight_dtype")
+    options["is_rhs_constant"] = options.pop("constant_weights")
+    options |= {name: layer.random() < 0.3 for name in ("transpose_a", "transpose_b", "residual")}
+    batch = [extent(rng, 3) for _ in range(pick(rng, [0, 0, 1, 2]))]
+    return cd.GemmNode(extent(rng, 100), extent(layer, 150), extent(rng, 600), batch=batch, **options)
+
+
+def random_fully_connected(layer, rng, options):
+    shape = [extent(rng, 20), *(extent(rng, most) for most in [40, 6, 6][: rng.integers(1, 4)])]
+    weights = (extent(layer, 100), math.prod(shape[1:]))
+    return cd.FullyConnectedNode(shape, weights, channels_last=rng.random() < 0.5, **options)
+
+
+def random_node(layer, rng):
+    """`layer` draws what the nodes of one seed have in common, and `rng` the rest."""
+    shares = np.array(list(TYPES.values()))
+    dtype, weight_dtype = list(TYPES)[layer.choice(len(TYPES), p=shares / shares.sum())]
+    options = {"dtype": dtype, "weight_dtype": weight_dtype, "constant_weights": layer.random() < 0.6}
+    options["activation"] = pick(rng, [None, pick(rng, CLAMPS), pick(layer, CURVES)])
+    forward, transposed = (partial(random_convolution, kind=k) for k in (cd.ConvNode, cd.ConvTransposeNode))
+    make = pick(layer, [forward] * 6 + [transposed, random_gemm, random_gemm, random_fully_connected])
+    return make(layer, rng, options)
+
+
+def random_nodes(seed, rng):
+    for _ in range(20 * NODES_PER_SEED):
+        # A kernel may be larger than its input, and a type may lack the activation.
+        with suppress(cd.Error):
+            node = random_node(np.random.default_rng([seed, 1]), rng)
+            if node.flops < 3e6 and math.prod(node.output_shape) < 2e4:
+                yield node
+
+
+def random_quantization(node, rng):
+    if not is_quantized(node):
+        return {}
+    channels = node.output_shape[channel_axis(node)]
+    x, w = np.iinfo(node.dtype), np.iinfo(node.weight_dtype)
+    choices = {
+        "input_zero_point": int(rng.integers(x.min, x.max + 1)),
+        "weight_zero_point": rng.integers(w.min, w.max + 1, pick(rng, [None, channels or None])),
+        "scale": np.float32(rng.uniform(1e-5, 1e-3, pick(rng, [None, channels]))),
+    }
+    needed = "scale" if node.activation in CURVES else None
+    return {name: value for name, value in choices.items() if name == needed or rng.random() < 0.5}
+
+
+def random_case(node, rng):
+    case = Case.random(node, rng, has_bias=rng.random() < 0.7, quantization=random_quantization(node, rng))
+    if case.x.size and case.x.dtype.kind in "fV" and rng.random() < 0.15:
+        # A curve's limit at infinity depends on how its formula is written.
+        values = [np.nan] if node.activation in CURVES else [np.nan, np.inf, -np.inf]
+        case.x.flat[rng.integers(case.x.size)] = pick(rng, values)
+    return case
+
+
+def random_isa(rng):
+    """A real instruction set, or the host's code in the vectors and registers of AVX-512 or of Arm."""
+    isas = usable_isas()
+    if rng.random() < 0.85:
+        return pick(rng, [isas[0], pick(rng, isas)])
+    return replace(isas[0], vector_bytes=pick(rng, [16, 64, 64]), registers=32, has_vnni=False)
+
+
+def mutated(plan, rng):
+    """`plan` with some fields drawn anew from all that a tuning file may hold."""
+    changes = {}
+    for field in fields(plan):
+        if rng.random() < 0.3:
+            allowed = plan.ALLOWED[field.name]
+            reach = pick(rng, [min(len(allowed), 12), min(len(allowed), 12), extent(rng, len(allowed))])
+            changes[field.name] = allowed[rng.integers(max(reach, 1))]
+    return replace(plan, **changes)
+
+
+def random_impls(node, isa, tiles, rng):
+    """Each family's plans. `tiles` keeps the tile that was first drawn for a family, for the next node."""
+    ranking, target = Ranking(node, None), target_for(isa)
+    if rng.random() < 0.3:  # with tiny caches, small nodes are cut up as large ones are
+        target = replace(target, l1_bytes=4 << 10, l2_bytes=16 << 10)
+    for family in ranking.families:
+        if ranking.refusal(family, target) is not None:
+            continue
+        variants = family.variants(node, target)
+        is_first = family not in tiles
+        plans = [pick(rng, family.plans(node, target))] if is_first or rng.random() < 0.1 else []
+        for _ in range(2 * PLANS_PER_FAMILY):
+            plan = pick(rng, variants)
+            plan = replace(mutated(plan, rng) if rng.random() < 0.75 else plan, **tiles.get(family, {}))
+            if not (plan.fault() or family.misfit(node, plan, target)):
+                tiles[family] = {name: value for name, value in vars(plan).items() if name in TILE_FIELDS}
+                plans.append(plan)
+        for plan in list(dict.fromkeys(plans))[:PLANS_PER_FAMILY]:
+            yield Impl(node, family, plan, target, 0.0)
+
+
+def run_case(case, impl, rng):
+    at_end = rng.random() < 0.7
+    # Small programs would never be shared between threads, or cut into several launches.
+    limits = {"_SECONDS_TO_SHARE": 0, "_SECONDS_PER_LAUNCH": pick(rng, [1, 1, 1e-5])}
+    with (
+        fences.around_own_memory(at_end=at_end),
+        mock.patch.multiple(program, **limits),
+        mock.patch.object(shortcut, "_MAX_SECONDS", pick(rng, [-1, -1, -1, 1])),
+    ):
+        out = fences.empty(case.node.output_shape, case.dtype, at_end=at_end)
+        case.prepare(impl, partial(fences.copy, at_end=at_end))(out)
+    case.check(impl, out)
+    assert fences.is_untouched_around(out), "it wrote outside the output"
+
+
+def cases_of(seed):
+    """(family name, description, function that runs and checks it) for each case. Sets the thread count."""
+    rng = np.random.default_rng(seed)
+    isa, tiles = random_isa(rng), {}
+    for node in itertools.islice(random_nodes(seed, rng), NODES_PER_SEED):
+        case, threads = random_case(node, rng), pick(rng, [1, 1, 1, 1, 1, 2, 3, 7])
+        cd.set_num_threads(threads)
+        for impl in random_impls(node, isa, tiles, rng):
+            where = f"{threads} threads, {isa} with {isa.vector_bytes}-byte vectors"
+            description = f"{impl.family.name} ({impl.plan}) on {where}: {node!r}"
+            yield impl.family.name, description, partial(run_case, case, impl, rng)
+
+
+def _work(seeds, pipe):
+    """The child's side: announce each seed and case before it starts, and each failure."""
+    for seed in seeds:
+        pipe.send(("seed", seed))
+        for family, description, run in cases_of(seed):
+            pipe.send(("case", (family, description)))
+            try:
+                run()
+            except AssertionError as error:
+                pipe.send(("failure", str(error)))
+            except Exception:
+                pipe.send(("failure", f"{description}\n{traceback.format_exc(-3)}"))
+    pipe.send(("seed", seeds.stop))
+
+
+def _events(seeds):
+    """What children report about these seeds. A child that dies or hangs is a failure of its last case."""
+    while seeds:
+        ours, theirs = multiprocessing.Pipe(duplex=False)
+        child = multiprocessing.Process(target=_work, args=(seeds, theirs), daemon=True)
+        child.start()
+        theirs.close()
+        last = {"seed": seeds.start}
+        try:
+            while ours.poll(SECONDS_UNTIL_HUNG):
+                kind, value = ours.recv()
+                last = {"seed": value} if kind == "seed" else last | {kind: value}
+                yield kind, value
+        except EOFError:
+            child.join()
+        finally:
+            child.kill()
+            child.join()
+        if last["seed"] < seeds.stop:
+            yield "failure", f"crashed or hung, with status {child.exitcode}: {last.get('case')}"
+        seeds = range(last["seed"] + 1, seeds.stop)
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--seed", type=int, default=0, help="the first seed")
+    parser.add_argument("--seeds", type=int, default=1 << 40, help="stop after this many seeds")
+    parser.add_argument("--cases", type=int, default=100_000, help="or after this many cases")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="or after this time")
+    options = parser.parse_args(arguments)
+
+    deadline, seed = time.monotonic() + options.seconds, options.seed
+    counts, failed = collections.Counter(), 0
+    for kind, value in _events(range(seed, seed + options.seeds)):
+        if kind == "case":
+            counts[value[0]] += 1
+        elif kind == "failure":
+            failed += 1
+            print(f"seed {seed}: {value}", flush=True)
+        else:
+            seed = value
+            if counts.total() >= options.cases or time.monotonic() > deadline:
+                break
+    print(", ".join(f"{family} {count}" for family, count in counts.most_common()))
+    print(f"{counts.total()} cases, {failed} failed; the next seed is {seed}")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
