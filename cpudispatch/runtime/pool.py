@@ -42,7 +42,7 @@ class Pool:
                 worker = self._workers[index : index + 1]
                 worker["lock"], worker["pool"], worker["index"] = system.new_held_lock(), self.address, index
                 system.keep_for_ever((self, serve))
-                # Counted first, in case of Ctrl-C: a missing worker does no harm, but two would share scratch.
+                # Counted first, for Ctrl-C: a missing worker does no harm, but two would share scratch.
                 self._started = index + 1
                 if not system.start_thread(serve.address, worker.ctypes.data):
                     self._started = index
@@ -74,9 +74,9 @@ if hasattr(os, "register_at_fork"):
 
 
 def set_flush_subnormals(flush: bool) -> None:
-    """Have convolutions and products treat subnormal numbers as zero, which many CPUs compute with far faster.
+    """Treat subnormal numbers as zero in convolutions and products. Many CPUs are far faster that way.
 
-    They are kept by default, as in NumPy. The floating-point mode of the caller's thread is never changed.
+    They are kept by default, as in NumPy. The floating-point mode of the caller's thread is left as it was.
 
     >>> set_flush_subnormals(False)
     """
