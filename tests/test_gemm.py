@@ -10,7 +10,7 @@ import pytest
 
 import cpudispatch as cd
 from cpudispatch.codegen.compiler import Generator
-from cpudispatch.codegen.gemm import UNROLL, Tile, by_rows
+from cpudispatch.codegen.gemm import BAND, UNROLL, Tile, by_rows
 from cpudispatch.cpu import usable_isas
 from cpudispatch.dispatch.impl import Impl
 from cpudispatch.dispatch.ranking import target_for
@@ -303,3 +303,17 @@ def test_views_and_run_time_quantization_through_refs():
     steps = impl.steps(Operands(slot(1), slot(2), slot(0), 0, 0, WORKSPACE, numbers, strides))
     Program(steps, impl.workspace_bytes).run(y, x, w, zero, factor)
     np.testing.assert_array_equal(y, np.einsum("mhk,nhk->mhn", x.astype(int) - 9, w) / 8)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int8"])
+def test_a_vector_times_a_large_matrix_goes_band_by_band(dtype):
+    impl = cd.select_impl(cd.GemmNode(1, 1003, 301, dtype=dtype, activation="relu", residual=True))
+    assert (impl.plan.kernel, impl.plan.depth_chunk) == ("native", BAND)
+    check(impl)
+
+
+@KERNELS
+@pytest.mark.parametrize("depth_chunk", [20, 52])
+def test_chunks_smaller_than_the_tile_are_rounded_up_in_the_scratch_too(kernel, depth_chunk):
+    node = cd.GemmNode(31, 51, 52, dtype="float16", activation=("leaky_relu", 0.25))
+    check(impl_for(node, kernel, row_chunk=1, column_chunk=1, depth_chunk=depth_chunk))

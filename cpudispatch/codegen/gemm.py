@@ -22,6 +22,7 @@ from .vector import Builder
 
 UNROLL = 4
 LINE = 64
+BAND = 8  # rows of an unpacked B that are read side by side: as many as a hardware prefetcher follows
 
 # In bytes. A step is one word along the depth. While a panel is at work the memory from `ahead` bytes past
 # its start is prefetched, `ahead_step` bytes further for every UNROLL steps.
@@ -217,7 +218,31 @@ def by_rows(k: Builder, tile: Tile) -> None:
         block.store(state[0], rows, column)
         return state[2]
 
+    if tile.rows == 1 and not tile.panel_width and tile.output_dtype == k.dtype:
+        _add_band(k, block)
     block.walk(one_tile)
+
+
+def _add_band(k: Builder, block: _Block) -> None:
+    """Do the usual call of a vector times a large B, which only adds BAND rows to C, and leave no panels.
+
+    The vector's elements stay in registers, and the rows are read strictly side by side.
+    """
+    tile, count = block.tile, [block.panels]
+    only_adds = block.addend.equals(block.c) & block.bias.equals(0) & block.bounds.equals(0)
+    with k.when(only_adds & block.depth.equals(BAND) & block.rows.equals(1), carry=count):
+        xs = [k.broadcast(block.a + block.stride("a_step") * i, tile.input_dtype) for i in range(BAND)]
+        lines = [block.b + block.stride("b_step") * i for i in range(BAND)]
+        with k.loop(block.panels * tile.columns, step=tile.columns) as left:
+            for j, n in enumerate(block.counts):
+                column = left + j * k.lanes
+                total = k.load(block.c + column * k.itemsize, n)
+                for x, line in zip(xs, lines, strict=True):
+                    w = k.load(line + column * tile.weight_dtype.itemsize, n, tile.weight_dtype)
+                    total = k.fma(x, w, total)
+                k.store(total, block.c + column * k.itemsize, n)
+        count[0] = k.index(0)
+    block.panels = count[0]
 
 
 @Generator

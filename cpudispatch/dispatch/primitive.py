@@ -90,12 +90,16 @@ class Runner:
         out[...] = y
         return out
 
-    def shortcut(self) -> Callable[..., bool] | None:
-        """For a very short program on dense inputs, with no residual: `shortcut(y, *inputs)`."""
+    def shortcut(self, *shapes: tuple[int, ...]) -> Callable[..., bool] | None:
+        """For a very short program on dense inputs, with no residual: `shortcut(y, *inputs)`.
+
+        `shapes` are those of x and the weights, where they are reshaped from the node's.
+        """
         node = self.impl.node
+        x_shape, weight_shape = shapes or (node.input_shape, node.weight_shape)
         known = {
-            "x": (node.input_shape, node.dtype),
-            "weights": (node.weight_shape, node.weight_dtype),
+            "x": (x_shape, node.dtype),
+            "weights": (weight_shape, node.weight_dtype),
             "bias": ((quantization.output_channels(node),), sum_dtype(node.dtype, node.weight_dtype)),
         }
         if self.program is None or self._is_verbose or not known.keys() >= set(self.names):

@@ -8,6 +8,7 @@ changed places in `python -m benchmarks.gemm_rules`; docs/matrix-products.md say
 from dataclasses import dataclass
 from math import prod
 
+from ..codegen.gemm import BAND
 from ..isa import Isa
 from ..runtime.native import ceil_div
 from .family import Target, balanced
@@ -150,7 +151,9 @@ def plan_for(product: Product, kernel: str, target: Target, tile: tuple[int, int
     elif kernel == NATIVE:
         # A large B is read along its rows, a few at a time, while the sums wait in cache.
         is_streamed = n * k * product.b.dtype.itemsize > room // 4 and n > 2 * width
-        depth, height = 8 if is_streamed else 512, 48
+        depth, height = BAND if is_streamed else 512, 48
+        if is_streamed and m == 1 and k >= 8 * BAND and tile is None:
+            width = 2 * isa.lanes(product.sum_dtype)  # a band of one row is 4% faster in short steps
     elif product.is_rhs_constant and m <= 2 * rows:
         depth, height = 32768 if m <= rows else 4096, 2 * rows
         if m <= rows and n * k * product.b.dtype.itemsize > target.l2_bytes:

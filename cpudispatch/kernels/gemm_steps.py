@@ -23,7 +23,7 @@ from .gemm_weights import Panels, packing, weight_shift
 _ITEMS_PER_THREAD = 4
 _MIN_ITEM_SECONDS = 4e-6
 _MAX_ITEM_SECONDS = 0.05  # Ctrl-C waits for an item's end
-_MAX_PARTIAL_SUM_ROWS = 512
+_MAX_PARTIAL_SUMS = 1 << 20  # that wait in the scratch for the next chunk of the depth
 _TILES_TO_WIDEN = 4  # down one panel; for fewer, each widens narrow weights as it loads them
 _FINISH_BYTES = 128 << 10  # of sums that are finished at a time, while they are still in L2
 
@@ -75,7 +75,7 @@ class Blocks:
         items = self._cut(args, keeps_sums=stored.itemsize != product.y.dtype.itemsize)
         strides = {"c_row": product.y.row}
         if stored.itemsize != product.y.dtype.itemsize:
-            rows = args["rows_per_item"] if plan.depth_chunk < product.k else plan.row_chunk
+            rows = args["rows_per_item" if plan.depth_chunk < product.k else "row_chunk"]
             strides["c_row"] = args["sums_row"] = _off_the_grid(args["columns_per_item"] * stored.itemsize)
             args["sums"] = self._reserve(rows * args["sums_row"])
         a_type, b_type = self._place_left(args, strides), self._place_right(args, strides)
@@ -150,7 +150,8 @@ class Blocks:
             wanted = threads * max(1, min(each, int(self.seconds / _MIN_ITEM_SECONDS / threads)))
         wanted = max(wanted, int(self.seconds / _MAX_ITEM_SECONDS))
 
-        row_parts = ceil_div(m, _MAX_PARTIAL_SUM_ROWS) if keeps_sums else 1
+        tallest = max(plan.row_chunk, _MAX_PARTIAL_SUMS // plan.column_chunk)
+        row_parts = ceil_div(m, tallest) if keeps_sums else 1
         column_parts = ceil_div(n, plan.column_chunk)
         panels, chunks = ceil_div(n, width), ceil_div(m, plan.row_chunk)
         while (count := matrices * row_parts * column_parts) < wanted or (

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..codegen import gemm_passes, moves
+from ..codegen.gemm import BAND
 from ..isa import Isa
 from ..runtime.memory import aligned
 from ..runtime.program import Step
@@ -14,8 +15,6 @@ from .gemm_driver import pack_all
 from .gemm_problem import Matrices, Product
 
 _ZEROS = np.zeros(1, np.int64)
-# Rows of the source that are read side by side: as many streams as a hardware prefetcher follows.
-_BAND = 8
 _BYTES_PER_SECOND = 5e9
 
 
@@ -42,7 +41,7 @@ def packing(
         "zeros": _ZEROS if group == 1 else 0,
         "width": width,
         "group": group,
-        "band": _BAND if b.has_dense_rows else 1 << 30,
+        "band": BAND if b.has_dense_rows else 1 << 30,
         "from_row": b.row,
         "from_column": b.column,
         "to_panel": panel_bytes,
