@@ -145,6 +145,16 @@ def test_the_estimate_takes_the_fast_path(x_shape, w_shape, options, suffix, fam
     assert (impl.name, impl.family.name, impl.source) == (f"jit_{ISA}{suffix}", family, "estimate")
 
 
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_an_image_of_many_blocks(channels_last):
+    shape = (2, 150, 171, 3) if channels_last else (2, 3, 150, 171)
+    node = cd.ConvNode(shape, (5, 3, 3, 3), padding=1, channels_last=channels_last)
+    x, w, bias, _ = operands(node, np.random.default_rng(7))
+    expected = convolve(node, x, w, bias)
+    for impl in on_best_isa(node):
+        assert_close(impl.prepare(w, bias)(x), expected, 2e-5, impl)
+
+
 def test_a_huge_dilation_goes_to_im2col():
     rng = np.random.default_rng(3)
     x, w = rng.standard_normal((1, 40, 6, 6), "float32"), rng.standard_normal((40, 40, 3, 3), "float32")

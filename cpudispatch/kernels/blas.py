@@ -76,7 +76,10 @@ def _convolution(node: ConvNode | ConvTransposeNode, x: np.ndarray, weights: np.
 
 def _sources(node: ConvNode | ConvTransposeNode, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each of these output pixels and each tap: the input pixel, and whether there is one."""
-    sources, *places = np.unravel_index(outputs[:, None], (node.batch, *node.output_size))
+    # Unravelled flat: NumPy 2.4 gets a column of more than 8,192 indices wrong.
+    sources, *places = (
+        index[:, None] for index in np.unravel_index(outputs, (node.batch, *node.output_size))
+    )
     taps = np.unravel_index(np.arange(prod(node.kernel_size)), node.kernel_size)
     is_inside = np.ones((len(outputs), len(taps[0])), bool)
     for axis, size in enumerate(node.input_size):
