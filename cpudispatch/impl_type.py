@@ -94,7 +94,7 @@ _SPELLING = (
     "any _1x1 _dw winograd reorder"
 ).split()
 
-_WORDS = {name.lstrip("_"): _T[name] for name in _SPELLING} | {
+_WORDS = {name.lstrip("_"): ImplDescType[name] for name in _SPELLING} | {
     "sse41": _T.sse42,
     "avx10": _T.avx512,  # oneDNN's AVX10 kernels are all 512 bits wide
     "uni": _T.any,
@@ -154,7 +154,7 @@ def flag_names(flags: ImplDescType | int) -> list[str]:
     """The names of the single flags that are set, in the order that a name spells them."""
     if not isinstance(flags, int):
         raise ArgumentTypeError(f"flags must be an ImplDescType, got {flags!r}")
-    names = [name for name in _SPELLING if int(flags) & _T[name].value]
-    if sum(_T[name].value for name in names) != flags:
+    names = [name for name in _SPELLING if int(flags) & ImplDescType[name].value]
+    if sum(ImplDescType[name].value for name in names) != flags:
         raise ArgumentError(f"flags {int(flags):#x} has bits that ImplDescType does not define")
     return names

@@ -25,6 +25,7 @@ class Isa:
     has_fma: bool = False
     has_f16c: bool = False  # converts between float16 and float32 in one instruction
     has_vnni: bool = False
+    multiplies_by_lane: bool = False  # an FMA takes its multiplier from one lane of a register
     requires: frozenset[str] = frozenset()  # LLVM's names for the features that the CPU must have
     triple: str | None = None  # None is this process's
     llvm_cpu: str = ""  # "" is the architecture's baseline
@@ -91,6 +92,7 @@ ISAS: dict[str, Isa] = {
             registers=32,
             has_fma=True,
             has_f16c=True,
+            multiplies_by_lane=True,
             requires=frozenset({"neon"}),
             triple=None if IS_ARM else "aarch64-unknown-linux-gnu",
             llvm_cpu="generic",

@@ -32,21 +32,19 @@ PerAxis: TypeAlias = int | Sequence[int]
 PaddingLike: TypeAlias = int | str | Sequence[int | Sequence[int]]
 
 
-def _derived() -> Any:
-    """A field that follows from the arguments; `dataclasses.replace` works it out afresh."""
-    return field(init=False, repr=False)
-
-
 @dataclass(frozen=True, init=False, eq=False)
 class _Node:
-    """What all nodes share. Constructors fill `vars(self)`, which is the fast way into a frozen record."""
+    """What all nodes share. Constructors fill `vars(self)`, which is the fast way into a frozen record.
+
+    A field with `init=False` follows from the arguments, and `dataclasses.replace` works it out afresh.
+    """
 
     dtype: np.dtype
     activation: Activation
-    output_dtype: np.dtype = _derived()
-    output_shape: Shape = _derived()
+    output_dtype: np.dtype = field(init=False, repr=False)
+    output_shape: Shape = field(init=False, repr=False)
     # Everything that decides the result or the choice of kernel. Nodes are equal when this is.
-    _identity: tuple[Any, ...] = _derived()
+    _identity: tuple[Any, ...] = field(init=False, repr=False)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Node) and type(other) is type(self) and other._identity == self._identity
@@ -95,13 +93,13 @@ class _Convolution(_Node):
     strict: bool
     constant_weights: bool
 
-    rank: int = _derived()
-    batch: int = _derived()
-    in_channels: int = _derived()
-    out_channels: int = _derived()
-    input_size: Shape = _derived()
-    output_size: Shape = _derived()
-    kernel_size: Shape = _derived()
+    rank: int = field(init=False, repr=False)
+    batch: int = field(init=False, repr=False)
+    in_channels: int = field(init=False, repr=False)
+    out_channels: int = field(init=False, repr=False)
+    input_size: Shape = field(init=False, repr=False)
+    output_size: Shape = field(init=False, repr=False)
+    kernel_size: Shape = field(init=False, repr=False)
 
     def _set_operands(self, input_shape: Any, weight_shape: Any, groups: Any, channels_last: Any) -> None:
         input_shape = as_shape(input_shape, "input_shape")
@@ -332,11 +330,11 @@ class GemmNode(_Node):
     transpose_b: bool
     residual: bool
 
-    input_shape: Shape = _derived()
-    weight_shape: Shape = _derived()
-    weight_dtype: np.dtype = _derived()
-    constant_weights: bool = _derived()
-    strict: bool = _derived()
+    input_shape: Shape = field(init=False, repr=False)
+    weight_shape: Shape = field(init=False, repr=False)
+    weight_dtype: np.dtype = field(init=False, repr=False)
+    constant_weights: bool = field(init=False, repr=False)
+    strict: bool = field(init=False, repr=False)
 
     def __init__(
         self,
@@ -404,11 +402,11 @@ class FullyConnectedNode(_Node):
     channels_last: bool
     constant_weights: bool
 
-    batch: int = _derived()
-    in_features: int = _derived()
-    out_features: int = _derived()
-    residual: bool = _derived()
-    strict: bool = _derived()
+    batch: int = field(init=False, repr=False)
+    in_features: int = field(init=False, repr=False)
+    out_features: int = field(init=False, repr=False)
+    residual: bool = field(init=False, repr=False)
+    strict: bool = field(init=False, repr=False)
 
     def __init__(
         self,

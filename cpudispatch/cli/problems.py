@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, replace
 from functools import wraps
@@ -119,7 +120,7 @@ def _read(text: str, options: Options) -> list[tuple[Node, int]]:
         return onnx.problems(text, options.shapes)
     from .. import logs
 
-    return logs.problems(click.get_binary_stream("stdin") if text == "-" else text)
+    return logs.problems(sys.stdin.buffer if text == "-" else text)
 
 
 def _adjusted(node: Node, options: Options) -> Node:

@@ -26,7 +26,7 @@ class Strip:
 
 @dataclass(frozen=True)
 class Line:
-    """Where a strip's pixels are. With so little arithmetic, constant offsets spare a third of the instructions."""
+    """Where a strip's pixels are. Constant offsets spare a third of the kernel's instructions."""
 
     channels: int
     column_pitch: int  # bytes
@@ -39,8 +39,8 @@ class Line:
 def depthwise(k: Builder, strip: Strip, line: Line) -> None:
     """Compute `strips` strips side by side.
 
-    For each of `runs` runs of taps, `table` holds their offset in a panel of weights, the address of the first
-    column, and the address of each edge column, which for padding is that of zeros. Panels are `vectors` wide.
+    For each of `runs` runs of taps, `table` holds their offset in a panel of weights, the address of the
+    first column, and the address of each edge column, which for padding is that of zeros.
 
     A strip visits memory in an order that hardware cannot foresee. So the next line's input, from `ahead` on,
     and the next strip's sums may be prefetched in order.

@@ -1,12 +1,13 @@
 """The matrices of Winograd's minimal filtering, derived from their points in exact arithmetic.
 
-With n points, m = n - r + 1 outputs of an r-tap filter g on data d are `output @ ((weight @ g) * (data @ d))`.
+With n points, n - r + 1 outputs of an r-tap filter g on data d are `output @ ((weight @ g) * (data @ d))`.
 The points are 0, pairs ±p, and infinity, in this order.
 """
 
 import math
 from fractions import Fraction
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 Matrix = tuple[tuple[Fraction, ...], ...]
@@ -29,7 +30,8 @@ def _with_roots(roots: list[Fraction], length: int) -> tuple[Fraction, ...]:
     """The coefficients of the monic polynomial with these roots, constant term first."""
     coefficients = [Fraction(1)]
     for root in roots:
-        coefficients = [a - root * b for a, b in zip([0, *coefficients], [*coefficients, 0], strict=True)]
+        padded = [Fraction(0), *coefficients, Fraction(0)]
+        coefficients = [a - root * b for a, b in pairwise(padded)]
     return (*coefficients, *[Fraction(0)] * (length - len(coefficients)))
 
 

@@ -22,7 +22,7 @@ def element_type(dtype: np.dtype) -> Any:
 
 
 class Value:
-    """A vector, an integer, a condition or an address. Integers are signed; adding to an address counts bytes."""
+    """A vector, a signed integer, a condition or an address. Adding to an address counts bytes."""
 
     __slots__ = ("ir", "raw")
 

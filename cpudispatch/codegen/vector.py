@@ -146,7 +146,7 @@ class Builder:
         return self.read(address, POINTER)
 
     def load(self, address: Value, count: int | None = None, dtype: np.dtype | None = None) -> Value:
-        """Load `count` elements stored as `dtype`. Further lanes are zero, and their memory is not touched."""
+        """Load `count` elements stored as `dtype`. Further lanes are zero, and are not read."""
         count = self.lanes if count is None else count
         dtype = self.dtype if dtype is None else dtype
         stored = self.read(address, ir.VectorType(element_type(dtype), count))
@@ -194,7 +194,7 @@ class Builder:
         self.intrinsic("llvm.prefetch.p0", ir.VoidType(), address, *hints)
 
     def local(self, size: int) -> Value:
-        """The address of `size` bytes on the stack, aligned to a vector. Call it before any loop or branch."""
+        """The address of `size` bytes on the stack, aligned to a vector. Call it before any loop."""
         memory = self.ir.alloca(ir.IntType(8), size)
         memory.align = self.vector_bytes
         memory.type = POINTER

@@ -1,6 +1,6 @@
 """Winograd's transforms of one tile, vectorised over channels.
 
-Each is `left @ tile @ right.T`, in two passes with a small buffer between them, so that a pass fits in registers.
+Each is `left @ tile @ right.T`, in two passes through a small buffer, so that a pass fits in registers.
 """
 
 from collections.abc import Callable, Sequence
@@ -123,7 +123,7 @@ def to_planes(k: Builder, shape: Filter, operand: str) -> None:
 def from_planes(k: Builder, shape: Filter, count: int) -> None:
     """Transform a tile of products to `rows` by `columns` outputs, with the epilogue of `brgemm`.
 
-    `size` is in bytes of whole vectors, of which `count` lanes are used. Returns whether a sum was not finite.
+    `size` is in bytes of whole vectors, of which `count` lanes are used. Tells if a sum was not finite.
     """
     planes, sums, bias, addend, bounds, *integers = k.arguments(5, 6, returns=True)
     size, plane_stride, rows, columns, row_stride, column_stride = integers

@@ -154,8 +154,10 @@ class Ranking:
     def why_not(self, flags: ImplDescType) -> str:
         """Why no implementation with these flags can run the node."""
         usable = {target.isa.name: target for target in self.targets}
+        # Of families that share a name, the one for this node's type has the more telling reason.
+        families = sorted(self.families, key=lambda family: not self._required.types <= family.key.types)
         for isa in ISAS.values():
-            for family in self.families:
+            for family in families:
                 if family.impl_type(self.node, isa) == flags:
                     if family.is_native and isa.name not in usable:
                         return f"needs {isa.name}, but this CPU and max_isa allow {', '.join(usable)}"

@@ -41,9 +41,10 @@ def conv(
 ) -> np.ndarray:
     """Return `activation(x ⋆ w + bias + residual)`: cross-correlation over 1, 2 or 3 axes, as in PyTorch.
 
-    `x` is `(n, c, *spatial)`, or `(n, *spatial, c)` with `channels_last`. `w` is `(out, c // groups, *kernel)`.
-    `strict=True` rules out Winograd's algorithm, and `impl` demands an implementation by name. The weights
-    are packed at every call; to pack them once, use `select_impl(node).prepare(w, bias)`.
+    `x` is `(n, c, *spatial)`, or `(n, *spatial, c)` with `channels_last`. `w` is
+    `(out, c // groups, *kernel)`. `strict=True` rules out Winograd's algorithm, and `impl` demands an
+    implementation by name. The weights are packed at every call. To pack them only once, use
+    `select_impl(node).prepare(w, bias)`.
 
     >>> conv(np.float32([[[1, 2, 3, 4]]]), np.float32([[[1, -1]]]), bias=[3], activation="relu")
     array([[[2., 2., 2.]]], dtype=float32)

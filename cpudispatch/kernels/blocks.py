@@ -1,9 +1,13 @@
 """Drivers' helpers for one block of a convolution: bringing its input in, and taking its output out.
 
-Kernels read a *patch* and write *sums*, both in the type and layout that suit them. Where the caller's arrays
-already are like that, patch and sums are those arrays. Otherwise they are in the thread's scratch, and padding,
-layout and type change on the way, while the block is in cache. `staging` fills in the record.
+Kernels read a *patch* and write *sums*, both in the type and layout that suit them. Where the caller's
+arrays already are like that, patch and sums are those arrays. Otherwise they are in the thread's scratch, and
+padding, layout and type change on the way, while the block is in cache. `staging` fills in the record.
 """
+
+from typing import Any
+
+import numpy as np
 
 from ..runtime.native import Record, call, ceil_div, fields, helper, record_at
 from ..runtime.program import is_new, resolve
@@ -32,6 +36,9 @@ BLOCKS = fields(
 _PIECE_BYTES = PIECE.itemsize
 
 HWC, HCW, CHW = range(3)
+
+# Given a literal 0, Numba would compile a helper a second time.
+ZERO: Any = np.int64(0)
 
 
 @helper

@@ -13,7 +13,7 @@ from ..nodes import ConvNode
 from ..runtime.native import Record, call, fields, pointer, task
 from ..runtime.program import Step, resolve
 from . import cost, staging
-from .blocks import BLOCKS, close_output, locate, moved, open_output, patch_address, stage, window
+from .blocks import BLOCKS, ZERO, close_output, locate, moved, open_output, patch_address, stage, window
 from .family import Family, Key, Operands, Target
 from .geometry import Axis, BlockPlan, Extents, axes_of, count_blocks, fit_block, patch_pixels
 from .panels import Panels
@@ -33,13 +33,12 @@ _STRIP_CYCLES = 20  # beside arithmetic and stores: addresses, bias, and waiting
 def _convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     g = args.blocks
     start, count = locate(g, item)
-    none = np.int64(0)
-    stage(g, frame, start, count, none, args.inputs, scratch)
+    stage(g, frame, start, count, ZERO, args.inputs, scratch)
     patch = patch_address(g, frame, start, scratch)
-    sums, addend = open_output(g, frame, start, count, none, args.outputs, scratch)
-    _, depth, front, back = window(g.d, start[1], count[1], none)
-    _, height, top, bottom = window(g.h, start[2], count[2], none)
-    _, width, left, right = window(g.w, start[3], count[3], none)
+    sums, addend = open_output(g, frame, start, count, ZERO, args.outputs, scratch)
+    _, depth, front, back = window(g.d, start[1], count[1], ZERO)
+    _, height, top, bottom = window(g.h, start[2], count[2], ZERO)
+    _, width, left, right = window(g.w, start[3], count[3], ZERO)
     if not g.reads_in_place:
         front, back, top, bottom, left, right = 0, depth, 0, height, 0, width
     runs, table = pointer(args.runs, np.int64), pointer(scratch + args.table_offset, np.int64)
@@ -81,7 +80,7 @@ def _convolve(args: Record, frame: int, item: int, scratch: int) -> None:
                 args.panel_bytes,
             )
             w += strips * args.pixels
-    close_output(g, frame, start, count, none, args.outputs, sums)
+    close_output(g, frame, start, count, ZERO, args.outputs, sums)
 
 
 def not_depthwise(node: ConvNode) -> str | None:
@@ -121,7 +120,7 @@ class Depthwise(Family):
         """For each width, the plan that takes most of a cache line at a time and fits in the registers."""
         plans = []
         for pixels in sorted({min(block[3], width) for width in widths}):
-            plan = DepthwisePlan(*block, pixels, 2)
+            plan = DepthwisePlan.of(block, pixels, 2)
             has_room = 2 * (pixels + _strip(node, plan).taps + 1) <= target.isa.registers
             is_full = node.out_channels % (2 * target.isa.lanes(staging.work_dtype(node))) == 0
             plans.append(

@@ -19,7 +19,18 @@ from ..nodes import ConvNode
 from ..runtime.native import Record, call, ceil_div, fields, helper, pointer, record_at, task
 from ..runtime.program import Step, is_new, resolve
 from . import cost, staging
-from .blocks import BLOCKS, Box, close_output, has_new_shape, locate, moved, open_output, patch_address, stage
+from .blocks import (
+    BLOCKS,
+    ZERO,
+    Box,
+    close_output,
+    has_new_shape,
+    locate,
+    moved,
+    open_output,
+    patch_address,
+    stage,
+)
 from .family import Family, Key, Operands, Target, balanced
 from .geometry import Axis, BlockPlan, Extents, axes_of, count_blocks, fit_block, patch_pixels
 from .panels import Panels
@@ -66,7 +77,7 @@ def _convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     start, count = locate(g, block)
     rows, pixels = scratch + args.rows_offset, count[0] * count[1] * count[2] * count[3]
     if is_new(scratch, 0, block):
-        stage(g, frame, start, count, np.int64(0), args.channels, scratch)
+        stage(g, frame, start, count, ZERO, args.channels, scratch)
     if has_new_shape(g, count, scratch):
         list_rows(g, count, rows)
 
@@ -130,7 +141,7 @@ class Direct(Family):
     def decline(self, node: ConvNode, target: Target) -> str | None:
         window = self._patch_bytes(node, (1, 1, 1, 1))
         if staging.scratch_misfit(node, 2 * window):
-            return f"needs a window that fits in scratch memory, got {window >> 20} MB with dilation {node.dilation}"
+            return f"needs a window that fits in scratch, got {window >> 20} MB at dilation {node.dilation}"
         return None
 
     def plans(self, node: ConvNode, target: Target) -> list[DirectPlan]:
@@ -182,7 +193,7 @@ class Direct(Family):
                 chunks = 1 if is_even or target.threads == 1 else -(-8 * target.threads // blocks)
                 chunk = balanced(panels, min(panels // chunks, 256 // (vectors * lanes)))
                 reduction = max(int(target.l1_bytes * l1_share) // (vectors * target.isa.vector_bytes), 128)
-                yield DirectPlan(*block, rows, vectors, chunk, reduction)
+                yield DirectPlan.of(block, rows, vectors, chunk, reduction)
 
     def misfit(self, node: ConvNode, plan: DirectPlan, target: Target) -> str | None:
         block = plan.block(axes_of(node))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 from ..nodes import ConvNode
 from .family import Plan, balanced
@@ -66,6 +66,10 @@ class BlockPlan(Plan):
     width: int
 
     ALLOWED: ClassVar = dict.fromkeys(("images", "depth", "height", "width"), range(1, 1 << 20))
+
+    @classmethod
+    def of(cls, block: Extents, *others: Any) -> Self:
+        return cls(*(*block, *others))
 
     def block(self, axes: Sequence[Axis]) -> Extents:
         n, d, h, w = axes

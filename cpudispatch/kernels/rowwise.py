@@ -31,7 +31,8 @@ _MAX_VECTORS = 12
 
 @task(
     fields(
-        "weights kernel last_kernel offsets terms groups chunk inputs outputs width panel_bytes tile itemsize",
+        "weights kernel last_kernel offsets terms groups chunk "
+        "inputs outputs width panel_bytes tile itemsize",
         blocks=BLOCKS,
     )
 )
@@ -156,7 +157,7 @@ class Rowwise(Family):
             run = (block[2] - 1) * axes[3].patch(block[3]) + block[3]
             for channels in {balanced(outputs, height) for height in heights}:
                 vectors = balanced(-(-run // lanes), _most_vectors(target.isa, channels))
-                plans.append(RowPlan(*block, channels, vectors, chunk))
+                plans.append(RowPlan.of(block, channels, vectors, chunk))
         fitting = [plan for plan in dict.fromkeys(plans) if self.misfit(node, plan, target) is None]
         return fitting or [RowPlan(1, 1, 1, 1, 1, 1, 1)]
 

@@ -146,7 +146,7 @@ def describe(
     pieces: Sequence[Sequence[int]] = ((0, 0, 0, 0),),
     units: Extents = (1, 1, 1, 1),
 ) -> dict[str, Any]:
-    """The `blocks.BLOCKS` record. `axes` are those of one piece, and a patch covers whole `units` of outputs."""
+    """The `blocks.BLOCKS` record. `axes` are those of one piece. A patch covers whole `units`."""
     dtype, axes = work_dtype(node), axes or axes_of(node)
     strides = zip(input_strides(node), output_strides(node), patch.strides, sums.strides, strict=True)
     record: dict[str, Any] = {

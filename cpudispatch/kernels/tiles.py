@@ -14,6 +14,10 @@ TILE_BOUNDS = {"rows": range(1, _MAX_ROWS + 1), "vectors": range(1, _MAX_VECTORS
 
 def _most_rows(isa: Isa, vectors: int) -> int:
     """Beside the sums go one row of weights, the broadcast input and, without FMA, a product."""
+    if (
+        isa.multiplies_by_lane
+    ):  # inputs are lanes of registers, and LLVM loads them and the next weights ahead
+        return min((isa.registers - 2 * vectors) // (vectors + 1), _MAX_ROWS)
     return min((isa.registers - vectors - (1 if isa.has_fma else 2)) // vectors, _MAX_ROWS)
 
 

@@ -1,4 +1,4 @@
-"""Winograd convolution: fewer multiplications for stride 1, at the price of larger weights and some rounding."""
+"""Winograd convolution: fewer multiplications for stride 1, for larger weights and more rounding."""
 
 import math
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from .family import FEATURES, Family, Key, Operands, Target, balanced
 from .geometry import BlockPlan, Extents, axes_of, count_blocks, fit_block
 from .panels import Panels
 from .tiles import TILE_BOUNDS, best_tile, register_tiles, tile_misfit
-from .winograd_driver import convolve
+from .winograd_driver import WORK, convolve
 from .winograd_weights import TransformedPanels
 
 _MARGIN = 1.1  # in a near tie, the more accurate direct convolution wins
@@ -105,7 +105,7 @@ class Winograd(Family):
         if not 2 <= max(node.kernel_size[-2:]) < max(PAIRS):
             return f"needs a kernel of 2 to {max(PAIRS) - 1} taps along its last axes, got {node.kernel_size}"
         if not _sizes(node):
-            return f"would round too much with {node.weight_shape[1]} input channels and a kernel of {node.kernel_size}"
+            return f"would round too much with {node.weight_shape[1]} inputs and a {node.kernel_size} kernel"
         if node.groups > 1 and node.weight_shape[1] == 1:
             return "needs more than one input channel in each group"
         # Only dilation makes the smallest block large.
@@ -113,7 +113,9 @@ class Winograd(Family):
 
     def _smallest(self, node: ConvNode) -> WinogradPlan:
         points = _sizes(node)[0]
-        return WinogradPlan(*(min(unit, 1 << 19) for unit in _tiling(node, points).units), points, 4, 1, 1)
+        return WinogradPlan.of(
+            tuple(min(unit, 1 << 19) for unit in _tiling(node, points).units), points, 4, 1, 1
+        )
 
     def plans(self, node: ConvNode, target: Target) -> list[WinogradPlan]:
         return self._fitting(node, target, self._plans(node, target, (16, 32, 64), (64,), is_thorough=False))
@@ -153,8 +155,8 @@ class Winograd(Family):
                 for rows, vectors in shapes:
                     panels = -(-outputs // (vectors * lanes))
                     for channels in chunk_channels:
-                        yield WinogradPlan(
-                            *block, points, rows, vectors, balanced(panels, channels // (vectors * lanes))
+                        yield WinogradPlan.of(
+                            block, points, rows, vectors, balanced(panels, channels // (vectors * lanes))
                         )
 
     def misfit(self, node: ConvNode, plan: WinogradPlan, target: Target) -> str | None:
@@ -260,6 +262,7 @@ class Winograd(Family):
             "depth_dilation": axes[1].dilation,
             "taps_offset": scratch.take(8 * axes[1].kernel),
             "redo_offset": scratch.take(16 * math.prod(tiling.outputs)),
+            "work_offset": scratch.take(WORK.itemsize),
             "data_offset": scratch.take(weights.planes * memory.data_plane),
             "data_bytes": memory.data_bytes,
             "data_pitch": memory.data_pitch,

@@ -6,11 +6,13 @@ d tiles are interleaved along an axis, each with its inputs and outputs d apart.
 
 import numpy as np
 
-from ..runtime.native import Record, call, ceil_div, fields, helper, pointer, task
+from ..runtime.native import Record, call, ceil_div, fields, helper, pointer, record_at, task
 from ..runtime.program import is_new, resolve
-from .blocks import BLOCKS, Box, close_output, locate, moved, open_output, stage
+from .blocks import BLOCKS, ZERO, Box, close_output, locate, moved, open_output, stage
 
 _TILING = fields("outputs dilation")
+# An item's own values, in scratch: its group, its panels from `begin` to `end`, and its addresses.
+WORK = fields("group begin end channel_bytes weights sums addend bias")
 
 
 @helper
@@ -59,8 +61,16 @@ def _transform_inputs(args: Record, count: Box, scratch: int) -> None:
 
 
 @helper
-def _multiply(args: Record, weights: int, group: int, begin: int, end: int, tiles: int, scratch: int) -> None:
-    """For each plane, all tiles times the panels from `begin` to `end`."""
+def _multiply(args: Record, work: Record, count: Box, scratch: int) -> None:
+    """For each plane, all tiles times the item's panels."""
+    weights, group, begin, end = work.weights, work.group, work.begin, work.end
+    per_layer, taps = (
+        count[0] * _tiles(args.h, count[2]) * _tiles(args.w, count[3]),
+        scratch + args.taps_offset,
+    )
+    for tap in range(args.depth_taps):
+        pointer(taps, np.int64)[tap] = tap * args.depth_dilation * per_layer * args.data_pitch
+    tiles = count[1] * per_layer
     plane_bytes = args.per_group * args.panel_bytes
     planes = weights + args.planes_offset + group * args.planes * plane_bytes
     for plane in range(args.planes):
@@ -76,7 +86,6 @@ def _multiply(args: Record, weights: int, group: int, begin: int, end: int, tile
                 ahead = planes + end % args.per_group * args.panel_bytes
             kernel = args.kernel if panel + 1 < args.per_group else args.last_kernel
             target = products + (panel - begin) * args.width * args.itemsize
-            taps = scratch + args.taps_offset
             call(
                 kernel,
                 data,
@@ -95,11 +104,81 @@ def _multiply(args: Record, weights: int, group: int, begin: int, end: int, tile
             )
 
 
+@helper
+def _redo(args: Record, work: Record, patch: int, place: int, rows: int, columns: int, scratch: int) -> None:
+    """The transforms spread a NaN or an infinity over a tile, so do it again by direct convolution."""
+    g, table = args.blocks, scratch + args.redo_offset
+    offsets = pointer(table, np.int64)
+    for pixel in range(rows * columns):
+        h, w = pixel // columns * args.h.dilation, pixel % columns * args.w.dilation
+        offsets[2 * pixel] = patch + h * g.h.patch + w * g.w.patch
+        offsets[2 * pixel + 1] = place + h * g.h.sums + w * g.w.sums
+    for panel in range(work.begin, work.end):
+        at = (panel - work.begin) * args.width * args.itemsize
+        plain = work.weights + (work.group * args.per_group + panel) * args.direct_panel_bytes
+        call(
+            args.kernel if panel + 1 < args.per_group else args.last_kernel,
+            scratch + g.patch_offset + work.group * args.inputs * args.itemsize,
+            plain,
+            work.sums + at,
+            table,
+            args.direct_taps,
+            moved(work.bias, at),
+            moved(work.addend, at),
+            g.bounds,
+            plain,
+            rows * columns,
+            args.direct_tap_count,
+            args.inputs,
+            0,
+        )
+
+
+@helper
+def _transform_tile(args: Record, work: Record, products: int, place: int, rows: int, columns: int) -> bool:
+    """From the planes to the sums: whole vectors, then the rest. Tells if a sum was not finite."""
+    g, vector_bytes = args.blocks, args.lanes * args.itemsize
+    whole = work.channel_bytes & -vector_bytes
+    is_poisoned = 0
+    for kernel, at, size in ((args.from_planes, 0, whole), (args.from_planes_tail, whole, vector_bytes)):
+        if at < work.channel_bytes:
+            is_poisoned |= call(
+                kernel,
+                products + at,
+                work.sums + place + at,
+                moved(work.bias, at),
+                moved(work.addend, place + at),
+                g.bounds,
+                size,
+                args.products_plane,
+                rows,
+                columns,
+                g.h.sums * args.h.dilation,
+                g.w.sums * args.w.dilation,
+            )
+    return is_poisoned != 0
+
+
+@helper
+def _transform_outputs(args: Record, work: Record, count: Box, scratch: int) -> None:
+    g, down, across = args.blocks, _tiles(args.h, count[2]), _tiles(args.w, count[3])
+    for line in range(count[1] * count[0] * down):
+        d, n, h = line // (count[0] * down), line // down % count[0], _origin(args.h, line % down)
+        for j in range(across):
+            w = _origin(args.w, j)
+            rows, columns = _valid(args.h, count[2] - h), _valid(args.w, count[3] - w)
+            products = scratch + args.products_offset + (line * across + j) * args.products_pitch
+            place = n * g.n.sums + d * g.d.sums + h * g.h.sums + w * g.w.sums
+            if columns and _transform_tile(args, work, products, place, rows, columns):
+                patch = n * g.n.patch + d * g.d.patch + h * g.h.patch + w * g.w.patch
+                _redo(args, work, patch, place, rows, columns, scratch)
+
+
 @task(
     fields(
         "weights kernel last_kernel to_planes from_planes from_planes_tail rows direct_taps direct_tap_count "
         "planes planes_offset panel_bytes direct_panel_bytes ahead_step groups inputs outputs width lanes "
-        "per_group chunk itemsize depth_taps depth_dilation taps_offset redo_offset "
+        "per_group chunk itemsize depth_taps depth_dilation taps_offset redo_offset work_offset "
         "data_offset data_bytes data_pitch data_plane products_offset products_pitch products_plane",
         h=_TILING,
         w=_TILING,
@@ -108,71 +187,23 @@ def _multiply(args: Record, weights: int, group: int, begin: int, end: int, tile
 )
 def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     """One block of tiles times one chunk of one group's panels."""
-    g = args.blocks
-    chunks = ceil_div(args.per_group, args.chunk)
-    block, group, begin = (
-        item // (chunks * args.groups),
-        item // chunks % args.groups,
-        item % chunks * args.chunk,
-    )
-    end = min(begin + args.chunk, args.per_group)
+    g, chunks = args.blocks, ceil_div(args.per_group, args.chunk)
+    block = item // (chunks * args.groups)
     start, count = locate(g, block)
     if is_new(scratch, 0, block):
-        stage(g, frame, start, count, np.int64(0), args.groups * args.inputs, scratch)
+        stage(g, frame, start, count, ZERO, args.groups * args.inputs, scratch)
         _transform_inputs(args, count, scratch)
 
-    down, across = _tiles(args.h, count[2]), _tiles(args.w, count[3])
-    per_layer = count[0] * down * across
-    for tap in range(args.depth_taps):
-        pointer(scratch + args.taps_offset, np.int64)[tap] = (
-            tap * args.depth_dilation * per_layer * args.data_pitch
-        )
-    weights = resolve(frame, args.weights)
-    _multiply(args, weights, group, begin, end, count[1] * per_layer, scratch)
+    work = record_at(scratch + args.work_offset, WORK)
+    work.weights = resolve(frame, args.weights)
+    work.group, work.begin = item // chunks % args.groups, item % chunks * args.chunk
+    work.end = min(work.begin + args.chunk, args.per_group)
+    _multiply(args, work, count, scratch)
 
-    first = group * args.outputs + begin * args.width
-    channels = min(end * args.width, args.outputs) - begin * args.width
-    sums, addend = open_output(g, frame, start, count, first, channels, scratch)
-    bias = moved(resolve(frame, g.bias), first * args.itemsize)
-    vector_bytes, whole = args.lanes * args.itemsize, channels // args.lanes * args.lanes * args.itemsize
-    row_stride, column_stride = g.h.sums * args.h.dilation, g.w.sums * args.w.dilation
-    for line in range(count[1] * count[0] * down):
-        d, n, h = line // (count[0] * down), line // down % count[0], _origin(args.h, line % down)
-        rows = _valid(args.h, count[2] - h)
-        for j in range(across):
-            w = _origin(args.w, j)
-            columns = _valid(args.w, count[3] - w)
-            if columns == 0:
-                continue
-            products = scratch + args.products_offset + (line * across + j) * args.products_pitch
-            place = n * g.n.sums + d * g.d.sums + h * g.h.sums + w * g.w.sums
-            is_poisoned = 0
-            for kernel, at, size in (
-                (args.from_planes, 0, whole),
-                (args.from_planes_tail, whole, vector_bytes),
-            ):
-                if at < channels * args.itemsize:
-                    is_poisoned |= call(
-                        kernel, products + at, sums + place + at, moved(bias, at), moved(addend, place + at), g.bounds,
-                        size, args.products_plane, rows, columns, row_stride, column_stride,
-                    )  # fmt: skip
-            if not is_poisoned:
-                continue
-
-            # The transforms spread a NaN or an infinity over the tile, so do it again by direct convolution.
-            table = pointer(scratch + args.redo_offset, np.int64)
-            for pixel in range(rows * columns):
-                y, x = h + pixel // columns * args.h.dilation, w + pixel % columns * args.w.dilation
-                table[2 * pixel] = n * g.n.patch + d * g.d.patch + y * g.h.patch + x * g.w.patch
-                table[2 * pixel + 1] = n * g.n.sums + d * g.d.sums + y * g.h.sums + x * g.w.sums
-            patch = scratch + g.patch_offset + group * args.inputs * args.itemsize
-            for panel in range(begin, end):
-                at = (panel - begin) * args.width * args.itemsize
-                plain = weights + (group * args.per_group + panel) * args.direct_panel_bytes
-                call(
-                    args.kernel if panel + 1 < args.per_group else args.last_kernel,
-                    patch, plain, sums + at, scratch + args.redo_offset, args.direct_taps,
-                    moved(bias, at), moved(addend, at), g.bounds, plain,
-                    rows * columns, args.direct_tap_count, args.inputs, 0,
-                )  # fmt: skip
-    close_output(g, frame, start, count, first, channels, sums)
+    first = work.group * args.outputs + work.begin * args.width
+    channels = min(work.end * args.width, args.outputs) - work.begin * args.width
+    work.channel_bytes = channels * args.itemsize
+    work.sums, work.addend = open_output(g, frame, start, count, first, channels, scratch)
+    work.bias = moved(resolve(frame, g.bias), first * args.itemsize)
+    _transform_outputs(args, work, count, scratch)
+    close_output(g, frame, start, count, first, channels, work.sums)

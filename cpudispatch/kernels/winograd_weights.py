@@ -1,4 +1,4 @@
-"""Winograd's weights: plain panels, then their transforms as `[group][plane][panel][depth tap][input][output]`.
+"""Winograd's weights: plain panels, then `[group][plane][panel][depth tap][input][output]`.
 
 The plain panels give the exact weights back, and serve tiles that must be done by direct convolution.
 """

@@ -3,7 +3,7 @@
 Checks in Python and a call through ctypes take some 3 µs, many times what a 16×16 product does. A shortcut
 is a built-in function of CPython's, `shortcut(y, *inputs)`. If the arrays are exactly what the program
 wants it runs and returns True. Otherwise it does nothing, and the caller takes the long way, which converts
-arrays and words errors. All shortcuts share one block of memory; one that finds it in use does nothing either.
+arrays and words errors. Shortcuts share one block of memory; one that finds it in use does nothing either.
 """
 
 import ctypes

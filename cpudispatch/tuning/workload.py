@@ -41,6 +41,7 @@ def _random(
     rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype, scale: float = 1
 ) -> np.ndarray:
     count = min(math.prod(shape), _PERIOD)
+    values: np.ndarray
     if _is_float(dtype):
         values = scale * rng.standard_normal(count)
     else:
@@ -104,7 +105,7 @@ class Workload:
         """Check against the NumPy reference, computed in float64 if the result is a real float."""
         node = self.node
         if _is_float(node.output_dtype) and node.output_dtype.kind != "c":
-            node = replace(node, dtype="float64")
+            node = replace(node, dtype=np.dtype(np.float64))
         self.expect(reference.compute(node, self.x, self.weights, None, self.residual))
 
     def expect(self, output: np.ndarray) -> None:
