@@ -22,7 +22,7 @@ from .gemm_weights import Panels, packing, weight_shift
 # beside the 0.1 µs that claiming it takes.
 _ITEMS_PER_THREAD = 4
 _MIN_ITEM_SECONDS = 4e-6
-_MAX_ITEM_SECONDS = 0.05  # Ctrl-C waits for an item's end
+_MAX_ITEM_SECONDS = 0.15  # Ctrl-C waits for an item's end, but smaller ones pack their operands more often
 _MAX_PARTIAL_SUMS = 1 << 20  # that wait in the scratch for the next chunk of the depth
 _TILES_TO_WIDEN = 4  # down one panel; for fewer, each widens narrow weights as it loads them
 _FINISH_BYTES = 128 << 10  # of sums that are finished at a time, while they are still in L2
@@ -137,40 +137,43 @@ class Blocks:
         }
         return sums
 
+    def _items_wanted(self, matrices: int) -> int:
+        threads = self.target.threads
+        for_ctrl_c = max(1, int(self.seconds / _MAX_ITEM_SECONDS))
+        if threads == 1:
+            return for_ctrl_c
+        # Parts of one matrix each read or pack a B that is not packed already, so then fewer are better.
+        each = _ITEMS_PER_THREAD if self.panels is not None or matrices > threads else 1
+        affordable = max(1, int(self.seconds / _MIN_ITEM_SECONDS / threads))
+        return max(threads * min(each, affordable), for_ctrl_c)
+
+    def _parts(self, matrices: int, wanted: int, *, keeps_sums: bool) -> tuple[int, int]:
+        """Into how many parts each matrix is cut, along its rows and along its columns."""
+        m, n, plan, threads = self.product.m, self.product.n, self.plan, self.target.threads
+        tallest = max(plan.row_chunk, _MAX_PARTIAL_SUMS // plan.column_chunk)
+        row_parts, column_parts = ceil_div(m, tallest) if keeps_sums else 1, ceil_div(n, plan.column_chunk)
+        while True:
+            count = matrices * row_parts * column_parts
+            is_even = count % threads == 0 or count >= 8 * threads
+            can_cut_rows = row_parts < ceil_div(m, plan.tile_rows)
+            can_cut_columns = column_parts < ceil_div(n, plan.tile_columns)
+            if (count >= wanted and is_even) or not (can_cut_rows or can_cut_columns):
+                return row_parts, column_parts
+            # Cut where less is packed or read twice. Whole chunks of rows are free if B is packed already.
+            is_free = self.panels is not None and row_parts < ceil_div(m, plan.row_chunk)
+            if can_cut_rows and (is_free or m * column_parts > n * row_parts or not can_cut_columns):
+                row_parts += 1 + row_parts // 16
+            else:
+                column_parts += 1 + column_parts // 16
+
     def _cut(self, args: dict[str, Any], *, keeps_sums: bool) -> int:
         """Cut the work into items, and return how many there are."""
-        product, plan, threads = self.product, self.plan, self.target.threads
+        product, plan = self.product, self.plan
         m, n, width, matrices = product.m, product.n, plan.tile_columns, max(1, prod(product.batch))
-        packs_right = plan.kernel != NATIVE and self.panels is None
-        wanted = 1
-        if threads > 1:
-            # Items that share rows or columns each pack them, so then fewer items are better.
-            each = 1 if packs_right or plan.kernel == NATIVE else _ITEMS_PER_THREAD
-            each = _ITEMS_PER_THREAD if matrices > threads else each
-            wanted = threads * max(1, min(each, int(self.seconds / _MIN_ITEM_SECONDS / threads)))
-        wanted = max(wanted, int(self.seconds / _MAX_ITEM_SECONDS))
-
-        tallest = max(plan.row_chunk, _MAX_PARTIAL_SUMS // plan.column_chunk)
-        row_parts = ceil_div(m, tallest) if keeps_sums else 1
-        column_parts = ceil_div(n, plan.column_chunk)
-        panels, chunks = ceil_div(n, width), ceil_div(m, plan.row_chunk)
-        while (count := matrices * row_parts * column_parts) < wanted or (
-            count < 16 * threads and count % threads
-        ):
-            # Cut where less is packed or read twice. Whole chunks of rows are free if B is packed already.
-            is_tall = m * column_parts > n * row_parts or (row_parts < chunks and self.panels is not None)
-            can_cut_rows = row_parts < ceil_div(m, plan.tile_rows)
-            if can_cut_rows and (is_tall or column_parts >= panels):
-                row_parts += 1 + row_parts // 16
-            elif column_parts < panels:
-                column_parts += 1 + column_parts // 16
-            else:
-                break
-            if count >= wanted and matrices > 2 * threads:
-                break
-
+        wanted = self._items_wanted(matrices)
+        row_parts, column_parts = self._parts(matrices, wanted, keeps_sums=keeps_sums)
         rows = ceil_div(ceil_div(m, row_parts), plan.tile_rows) * plan.tile_rows
-        columns = ceil_div(panels, column_parts) * width
+        columns = ceil_div(ceil_div(n, column_parts), width) * width
         args["row_chunk"] = balanced(rows, plan.row_chunk, plan.tile_rows)
         row_parts, column_parts = ceil_div(m, rows), ceil_div(n, columns)
         matrices_per_item = max(1, matrices // wanted) if row_parts * column_parts == 1 else 1
