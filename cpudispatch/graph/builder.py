@@ -56,14 +56,15 @@ class GraphBuilder:
         return x if x.dtype == dtype else self.apply("cast", x, dtype=dtype)
 
     def conv(self, x: Tensor, weights: Tensor, bias: Tensor | None, **geometry: Any) -> Tensor:
-        """A convolution, with the geometry that `ops.Conv` names."""
+        """A convolution, with the geometry and zero points that `ops.Conv` names."""
         draft = ops.Conv(origins=(), y=x, x=x, weights=weights, bias=bias, **geometry)
-        shape = conv_problem(draft, channels_last=False).output_shape
+        node = conv_problem(draft, channels_last=False)
+        shape = node.output_shape
         if bias is not None and bias.shape != shape[1:2]:
             raise ValueError(f"the bias has shape {bias.shape}, but the weights have {shape[1]} outputs")
-        return self._add(ops.Conv, shape, x.dtype, x=x, weights=weights, bias=bias, **geometry)
+        return self._add(ops.Conv, shape, node.output_dtype, x=x, weights=weights, bias=bias, **geometry)
 
-    def matmul(self, a: Tensor, b: Tensor, *, dtype: np.dtype | None = None) -> Tensor:
+    def matmul(self, a: Tensor, b: Tensor, *, dtype: np.dtype | None = None, **zero_points: Any) -> Tensor:
         """A product with `numpy.matmul`'s rules for vectors and batches."""
         if min(a.ndim, b.ndim) == 0 or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
             raise ValueError(f"cannot multiply shapes {a.shape} and {b.shape}")
@@ -73,7 +74,7 @@ class GraphBuilder:
         n = b.shape[-1] if b.ndim > 1 else 1
         a = self.expand(a, (*batch, m, k))
         b = self.reshape(b, (k, n)) if b.size == k * n else self.expand(b, (*batch, k, n))
-        y = self._add(ops.MatMul, (*batch, m, n), dtype or a.dtype, x=a, weights=b)
+        y = self._add(ops.MatMul, (*batch, m, n), dtype or a.dtype, x=a, weights=b, **zero_points)
         return self.reshape(y, result_shape)
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:

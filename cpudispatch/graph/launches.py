@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..dispatch.impl import Impl
-from ..kernels.family import Operands, Strides
+from ..kernels.family import Operands, Quantization, Strides
 from ..nodes import GemmNode, Node
 from ..runtime.program import Step, slot
 from .errors import ModelError
@@ -125,6 +125,7 @@ class Dispatch:
     changing: Sequence[View]
     y: View
     residual: View | None
+    quantisation: dict[str, View] = field(default_factory=dict)  # by the names of `Quantization`
     workspace: View = field(init=False)
 
     def __post_init__(self) -> None:
@@ -132,7 +133,8 @@ class Dispatch:
 
     @property
     def views(self) -> list[View]:
-        return [self.y, self.x, self.workspace, *self.changing, *filter(None, [self.residual])]
+        optional = [*self.changing, *self.quantisation.values(), *filter(None, [self.residual])]
+        return [self.y, self.x, self.workspace, *optional]
 
     def bind(self, linker: Linker) -> Bound:
         if not self.impl.is_native:
@@ -141,8 +143,9 @@ class Dispatch:
         if self.changing:
             weights = linker.ref(self.changing[0])
         else:
+            is_scaled = "scale" in self.quantisation
             key: Any = ("packed", key_of(self.weights), key_of(self.bias), self.impl.weight_format)
-            weights = linker.shared(key, lambda: self.impl.pack(*self._constants()))
+            weights = linker.shared(key, lambda: self.impl.pack(*self._constants(), is_scaled=is_scaled))
         operands = Operands(
             x=linker.ref(self.x),
             weights=weights,
@@ -150,6 +153,7 @@ class Dispatch:
             bias=linker.ref(self.changing[1]) if len(self.changing) > 1 else 0,
             residual=linker.ref(self.residual) if self.residual else 0,
             workspace=linker.ref(self.workspace),
+            quantization=Quantization(**{name: linker.ref(view) for name, view in self.quantisation.items()}),
             strides=self._strides(),
         )
         return list(self.impl.steps(operands))
@@ -167,6 +171,7 @@ class Dispatch:
         node, family = self.node, self.impl.family
         x, y, *changing = map(linker.array, (self.x, self.y, *self.changing))
         residual = linker.array(self.residual) if self.residual else None
+        quantisation = {name: linker.array(view) for name, view in self.quantisation.items()}
         key = ("plain", key_of(self.weights), key_of(self.bias)) if not changing else None
         constants = linker.shared(key, self._constants) if key else None
 
@@ -174,8 +179,9 @@ class Dispatch:
             weights, bias = constants or _with_bias(*(get(memory) for get in changing))
             operands = x(memory).reshape(node.input_shape), weights.reshape(node.weight_shape), bias
             added = residual(memory).reshape(node.output_shape) if residual else None
+            parameters = {name: get(memory) for name, get in quantisation.items()}
             result = y(memory)
-            result[...] = family.compute(node, *operands, added).reshape(result.shape)
+            result[...] = family.compute(node, *operands, added, **parameters).reshape(result.shape)
 
         return run
 

@@ -45,17 +45,28 @@ class Unary(Op):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Layer(Op):
-    """`activation(x ∗ weights + bias + residual)`: the operations that go through `select_impl`."""
+    """`activation(x ∗ weights + bias + residual)`: the operations that go through `select_impl`.
+
+    An 8-bit layer may have zero points, and a `scale` that makes its result a float.
+    """
 
     x: Tensor
     weights: Tensor
     bias: Tensor | None = None
     residual: Tensor | None = None
     activation: Any = None
+    input_zero_point: Tensor | None = None  # a scalar of the input's type
+    weight_zero_point: Tensor | None = None  # int32
+    scale: Tensor | None = None
+
+    @property
+    def quantisation(self) -> dict[str, Tensor]:
+        names = ("input_zero_point", "weight_zero_point", "scale")
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     @property
     def inputs(self) -> Sequence[Tensor]:
-        return [item for item in (self.x, self.weights, self.bias, self.residual) if item is not None]
+        return [*filter(None, (self.x, self.weights, self.bias, self.residual)), *self.quantisation.values()]
 
     @property
     def has_constant_weights(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from .limits import check_table_rows
 from .ops import Taps
 
 
@@ -40,11 +41,22 @@ def linear_taps(length: int, coordinates: np.ndarray) -> Taps:
     return Taps(first.astype(np.int64), 1 + (fraction > 0), 1, weights)
 
 
-def antialiased_taps(length: int, coordinates: np.ndarray, scale: float, *, exclude_outside: bool) -> Taps:
-    """Linear interpolation with the triangle widened by `1 / scale`, for shrinking without aliasing."""
-    reach = int(np.ceil(1 / scale))
+def filter_taps(
+    length: int, coordinates: np.ndarray, *, sharpness: float | None, stretch: float, exclude_outside: bool
+) -> Taps:
+    """Interpolation by a triangle, or by Keys' cubic with this `sharpness`.
+
+    A filter that is widened by `stretch` shrinks an image without aliasing.
+    """
+    reach = int(np.ceil(stretch * (1 if sharpness is None else 2)))
+    check_table_rows(len(coordinates) * reach)
     positions = np.floor(coordinates).astype(np.int64)[:, None] + np.arange(1 - reach, reach + 1)
-    heights = np.maximum(1 - np.abs(positions - coordinates[:, None]) * scale, 0)
+    d = np.abs(positions - coordinates[:, None]) / stretch
+    if sharpness is None:
+        heights = np.maximum(1 - d, 0)
+    else:
+        near, far = (d - 1) * ((sharpness + 2) * d * d - d - 1), sharpness * (d - 1) * (d - 2) ** 2
+        heights = np.where(d < 1, near, np.where(d < 2, far, 0))
     inside = np.clip(positions, 0, length - 1)
     if exclude_outside:
         heights[inside != positions] = 0

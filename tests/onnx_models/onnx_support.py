@@ -1,6 +1,8 @@
 """Builds small models, and compares our results with ONNX Runtime's."""
 
 import os
+import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -9,6 +11,7 @@ from onnx import helper, numpy_helper
 
 import cpudispatch as cd
 
+sys.path.append(str(Path(__file__).parents[2]))  # for the networks in benchmarks/
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import onnxruntime  # noqa: E402

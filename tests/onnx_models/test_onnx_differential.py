@@ -9,7 +9,7 @@ from onnx_support import Sketch, assert_close
 
 import cpudispatch as cd
 
-SEEDS = int(os.environ.get("CPUDISPATCH_TEST_SEEDS", "10"))
+SEEDS = int(os.environ.get("MODEL_SEEDS", "10"))  # raise it for a longer search
 
 
 def window(s, rank, *, auto_pad=True):
@@ -64,6 +64,16 @@ def conv_transpose(s):
     return convolution(s, "ConvTranspose")
 
 
+def conv_integer(s):
+    """The weights have seven bits, with which ONNX Runtime's sums cannot saturate."""
+    attributes, sizes = window(s, 2)
+    x = np.uint8(s.ints(0, 255, (2, 6, *sizes)))
+    weights = np.uint8(s.ints(0, 127, (8, 3, *attributes["kernel_shape"])))
+    return s.node(
+        "ConvInteger", s.shuffled_input(x), weights, s.input(np.uint8(9)), np.uint8(60), group=2, **attributes
+    )
+
+
 def matmul(s):
     m, n, k = (s.pick(1, 3, 16, 37) for _ in range(3))
     a = s.normal(*s.pick([k], [m, k], [2, m, k], [3, 1, m, k]))
@@ -84,7 +94,7 @@ def pool(s):
     rank = s.pick(1, 2, 2, 3)
     attributes, sizes = window(s, rank)
     x = s.shuffled_input(s.normal(s.pick(1, 2), s.pick(1, 3, 16, 41), *sizes))
-    if "pads" in attributes:
+    if "SAME" not in attributes.get("auto_pad", ""):
         attributes["ceil_mode"] = s.pick(0, 1)
     if s.pick(0, 1):
         return s.node("MaxPool", x, **attributes)
@@ -152,7 +162,7 @@ def resize(s):
     x = s.normal(s.pick(1, 2), s.pick(1, 3, 16), *s.ints(2, 12, 2))
     transformations = "half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"
     attributes = {
-        "mode": s.pick("nearest", "linear"),
+        "mode": s.pick("nearest", "linear", "cubic"),
         "coordinate_transformation_mode": s.pick(*transformations),
         "nearest_mode": s.pick("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
     }
@@ -260,7 +270,7 @@ def network(s):
 
 
 CASES = [
-    *(conv, conv_transpose, matmul, gemm, pool, reduction, broadcast, activations, cast),
+    *(conv, conv_transpose, conv_integer, matmul, gemm, pool, reduction, broadcast, activations, cast),
     *(softmax, normalisation, resize, pad, slices, concat_and_split, gather, reshapes, quantisation, network),
 ]
 
@@ -306,3 +316,16 @@ def test_the_operators_that_end_a_detector(seed):
     aligned = s.node("RoiAlign", s.input(s.normal(2, 3, 9, 11)), regions, s.ints(0, 1, 5), **sizes)
     picked = s.node("GatherND", s.input(scores), chosen)
     s.check(chosen, aligned, s.node("ScatterND", s.input(0 * scores), chosen, picked), native=False)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1_048_641), (2, 37, 101, 67), (1, 8209, 3, 5)])
+def test_tensors_that_are_split_among_threads(shape):
+    s = Sketch()
+    x = s.node("Add", s.shuffled_input(s.normal(*shape)), s.shuffled_input(s.normal(*shape)))
+    s.check(
+        s.node("Transpose", x, perm=[0, 2, 3, 1]),
+        s.node("MaxPool", x, kernel_shape=[1, 3]),
+        s.node("ReduceMax", x, [1, 3]),
+        s.node("Softmax", x, axis=1),
+        s.node("Gather", x, s.input(np.array([0, -1, 0])), axis=2),
+    )

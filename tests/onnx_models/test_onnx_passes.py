@@ -120,6 +120,18 @@ def test_taps_that_mostly_meet_padding_are_computed_only_where_they_do_not(s, di
     assert sum(row.flops for row in report) == 2 * 64 * 64 * products
 
 
+@pytest.mark.parametrize("priority", [None, ["ref_any"]])
+@pytest.mark.parametrize("columns", [(), (24,)])
+def test_a_dynamically_quantised_layer_takes_its_scale_bias_and_activation(s, columns, priority):
+    steps, scale, zero = s.node("DynamicQuantizeLinear", s.input(s.normal(2, 5, 16)), outputs=3)
+    sums = s.node(
+        "MatMulInteger", steps, np.uint8(s.ints(0, 255, (16, 24))), zero, np.full(columns, 120, np.uint8)
+    )
+    y = s.node("Mul", s.node("Cast", sums, to=1), s.node("Mul", scale, s.normal(*columns) / np.float32(100)))
+    report = s.check(s.node("Relu", s.node("Add", y, s.normal(24))), native=not priority, priority=priority)
+    assert computing(report)[-1] == "MatMulInteger Cast Mul Add Relu"
+
+
 def test_a_spelt_layer_norm_is_one_operation():
     s = Sketch(opset=11)
     x = s.input(s.normal(3, 7, 50) + 10)

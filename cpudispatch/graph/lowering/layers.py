@@ -24,7 +24,8 @@ def _conv(lowering: Lowering, op: ops.Conv) -> View:
     x = lowering.dense(x, order)
     parameters = [] if node.constant_weights else filter(None, (op.weights, op.bias))
     changing = [lowering.dense(lowering.view(item)) for item in parameters]
-    operands = (x.transposed(order), changing, y.transposed(order), residual)
+    quantisation = _quantisation(lowering, op, node.out_channels)
+    operands = (x.transposed(order), changing, y.transposed(order), residual, quantisation)
     lowering.launch(Dispatch(node, _select(lowering, node), op.weights, op.bias, *operands))
     return y
 
@@ -45,9 +46,8 @@ def _matmul(lowering: Lowering, op: ops.MatMul) -> View:
     node = matmul_problem(op, transpose_a=transpose_a, transpose_b=transpose_b)
     y = View.allocate(op.y.shape, op.y.dtype)
     residual = lowering.dense(lowering.view(op.residual)) if op.residual else None
-    lowering.launch(
-        Dispatch(node, _select(lowering, node), op.weights, op.bias, lowering.dense(x), changing, y, residual)
-    )
+    operands = (lowering.dense(x), changing, y, residual, _quantisation(lowering, op, node.n))
+    lowering.launch(Dispatch(node, _select(lowering, node), op.weights, op.bias, *operands))
     return y
 
 
@@ -81,3 +81,12 @@ def _has_dense_rows(view: View) -> bool:
 
 def _select(lowering: Lowering, node: Node) -> Impl:
     return select_impl(node, priority=lowering.options.priority, max_isa=lowering.options.max_isa)
+
+
+def _quantisation(lowering: Lowering, op: ops.Layer, outputs: int) -> dict[str, View]:
+    """The input's zero point is a scalar. Kernels take the other parameters for each output channel."""
+    views = {name: lowering.view(tensor) for name, tensor in op.quantisation.items()}
+    for name in views.keys() - {"input_zero_point"}:
+        last_axis = views[name].restrided(views[name].shape[-1:], views[name].strides[-1:])
+        views[name] = lowering.dense(last_axis.broadcast((outputs,)))
+    return views

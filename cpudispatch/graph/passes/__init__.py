@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..graph import Graph
 from .affine import fold_affine
+from .dequantise import fuse_dequantisation
 from .elementwise import fuse_elementwise
 from .epilogue import fuse_activations, fuse_residuals
 from .layer_norm import recognise_layer_norms
@@ -17,6 +18,7 @@ PASSES = (
     recognise_activations,
     recognise_layer_norms,
     fold_padding,
+    fuse_dequantisation,
     fold_affine,
     split_sparse_taps,
     fuse_residuals,

@@ -19,8 +19,7 @@ _ARITHMETIC = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.
 
 def fold_affine(graph: Graph) -> None:
     for layer in graph.ops(Layer):
-        # Scaled half-precision weights would be rounded a second time.
-        if not layer.has_constant_weights or layer.weights.dtype not in (np.float32, np.float64):
+        if not layer.has_constant_weights or layer.y.dtype.kind != "f":
             continue
         if not isinstance(layer, Conv) and layer.weights.ndim != 2:
             continue
@@ -44,6 +43,8 @@ def _folded(layer: Layer, function: str, operand: Tensor) -> Layer | None:
         return None
     arithmetic = _ARITHMETIC[function]
     if function in ("mul", "div"):
+        if weights.dtype != y.dtype:  # 8-bit weights cannot take a factor
+            return None
         # An infinite weight would turn the zeros of the padding, and sums of mixed signs, into NaN.
         with np.errstate(all="ignore"):
             if not np.isfinite(arithmetic(1, operand.array())).all():

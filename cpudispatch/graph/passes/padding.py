@@ -11,7 +11,7 @@ from ..ops import Conv, Pad
 def fold_padding(graph: Graph) -> None:
     for conv in graph.ops(Conv):
         pad = graph.producer(conv.x, Pad)
-        if pad is None or conv.output_padding is not None or conv.weights is pad.y:
+        if pad is None or conv.output_padding is not None or conv.weights is pad.y or conv.quantisation:
             continue
         if pad.fill.scalar() == 0 and pad.padding[:2] == ((0, 0), (0, 0)) and graph.can_fuse([pad, conv]):
             pairs = zip(conv.padding, pad.padding[2:], strict=True)

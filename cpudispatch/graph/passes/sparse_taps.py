@@ -57,6 +57,7 @@ def _is_candidate(conv: Conv) -> bool:
     return (
         conv.output_padding is None
         and conv.has_constant_weights
+        and conv.x.dtype.kind == "f"
         and max(conv.stride) == conv.groups == 1
         and max(conv.dilation) > 1
         and min(conv.weights.shape[:2]) >= MIN_CHANNELS
@@ -88,4 +89,4 @@ def _tap_result(g: GraphBuilder, conv: Conv, tap: tuple[_Reach, ...], bias: Tens
 
 
 def _one_tap(weights: np.ndarray, position: tuple[int, ...]) -> np.ndarray:
-    return weights[(..., *position)]
+    return weights[:, :, *position]

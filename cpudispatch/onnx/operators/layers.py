@@ -25,30 +25,38 @@ def check_weights(call: Call, weights: Shape, bias: Shape | None) -> None:
     geometry.explicit_padding(call, rank)
 
 
-def _operands(call: Call) -> tuple[Tensor, Tensor, Tensor | None]:
-    x, weights, bias = call[0], call[1], call.optional(2)
-    same_type(x, weights, bias)
+def _check_operands(call: Call, bias: Tensor | None) -> None:
+    x, weights = call[0], call[1]
     check_weights(call, weights.shape, bias.shape if bias else None)
     if x.ndim != weights.ndim:
         raise ValueError(f"the input has shape {x.shape}, but the weights have shape {weights.shape}")
     if x.ndim > 5 or weights.size == 0:
         raise Declined
-    return x, weights, bias
 
 
-@operator("Conv")
-def conv(g: GraphBuilder, call: Call) -> Tensor:
-    x, weights, bias = _operands(call)
+def convolution(g: GraphBuilder, call: Call, bias: Tensor | None, **zero_points: Tensor | None) -> Tensor:
+    _check_operands(call, bias)
+    x, weights = call[0], call[1]
     stride = geometry.per_axis(call, "strides", x.ndim - 2, 1)
     dilation = geometry.per_axis(call, "dilations", x.ndim - 2, 1)
     padding = geometry.window_padding(call, x.shape[2:], geometry.spans(weights.shape[2:], dilation), stride)
     groups = call.attribute("group", 1)
-    return g.conv(x, weights, bias, stride=stride, padding=padding, dilation=dilation, groups=groups)
+    return g.conv(
+        x, weights, bias, stride=stride, padding=padding, dilation=dilation, groups=groups, **zero_points
+    )
+
+
+@operator("Conv")
+def conv(g: GraphBuilder, call: Call) -> Tensor:
+    same_type(*call.inputs)
+    return convolution(g, call, call.optional(2))
 
 
 @operator("ConvTranspose")
 def conv_transpose(g: GraphBuilder, call: Call) -> Tensor:
-    x, weights, bias = _operands(call)
+    x, weights, bias = call[0], call[1], call.optional(2)
+    same_type(x, weights, bias)
+    _check_operands(call, bias)
     rank = x.ndim - 2
     stride = geometry.per_axis(call, "strides", rank, 1)
     dilation = geometry.per_axis(call, "dilations", rank, 1)

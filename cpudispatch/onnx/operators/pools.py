@@ -19,7 +19,7 @@ def pool(g: GraphBuilder, call: Call) -> Tensor:
     dilation = geometry.per_axis(call, "dilations", rank, 1)
     spans = geometry.spans(kernel, dilation)
     padding = geometry.window_padding(call, x.shape[2:], spans, stride)
-    rounds_up = call.attribute("ceil_mode") and geometry.auto_pad(call) == "NOTSET"
+    rounds_up = call.attribute("ceil_mode") and not geometry.auto_pad(call).startswith("SAME")
     count_padding = bool(call.attribute("count_include_pad"))
     # Without pads, ONNX defines another divisor for a last, dilated window than ONNX Runtime uses.
     if rounds_up and count_padding and max(dilation) > 1 and call.attribute("pads") is None:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 from onnx import helper
 
 from ...dtypes import is_8bit
 from ...graph.builder import GraphBuilder
 from ...graph.tensors import Tensor, derived
+from .layers import convolution
 from .registry import FLOAT32, Call, Declined, operator, same_type
 
 INT32 = np.dtype(np.int32)
@@ -69,23 +72,48 @@ def quantize_dynamically(g: GraphBuilder, call: Call) -> list[Tensor]:
     return [_quantised(g, x, scale, zero, UINT8), scale, g.cast(zero, UINT8)]
 
 
+@operator("ConvInteger", types=("int8", "uint8"))
+def conv_integer(g: GraphBuilder, call: Call) -> Tensor:
+    x, weights, p, q = call[0], call[1], call.optional(2), call.optional(3)
+    same_type(x, p)
+    same_type(weights, q)
+    if not is_8bit(weights.dtype) or math.prod(weights.shape[1:]) > MAX_DEPTH:
+        raise Declined
+    if q and q.shape not in ((), (1,), weights.shape[:1]):
+        raise ValueError(f"a zero point of shape {q.shape} does not fit weights of shape {weights.shape}")
+    return convolution(
+        g, call, None, input_zero_point=p and g.reshape(p, ()), weight_zero_point=_offset(g, q)
+    )
+
+
 @operator("MatMulInteger", types=("int8", "uint8"))
 def matmul_integer(g: GraphBuilder, call: Call) -> Tensor:
-    """`(a - p) @ (b - q)` is `a @ b - p * column_sums(b) - (row_sums(a) - depth * p) * q`.
-
-    The zero points may thus change from call to call, as they do in a dynamically quantised model.
-    """
     a, b, p, q = call[0], call[1], call.optional(2), call.optional(3)
     same_type(a, p)
     same_type(b, q)
     if not is_8bit(b.dtype) or min(a.ndim, b.ndim) < 2 or 0 in (a.size, b.size) or a.shape[-1] > MAX_DEPTH:
         raise Declined
+    is_usual = (
+        b.constant
+        and b.ndim == 2
+        and (not p or p.size == 1)
+        and (not q or q.shape in ((), (1,), b.shape[1:]))
+    )
+    if is_usual:
+        zero_points = {"input_zero_point": p and g.reshape(p, ()), "weight_zero_point": _offset(g, q)}
+        return g.matmul(a, b, dtype=INT32, **zero_points)
+    return _corrected_product(g, a, b, p, q)
+
+
+def _corrected_product(g: GraphBuilder, a: Tensor, b: Tensor, p: Tensor | None, q: Tensor | None) -> Tensor:
+    """`(a - p) @ (b - q)` is `a @ b - p * column_sums - (row_sums - depth * p) * q`."""
     depth = a.shape[-1]
     y = g.matmul(a, b, dtype=INT32)
     shape = y.shape
     if p := _offset(g, p):
         p = g.reshape(p, (p.size, 1)) if p.ndim == 1 else p
-        y = g.apply("sub", y, g.apply("mul", p, _column_sums(g, b)))
+        column_sums = g.matmul(derived(np.ones, (1, depth), UINT8, depth), b, dtype=INT32)
+        y = g.apply("sub", y, g.apply("mul", p, column_sums))
     if q := _offset(g, q):
         row_sums = g.matmul(a, derived(np.ones, (depth, 1), np.dtype(np.int8), depth), dtype=INT32)
         if p:
@@ -101,10 +129,3 @@ def _offset(g: GraphBuilder, zero_point: Tensor | None) -> Tensor | None:
     if zero_point is None or (zero_point.constant and not zero_point.array().any()):
         return None
     return g.cast(zero_point, INT32)
-
-
-def _column_sums(g: GraphBuilder, b: Tensor) -> Tensor:
-    if b.constant:
-        return derived(np.sum, (*b.shape[:-2], 1, b.shape[-1]), INT32, b, -2, INT32)
-    depth = b.shape[-2]
-    return g.matmul(derived(np.ones, (1, depth), UINT8, depth), b, dtype=INT32)

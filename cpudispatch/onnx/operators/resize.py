@@ -1,4 +1,4 @@
-"""Resize and its forerunner Upsample, with nearest and linear interpolation."""
+"""Resize and its forerunner Upsample, with nearest, linear and cubic interpolation."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from ...graph.builder import GraphBuilder, resized
 from ...graph.limits import check_fits_memory, check_table_rows
-from ...graph.taps import antialiased_taps, linear_taps
+from ...graph.taps import filter_taps, linear_taps
 from ...graph.tensors import Tensor
 from .registry import FLOATS, STORABLE, Call, Declined, normal_axes, operator
 
@@ -25,8 +25,8 @@ _ROUNDING: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 @operator("Resize", "Upsample", types=STORABLE, settings=(1, 2, 3))
 def resize(g: GraphBuilder, call: Call) -> Tensor:
     x, mode = call.x, call.attribute("mode", "nearest")
-    is_linear = mode in ("linear", "bilinear") and x.dtype.name in FLOATS
-    if x.size == 0 or not (is_linear or mode == "nearest"):
+    blends = mode in ("linear", "bilinear", "cubic") and x.dtype.name in FLOATS
+    if x.size == 0 or not (blends or mode == "nearest"):
         raise Declined
     default = "half_pixel" if call.opset >= 11 else "asymmetric"
     transformation = call.attribute("coordinate_transformation_mode", default)
@@ -40,19 +40,24 @@ def resize(g: GraphBuilder, call: Call) -> Tensor:
         coordinates = _coordinates(transformation, length, size, scale)
         if size == length and scale == 1:
             continue
-        if not is_linear:
+        if not blends:
             # Before opset 11 the rounding went by the direction.
             default = "round_prefer_floor" if call.opset >= 11 else "floor" if scale >= 1 else "ceil"
             rounding = call.attribute("nearest_mode", default)
             if rounding not in _ROUNDING:
                 raise ValueError(f"nearest_mode must be one of {', '.join(_ROUNDING)}, got {rounding!r}")
             positions[axis] = np.clip(_ROUNDING[rounding](coordinates), 0, length - 1).astype(np.int64)
-        elif call.attribute("antialias") and scale < 1 and size:
-            exclude = bool(call.attribute("exclude_outside"))
-            taps[axis] = antialiased_taps(length, coordinates.astype(float), scale, exclude_outside=exclude)
+        elif size and (mode == "cubic" or call.attribute("antialias")):
+            taps[axis] = filter_taps(
+                length,
+                coordinates.astype(float),
+                sharpness=call.attribute("cubic_coeff_a", -0.75) if mode == "cubic" else None,
+                stretch=max(1 / scale, 1) if call.attribute("antialias") else 1,
+                exclude_outside=bool(call.attribute("exclude_outside")),
+            )
         else:
             taps[axis] = linear_taps(length, coordinates)
-    return g.window(x, "blend", taps) if is_linear else g.take(x, positions)
+    return g.window(x, "blend", taps) if blends else g.take(x, positions)
 
 
 def _targets(call: Call) -> dict[int, tuple[int, float]]:
