@@ -6,7 +6,7 @@
 array([[[2., 3., 3., 2.]]], dtype=float32)
 """
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from . import integrations as _integrations
@@ -76,10 +76,17 @@ _remembered.lookup = _stored_choices
 _integrations.connect_threadpoolctl()
 
 
+def _load_without_the_extra(*arguments: Any, **options: Any) -> Any:
+    """Load an ONNX model. This needs `pip install 'cpudispatch[onnx]'`."""
+    return __getattr__("onnx").load(*arguments, **options)
+
+
 def __getattr__(name: str) -> Any:
     if name in _SUBPACKAGES:
         with _LOCK:
             return importlib.import_module(f".{name}", __name__)
+    if name == "load" and importlib.util.find_spec("onnx") is None:
+        return _load_without_the_extra  # only a call may fail, not `help` or `import *`
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with _LOCK:  # a child that is forked in the middle of an import could never finish it

@@ -1,4 +1,4 @@
-"""Every instruction set on any host: emulated CPUs, stand-ins with the same vectors, and the real assembly."""
+"""Every instruction set on any host: emulated CPUs, stand-ins with the same vectors, and real assembly."""
 
 import json
 import os

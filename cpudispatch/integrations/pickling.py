@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..dispatch.impl import Impl
-from ..dispatch.primitive import Primitive
+from ..dispatch.primitive import Primitive, Product
 from ..nodes import Node
 
 
@@ -37,5 +37,5 @@ def _reduce_primitive(primitive: Primitive) -> tuple[Any, ...]:
 
 
 copyreg.pickle(Impl, _reduce_impl)
-for _kind in (Primitive, *Primitive.__subclasses__()):
-    copyreg.pickle(_kind, _reduce_primitive)
+copyreg.pickle(Primitive, _reduce_primitive)
+copyreg.pickle(Product, _reduce_primitive)
