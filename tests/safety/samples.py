@@ -84,7 +84,7 @@ def start_python(code, **variables):
     path = os.pathsep.join(map(str, [here, here.parent, Path(cd.__file__).parent.parent]))
     environment = os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"} | variables
     # Python 3.12 and later warn of every fork in a process that has threads.
-    command = [sys.executable, "-X", "faulthandler", "-W", "ignore::DeprecationWarning", "-c", code]
+    command = [sys.executable, "-P", "-X", "faulthandler", "-W", "ignore::DeprecationWarning", "-c", code]
     return subprocess.Popen(
         command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
     )
