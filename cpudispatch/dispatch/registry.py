@@ -1,5 +1,6 @@
 """The kernel families. Selection, tuning, the tests and the benchmarks all walk this one list."""
 
+from ..kernels import depthwise, direct, rowwise, winograd_driver, winograd_weights
 from ..kernels.blas import Blas
 from ..kernels.conv_transpose import ConvTranspose
 from ..kernels.depthwise import Depthwise
@@ -11,6 +12,7 @@ from ..kernels.gemm import Gemm
 from ..kernels.quantized import Quantized, QuantizedDepthwise, QuantizedPointwise
 from ..kernels.rowwise import Rowwise, RowwiseDepthwise
 from ..kernels.winograd import Winograd
+from ..runtime.native import compile_together
 from . import remembered
 
 # Of two families with the same estimate, the earlier one wins.
@@ -31,6 +33,14 @@ FAMILIES: list[Family] = [
     Blas(),
     Reference(),
 ]
+
+compile_together(
+    direct.convolve,
+    winograd_driver.convolve,
+    winograd_weights.transform,
+    depthwise.convolve,
+    rowwise.convolve,
+)
 
 
 def register(family: Family) -> None:

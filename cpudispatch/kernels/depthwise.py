@@ -30,7 +30,7 @@ _STRIP_CYCLES = 20  # beside arithmetic and stores: addresses, bias, and waiting
         blocks=BLOCKS,
     )
 )
-def _convolve(args: Record, frame: int, item: int, scratch: int) -> None:
+def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     g = args.blocks
     start, count = locate(g, item)
     stage(g, frame, start, count, ZERO, args.inputs, scratch)
@@ -229,7 +229,7 @@ class Depthwise(Family):
             "reach": axes[3].patch(strip.pixels),
         }
         cycles, items = self._work(node, plan, target)
-        return [Step(_convolve, args, items, cost.seconds(cycles), scratch.size)]
+        return [Step(convolve, args, items, cost.seconds(cycles), scratch.size)]
 
 
 def _reads_in_place(node: ConvNode) -> bool:

@@ -68,7 +68,7 @@ def first_channel(args: Record, panel: int) -> int:
         blocks=BLOCKS,
     )
 )
-def _convolve(args: Record, frame: int, item: int, scratch: int) -> None:
+def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     """One block of pixels times one chunk of panels."""
     g = args.blocks
     chunks = ceil_div(args.panels, args.chunk)
@@ -276,7 +276,7 @@ class Direct(Family):
             "itemsize": dtype.itemsize,
         }
         cycles, items = self._work(node, plan, target)
-        return [Step(_convolve, args, items, cost.seconds(cycles), scratch.size)]
+        return [Step(convolve, args, items, cost.seconds(cycles), scratch.size)]
 
     # The patch. Im2col overrides these.
 

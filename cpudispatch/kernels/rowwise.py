@@ -36,7 +36,7 @@ _MAX_VECTORS = 12
         blocks=BLOCKS,
     )
 )
-def _convolve(args: Record, frame: int, item: int, scratch: int) -> None:
+def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     """One block of pixels for one chunk of groups."""
     g = args.blocks
     chunks = ceil_div(args.groups, args.chunk)
@@ -262,7 +262,7 @@ class Rowwise(Family):
             "itemsize": dtype.itemsize,
         }
         cycles, items = self._work(node, plan, target)
-        return [Step(_convolve, args, items, cost.seconds(cycles), scratch.size)]
+        return [Step(convolve, args, items, cost.seconds(cycles), scratch.size)]
 
 
 class RowwiseDepthwise(Rowwise):

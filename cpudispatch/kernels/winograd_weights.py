@@ -18,7 +18,7 @@ from .panels import Panels
 
 
 @task(fields("weights kernel planes_offset planes per_group depth_taps taps row_taps tap_bytes"))
-def _transform(args: Record, frame: int, item: int, scratch: int) -> None:
+def transform(args: Record, frame: int, item: int, scratch: int) -> None:
     """One depth tap of one panel."""
     weights = resolve(frame, args.weights)
     per_plane = args.per_group * args.depth_taps
@@ -84,7 +84,7 @@ class TransformedPanels:
         items = plain.groups * plain.per_group * depth_taps
         return [
             *plain.steps(source, target),
-            Step(_transform, args, items, cost.seconds(cost.packing(self.planes_bytes))),
+            Step(transform, args, items, cost.seconds(cost.packing(self.planes_bytes))),
         ]
 
     def unpack(self, packed: np.ndarray) -> np.ndarray:
