@@ -10,6 +10,7 @@ import pytest
 
 import cpudispatch as cd
 from cpudispatch.codegen.compiler import Generator
+from cpudispatch.codegen.dots import for_integers
 from cpudispatch.codegen.gemm import BAND, UNROLL, Tile, by_rows
 from cpudispatch.cpu import usable_isas
 from cpudispatch.dispatch.impl import Impl
@@ -235,7 +236,7 @@ def test_explain_shows_the_rule_that_fired(node, kernel):
 
 
 def busiest_block(isa, dtype, tile, instruction):
-    blocks = re.split(r"\n(?=\.?LBB)", by_rows.assembly(isa, dtype, tile))
+    blocks = re.split(r"\n(?=\.?LBB)", by_rows.assembly(for_integers(isa), dtype, tile))
     return max(blocks, key=lambda block: block.count(instruction))
 
 
@@ -246,6 +247,8 @@ def busiest_block(isa, dtype, tile, instruction):
         (ISAS["avx512"], ("i2", "i1", "i4"), 2, "vpmaddwd", "zmm"),
         (with_vnni(ISAS["avx512"]), ("u1", "i1", "i4"), 4, "vpdpbusd", "zmm"),
         (with_vnni(ISAS["avx2"]), ("i1", "u1", "i4"), 4, "vpdpbusd", "ymm"),
+        (with_vnni(ISAS["avx512"]), ("i2", "i1", "i4"), 2, "vpdpwssd", "zmm"),
+        (with_vnni(ISAS["avx2"]), ("i2", "i1", "i4"), 2, "vpdpwssd", "ymm"),
         (ISAS["avx2"], ("i2", "i1", "i4"), 2, "vpmaddwd", "ymm"),
         (ISAS["asimd"], ("f4", "f4", "f4"), 1, "fmla", ".4s"),
     ],

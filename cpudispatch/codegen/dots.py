@@ -23,11 +23,17 @@ _PAIRS = (
     ("+avx2", 8, "llvm.x86.avx2.pmadd.wd"),
     ("+sse2", 4, "llvm.x86.sse2.pmadd.wd"),
 )
+_FUSED_PAIRS = (
+    ("+avx512vnni", 16, "llvm.x86.avx512.vpdpwssd.512"),
+    ("+avxvnni", 8, "llvm.x86.avx512.vpdpwssd.256"),
+)
 _QUADS = (
     ("+avx512vnni", 16, "llvm.x86.avx512.vpdpbusd.512"),
     ("+avxvnni", 8, "llvm.x86.avx512.vpdpbusd.256"),
 )
 
+# Without this LLVM splits `vpdpwssd` in two for its latency, which a tile's many sums hide anyway.
+_KEEP_FUSED = "+fast-dpwssd"
 _X86 = ("x86_64", "amd64")
 # How inline assembly asks for a vector register.
 _REGISTERS = ((_X86, "v"), (("aarch64", "arm64"), "w"))
@@ -35,8 +41,12 @@ _REGISTERS = ((_X86, "v"), (("aarch64", "arm64"), "w"))
 
 @cache
 def for_integers(isa: Isa) -> Isa:
-    """`isa` as integer kernels see it: AVX widened only the floats' instructions."""
-    return replace(isa, vector_bytes=16) if "avx" in isa.requires and "avx2" not in isa.requires else isa
+    """`isa` as integer kernels see it."""
+    if "avx" in isa.requires and "avx2" not in isa.requires:
+        return replace(isa, vector_bytes=16)  # AVX widened only the floats' instructions
+    if "vnni" in isa.llvm_features and _KEEP_FUSED not in isa.llvm_features:
+        return replace(isa, llvm_features=f"{isa.llvm_features},{_KEEP_FUSED}")
+    return isa
 
 
 def load_words(k: Builder, address: Value, dtype: np.dtype, group: int) -> Value:
@@ -59,6 +69,8 @@ def _widen(k: Builder, elements: Value, dtype: np.dtype, group: int) -> Value:
 
 def add_pairs(k: Builder, a: Value, b: Value, total: Value) -> Value:
     """`total` plus each lane's two products of int16."""
+    if found := _instruction(k, _FUSED_PAIRS):
+        return _vnni(k, found, a, b, total)
     if found := _instruction(k, _PAIRS):
         return _settled(k, total + k.intrinsic(found, k.vector, a, b))
     return _add_products(k, a, "sext", b, total)
@@ -67,9 +79,12 @@ def add_pairs(k: Builder, a: Value, b: Value, total: Value) -> Value:
 def add_quads(k: Builder, unsigned: Value, signed: Value, total: Value) -> Value:
     """`total` plus each lane's four products of bytes. A target without VNNI gets the same sum spelt out."""
     if found := _instruction(k, _QUADS):
-        words = [k.wrap(k.ir.bitcast(x.raw, k.vector)) for x in (unsigned, signed)]
-        return k.intrinsic(found, k.vector, total, *words)
+        return _vnni(k, found, unsigned, signed, total)
     return _add_products(k, unsigned, "zext", signed, total)
+
+
+def _vnni(k: Builder, name: str, a: Value, b: Value, total: Value) -> Value:
+    return k.intrinsic(name, k.vector, total, *(k.wrap(k.ir.bitcast(x.raw, k.vector)) for x in (a, b)))
 
 
 def _machine(isa: Isa) -> str:
