@@ -18,7 +18,7 @@ from ..nodes import ConvNode
 from ..runtime.native import Record, call, ceil_div, fields, task
 from ..runtime.program import Step, is_new, resolve
 from . import blocks, cost, staging
-from .blocks import BLOCKS, close_output, has_new_shape, locate, open_output, stage
+from .blocks import BLOCKS, ZERO, close_output, has_new_shape, locate, open_output, stage
 from .direct import first_channel, list_rows
 from .family import Family, Key, Operands, Target, balanced, is_given
 from .gemm_rules import SELECTORS
@@ -48,7 +48,7 @@ def _convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     start, count = locate(g, block)
     patch, rows = scratch + g.patch_offset, scratch + args.rows_offset
     if is_new(scratch, 0, block):
-        stage(g, frame, start, count, np.int64(0), args.channels, scratch)
+        stage(g, frame, start, count, ZERO, args.channels, scratch)
         if args.centre:
             call(args.centre, patch, resolve(frame, g.zero), args.patch_bytes)
     if has_new_shape(g, count, scratch):
