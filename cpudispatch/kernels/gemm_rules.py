@@ -170,7 +170,10 @@ def plan_for(product: Product, kernel: str, target: Target, tile: tuple[int, int
             height = min(height, 60)  # enough to hide the weights' way from memory, and half of L2 stays free
         if chunk * size <= 256:
             # With so little depth the time goes into writing C, which is fastest along its rows.
-            height = 2 * rows
+            # Four tiles are enough to share the widening of 16-bit weights.
+            height = rows * (4 if product.type_class == "f16" else 2)
+        elif n <= width and kernel == RESHAPED:
+            height = 2 * rows  # packed rows are used once, so they need not leave L1
 
     return GemmPlan(
         kernel=kernel,
