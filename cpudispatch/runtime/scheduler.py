@@ -39,19 +39,32 @@ MAX_ITEMS = (1 << _BITS) - 1  # of one step in one launch
 # a millisecond, which covers the Python between two calls.
 _SPINS_BEFORE_GIVING_WAY = 128
 _SPINS_BEFORE_SLEEP = 20_000
+# With more threads than cores there is no better place for a worker, so it does not keep looking for one.
+_STEPS_BETWEEN_MOVES = 256
+_AFFINITY_BYTES = 128  # a bit for each of 1,024 CPUs
+_C_INT = 0xFFFFFFFF  # the part of a call's result that a C `int` fills
 
 _GAP = (np.int64, 16)  # keeps words that different threads write on different cache lines
 POOL = fields(
-    "threads workers float_mode acquire release give_way",
+    "threads workers float_mode acquire release give_way get_cpu get_affinity set_affinity",
     gap0=_GAP,
     busy=np.int64,
     gap1=_GAP,
-    current=fields("generation threads step frame scratch scratch_stride"),
+    current=fields("generation threads step frame scratch scratch_stride cpu"),
     gap2=_GAP,
     done=np.int64,
     gap3=_GAP,
 )
-WORKER = fields("run", gap0=_GAP, asleep=np.int64, lock=np.int64, pool=np.int64, index=np.int64, gap1=_GAP)
+WORKER = fields(
+    "run",
+    gap0=_GAP,
+    asleep=np.int64,
+    lock=np.int64,
+    pool=np.int64,
+    index=np.int64,
+    affinity=(np.uint8, _AFFINITY_BYTES),
+    gap1=_GAP,
+)
 STEP = fields("task args first count is_shared")
 # A call's memory holds the frame, each thread's scratch, and then the workspace.
 LAUNCH = fields("pool steps step_count frame_bytes scratch_stride")
@@ -112,16 +125,39 @@ def _work(pool: Record, me: int, threads: int) -> None:
         atomic_add(address_of(pool, "done"), done)
 
 
+@helper
+def _leave_callers_cpu(pool: Record, me: Record) -> bool:
+    """Move to another CPU if this is the caller's, and tell whether it was. The worker is not left pinned.
+
+    Linux may wake a worker where its waker runs, and leave both there for seconds beside an idle core.
+    """
+    if not pool.get_cpu:
+        return False
+    cpu, affinity = call(pool.get_cpu) & _C_INT, address_of(me, "affinity")
+    if cpu != pool.current.cpu or cpu >= 8 * _AFFINITY_BYTES:
+        return False
+    if call(pool.get_affinity, 0, _AFFINITY_BYTES, affinity) & _C_INT == 0:
+        bits = pointer(affinity, np.uint8)
+        allowed = bits[cpu // 8]
+        bits[cpu // 8] = allowed & ~(1 << cpu % 8)
+        if call(pool.set_affinity, 0, _AFFINITY_BYTES, affinity) & _C_INT == 0:
+            bits[cpu // 8] = allowed
+            call(pool.set_affinity, 0, _AFFINITY_BYTES, affinity)
+    return True
+
+
 def _serve(me: Record) -> None:
     """A worker's life."""
     pool = record_at(me.pool, POOL)
     generation, asleep = address_of(pool.current, "generation"), address_of(me, "asleep")
-    seen = spins = 0
+    seen = spins = next_move = 0
     while True:
         now = atomic_load(generation)
         if now != seen:
             seen, threads = now, atomic_load(address_of(pool.current, "threads"))
             if me.index < threads:
+                if now >= next_move and _leave_callers_cpu(pool, me):
+                    next_move = now + _STEPS_BETWEEN_MOVES
                 _work(pool, me.index, threads)
                 spins = 0
         spins += 1
@@ -131,7 +167,7 @@ def _serve(me: Record) -> None:
             atomic_store(asleep, 1)
             if atomic_load(generation) == seen or not atomic_replace(asleep, 1, 0):
                 call(pool.acquire, me.lock, 1)
-            spins = 0
+            spins = next_move = 0
 
 
 @helper
@@ -173,6 +209,7 @@ def _launch(program: Record, memory: int, threads: int, arrays: int, array_count
     threads = min(threads, pool.threads)
     has_pool = threads > 1 and atomic_replace(address_of(pool, "busy"), 0, 1)
     if has_pool:
+        pool.current.cpu = call(pool.get_cpu) & _C_INT if pool.get_cpu else 0
         pool.current.frame = memory
         pool.current.scratch = scratch
         pool.current.scratch_stride = program.scratch_stride

@@ -30,11 +30,12 @@ def functions() -> dict[str, int]:
         give_way = ctypes.windll.kernel32.SwitchToThread
     else:
         give_way = ctypes.CDLL(None).sched_yield
-    return {
-        "acquire": _address(python.PyThread_acquire_lock),
-        "release": _address(python.PyThread_release_lock),
-        "give_way": _address(give_way),
-    }
+    found = {"acquire": python.PyThread_acquire_lock, "release": python.PyThread_release_lock}
+    found["give_way"] = give_way
+    if sys.platform == "linux":
+        found["get_cpu"] = python.sched_getcpu
+        found["get_affinity"], found["set_affinity"] = python.sched_getaffinity, python.sched_setaffinity
+    return {name: _address(function) for name, function in found.items()}
 
 
 def new_held_lock() -> int:

@@ -210,6 +210,23 @@ def test_fork_while_another_thread_imports_or_compiles(prepared, place, tmp_path
     finish(start_python(FORK_IN_THE_MIDDLE.format(place=place), **folders))
 
 
+def crowd_onto_one_cpu():
+    prepared, allowed = prepare_all(), os.sched_getaffinity(0)
+    threads = list(map(int, os.listdir("/proc/self/task")))
+    for cpus in ({min(allowed)}, allowed):
+        time.sleep(0.1)
+        for thread in threads:
+            os.sched_setaffinity(thread, cpus)
+        repeat_all(prepared)
+        time.sleep(0.1)
+        assert [os.sched_getaffinity(thread) for thread in threads] == [cpus] * len(threads)
+
+
+@needs_proc
+def test_a_worker_that_leaves_the_callers_cpu_keeps_its_affinity(prepared):
+    run_alone(crowd_onto_one_cpu, CPUDISPATCH_NUM_THREADS="3")
+
+
 def idle_after_calls():
     prepare_all()
     time.sleep(0.5)
