@@ -6,6 +6,7 @@ OpenVINO and this package. It matches whole words, so "brgemm" is no "gemm" and 
 
 import enum
 import re
+from numbers import Integral
 
 from .errors import ArgumentError, ArgumentTypeError
 
@@ -138,6 +139,17 @@ def parse_impl_name(text: str) -> ImplDescType:
     return flags
 
 
+def misspelling(text: str) -> str | None:
+    """A hint if a word of a name is nearly a known one. Parsing skips it, as it does "FP32" or "core"."""
+    for word in re.findall(r"[a-z0-9]+", text.lower()):
+        if word not in _WORDS and not any(known.endswith(word) for known in _WORDS):
+            import difflib
+
+            for known in difflib.get_close_matches(word, _WORDS, n=1, cutoff=0.75):
+                return f"{word!r} is no word of a name; did you mean {known!r}?"
+    return None
+
+
 def format_impl_name(flags: ImplDescType | int) -> str:
     """Return the name of a set of flags; the inverse of `parse_impl_name`.
 
@@ -145,14 +157,14 @@ def format_impl_name(flags: ImplDescType | int) -> str:
     'jit_uni_dw'
     """
     words = [name.lstrip("_") for name in flag_names(flags)]
-    if flags & _GENERATED:
+    if int(flags) & _GENERATED:
         words = ["uni" if word == "any" else word for word in words]
     return "_".join(words) or "unknown"
 
 
 def flag_names(flags: ImplDescType | int) -> list[str]:
     """The names of the single flags that are set, in the order that a name spells them."""
-    if not isinstance(flags, int):
+    if not isinstance(flags, Integral):
         raise ArgumentTypeError(f"flags must be an ImplDescType, got {flags!r}")
     names = [name for name in _SPELLING if int(flags) & ImplDescType[name].value]
     if sum(ImplDescType[name].value for name in names) != flags:

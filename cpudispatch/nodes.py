@@ -70,7 +70,7 @@ class _Node:
             # 8-bit operands may yet be given a scale, which makes the result a float.
             scalable = is_8bit(dtype) and is_8bit(weight_dtype)
             if not scalable and (output_dtype.kind in "bc" or clip_bounds(activation) is None):
-                raise ArgumentError(f"activation {activation!r} is not defined for a {output_dtype} result")
+                raise ArgumentError(f"activation {activation!r} is not defined for {output_dtype} results")
         vars(self).update(
             dtype=dtype, weight_dtype=weight_dtype, output_dtype=output_dtype, activation=activation
         )

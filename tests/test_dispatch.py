@@ -1,5 +1,7 @@
 """Ranking, priorities, explanations, and the arguments of `conv` and of a primitive."""
 
+import pickle
+
 import numpy as np
 import pytest
 from oracle import assert_close, convolve, operands, random_node
@@ -45,7 +47,9 @@ def test_a_priority_overrides_neither_strict_nor_max_isa():
     assert cd.select_impl(NODE, priority=["jit_sse42"], max_isa="any").type & T.any
 
 
-@pytest.mark.parametrize("priority", [["fastest"], "cpu:fastest", [""], [0]], ids=str)
+@pytest.mark.parametrize(
+    "priority", [["fastest"], ["jit_avx2_winogard"], ["jit_avx3"], "cpu:fastest", [""], [0]], ids=str
+)
 def test_a_priority_that_means_nothing_is_an_error(priority):
     with pytest.raises(ValueError, match="names no implementation"):
         cd.select_impl(NODE, priority=priority)
@@ -105,6 +109,11 @@ def test_a_bad_argument_is_named(arguments, error, words):
     with pytest.raises(error, match=words) as caught:
         cd.conv(X, W, **arguments)
     assert isinstance(caught.value, cd.Error)
+
+
+@pytest.mark.parametrize("dtype", ["<f4", ">f4", pickle.loads(pickle.dumps(np.dtype("f4")))], ids=repr)
+def test_a_short_program_reads_any_spelling_of_its_type(dtype):
+    assert_close(cd.select_impl(NODE).prepare(W)(X.astype(dtype)), convolve(NODE, X, W), 2e-5)
 
 
 def test_a_primitive_checks_its_arrays():

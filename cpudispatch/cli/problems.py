@@ -14,7 +14,7 @@ from .. import networks
 from ..descriptor import format_problem, parse_problem
 from ..errors import ArgumentError
 from ..nodes import ConvTransposeNode, GemmNode, Node
-from ..settings import set_num_threads
+from ..settings import MAX_THREADS, set_num_threads
 
 HELP = f"""A PROBLEM is a oneDNN descriptor (mb1_ic64oc64_ih56oh56kh3ph1, mb8ic512oc100, 128x768:768x3072; put
 deconv: before a transposed convolution), a network ({", ".join(networks.NAMES)}), a .onnx model or a log."""
@@ -36,7 +36,7 @@ _OPTIONS = (
     click.option("--strict", is_flag=True, help="Admit only kernels that add up the plain products."),
     click.option("--batch", type=click.IntRange(min=1), help="The batch size of convolutions and layers."),
     click.option("--shape", multiple=True, metavar="NAME=1x3x224x224", help="The shape of a model's input."),
-    click.option("--threads", type=int, help="Threads to use."),
+    click.option("--threads", type=click.IntRange(1, MAX_THREADS), help="Threads to use."),
     click.option("--max-isa", help="The best instruction set to use."),
 )
 

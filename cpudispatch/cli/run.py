@@ -8,7 +8,7 @@ import click
 import numpy as np
 
 from ..errors import ArgumentError
-from ..settings import set_num_threads
+from ..settings import MAX_THREADS, set_num_threads
 from .output import json_option, print_json, print_table, print_text
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 )
 @click.option("--output", "-o", type=click.Path(dir_okay=False, path_type=Path), help="Save to .npy or .npz.")
 @click.option("--profile", is_flag=True, help="Show each node's implementation and time.")
-@click.option("--threads", type=int, help="Threads to use.")
+@click.option("--threads", type=click.IntRange(1, MAX_THREADS), help="Threads to use.")
 @click.option("--priority", help="Implementations to prefer, such as cpu:jit_avx2,cpu:gemm_blas.")
 @click.option("--max-isa", help="The best instruction set to use.")
 @json_option

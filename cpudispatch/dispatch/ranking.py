@@ -7,7 +7,7 @@ from typing import Any
 
 from ..cpu import detect_cpu, usable_isas
 from ..errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from ..impl_type import ImplDescType, format_impl_name, parse_impl_name
+from ..impl_type import ImplDescType, format_impl_name, misspelling, parse_impl_name
 from ..isa import ISAS, Isa
 from ..kernels.family import Family, Key, Target
 from ..nodes import Node
@@ -77,6 +77,10 @@ def _is_for_another_device(entry: Any) -> bool:
 
 
 def _as_flags(name: Any, argument: str) -> ImplDescType:
+    if isinstance(name, Impl):
+        return name.type
+    if isinstance(name, str) and (hint := misspelling(name)):
+        raise ArgumentError(f"{argument} has {name!r}, which names no implementation: {hint}")
     if isinstance(name, bool) or not isinstance(name, str | int):
         raise ArgumentTypeError(f"{argument} takes implementation names or flags, got {name!r}")
     flags = parse_impl_name(name) if isinstance(name, str) else ImplDescType(max(name, 0))

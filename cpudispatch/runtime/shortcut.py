@@ -34,12 +34,13 @@ _MEMORY_BYTES = 64 << 20  # scratch for some sixty threads; only the pages in us
 # Fixed by the binary interfaces of CPython and NumPy.
 _TYPE = ARRAY_DATA - 8
 _NDIM, _SHAPE, _DTYPE, _FLAGS = (ARRAY_DATA + 8 * word for word in (1, 2, 5, 6))
+_SCALAR_TYPE, _BYTE_ORDER = ARRAY_DATA, ARRAY_DATA + 10  # in a dtype
 _C_CONTIGUOUS, _WRITEABLE = 0x1, 0x400
 _METH_FASTCALL = 0x80
 
 # A shortcut's table of integers: this head, and then for each array these fields and its extents.
 _HEAD = "to_bool drop_gil take_gil launch program memory in_use threads ndarray count".split()
-_ARRAY = ("dtype", "flags", "nbytes", "ndim")
+_ARRAY = ("type", "flags", "nbytes", "ndim")
 
 
 @Generator
@@ -69,7 +70,12 @@ def _check_and_launch(k: Builder) -> None:
         array, extents = k.load_pointer(arrays + i * 8), cursor[0] + 8 * len(_ARRAY)
         require(k.load_index(array + _TYPE).equals(head["ndarray"]))
         ndim, flags = (k.read(array + field, INT32).cast("zext", INDEX) for field in (_NDIM, _FLAGS))
-        require(k.load_index(array + _DTYPE).equals(wanted["dtype"]) & ndim.equals(wanted["ndim"]))
+        # Equal dtypes need not be one object, as after unpickling, but they share their scalar type.
+        dtype = k.load_pointer(array + _DTYPE)
+        require(k.load_index(dtype + _SCALAR_TYPE).equals(wanted["type"]) & ndim.equals(wanted["ndim"]))
+        require(
+            k.read(dtype + _BYTE_ORDER, ir.IntType(8)).differs(ord(np.dtype("f4").newbyteorder().byteorder))
+        )
         require((flags & wanted["flags"]).equals(wanted["flags"]))
         with k.loop(ndim * 8, step=8) as at:
             require(k.load_index(k.load_pointer(array + _SHAPE) + at).equals(k.load_index(extents + at)))
@@ -126,7 +132,7 @@ def shortcut(
     ]
     for index, (shape, dtype) in enumerate(arrays):
         flags = _C_CONTIGUOUS if index else _C_CONTIGUOUS | _WRITEABLE
-        table += [id(dtype), flags, math.prod(shape) * dtype.itemsize, len(shape), *shape]
+        table += [id(dtype.type), flags, math.prod(shape) * dtype.itemsize, len(shape), *shape]
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     new_builtin = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
     builtin = new_builtin(definition.ctypes.data, (np.array(table, np.int64), program, tuple(arrays)), None)
