@@ -18,6 +18,9 @@ def _most_rows(isa: Isa, vectors: int) -> int:
         isa.multiplies_by_lane
     ):  # inputs are lanes of registers, and LLVM loads them and the next weights ahead
         return min((isa.registers - 2 * vectors) // (vectors + 1), _MAX_ROWS)
+    if not isa.has_fma and isa.vector_bytes == 16:
+        # SSE overwrites an operand, so each product needs a copy. 6x2 spills, and ran 8% slower than 4x2.
+        return min((isa.registers - vectors - 5) // vectors, _MAX_ROWS)
     return min((isa.registers - vectors - (1 if isa.has_fma else 2)) // vectors, _MAX_ROWS)
 
 
