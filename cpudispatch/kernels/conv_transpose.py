@@ -6,21 +6,19 @@ reversed, are a convolution of stride 1, whose result is spread over the output.
 
 import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from ..codegen import moves
 from ..impl_type import ImplDescType
 from ..isa import Isa
 from ..nodes import ConvNode, ConvTransposeNode
 from ..runtime.memory import aligned
-from ..runtime.native import Record, call, fields, pointer, task
-from ..runtime.program import Step, resolve
+from ..runtime.program import Step
 from . import cost
+from .box_copy import Place, copy_step, reorder_step
 from .depthwise import Depthwise
 from .direct import Direct
 from .family import Family, Key, Operands, Plan, Ref, Target, WeightFormat
@@ -28,62 +26,9 @@ from .geometry import dense_strides
 
 # Each phase is a few steps, and takes a millisecond to plan.
 MAX_PHASES = 4096
+MIN_CHANNELS_TO_REORDER = 8
 
 _INNER: dict[str, Family] = {family.name: family for family in (Direct(), Depthwise())}
-
-
-@task(fields("kernel source target source_offset target_offset table"))
-def _copy_box(args: Record, frame: int, item: int, scratch: int) -> None:
-    """`table` has six extents, then the source's and the target's strides. Items count three of the axes."""
-    table = pointer(args.table, np.int64)
-    extents, of, to = 0, 6, 12
-    source = resolve(frame, args.source) + args.source_offset
-    target = resolve(frame, args.target) + args.target_offset
-    for axis in range(2, -1, -1):
-        item, position = item // table[extents + axis], item % table[extents + axis]
-        source += position * table[of + axis]
-        target += position * table[to + axis]
-    box = table[extents + 3], table[extents + 4], table[extents + 5]
-    call(
-        args.kernel,
-        source,
-        target,
-        box[0],
-        box[1],
-        box[2],
-        table[of + 3],
-        table[of + 4],
-        table[of + 5],
-        table[to + 3],
-        table[to + 4],
-        table[to + 5],
-    )
-
-
-class _Place(NamedTuple):
-    """One side of a copy. The offset and the strides are in bytes."""
-
-    ref: Ref
-    offset: int
-    strides: Sequence[int]
-
-
-def _copy(isa: Isa, itemsize: int, extents: Sequence[int], source: _Place, target: _Place) -> Step:
-    """An item copies the last two axes, or three if there are six."""
-    table = np.array([extents, source.strides, target.strides], np.int64)
-    unit_axis = np.array([[1], [0], [0]])
-    if len(extents) < 6:
-        table = np.hstack([*[unit_axis] * (5 - len(extents)), table[:, :-2], unit_axis, table[:, -2:]])
-    bits = np.dtype(f"f{itemsize}" if itemsize >= 4 else f"u{itemsize}")
-    args = {
-        "kernel": moves.copy(isa, bits, bits, bits),
-        "source": source.ref,
-        "target": target.ref,
-        "source_offset": source.offset,
-        "target_offset": target.offset,
-        "table": np.ascontiguousarray(table),
-    }
-    return Step(_copy_box, args, int(table[0, :3].prod()), cost.seconds(math.prod(extents) / 2))
 
 
 class _AxisPhase(NamedTuple):
@@ -140,7 +85,16 @@ def _phase(node: ConvTransposeNode, axes: tuple[_AxisPhase, ...]) -> _Phase:
 
 
 @lru_cache(maxsize=16)
+def _working(node: ConvTransposeNode) -> ConvTransposeNode:
+    """The node that is computed. Changing the layout once is cheaper than having each phase do it."""
+    if node.channels_last or node.out_channels < MIN_CHANNELS_TO_REORDER:
+        return node
+    return replace(node, input_shape=(node.batch, *node.input_size, node.in_channels), channels_last=True)
+
+
+@lru_cache(maxsize=16)
 def _phases(node: ConvTransposeNode) -> list[_Phase]:
+    node = _working(node)
     along = [[_axis_phase(node, axis, r) for r in range(stride)] for axis, stride in enumerate(node.stride)]
     return [_phase(node, axes) for axes in itertools.product(*along)]
 
@@ -184,9 +138,11 @@ class PhasedWeights:
             start = sum(along.start * stride for along, stride in zip(taps, by_tap, strict=True))
             of = [along.step * stride for along, stride in zip(taps, by_tap, strict=True)]
             to = dense_strides((self.groups, outputs, inputs, *kernel), itemsize)
-            given = _Place(source, start, (*of, group, by_output, by_input))
-            gathered = _Place(target, spare, (*to[3:], *to[:3]))
-            steps.append(_copy(self.isa, itemsize, (*kernel, self.groups, outputs, inputs), given, gathered))
+            given = Place(source, start, (*of, group, by_output, by_input))
+            gathered = Place(target, spare, (*to[3:], *to[:3]))
+            steps.append(
+                copy_step(self.isa, itemsize, (*kernel, self.groups, outputs, inputs), given, gathered)
+            )
             steps += inner.steps(_after(target, spare), _after(target, offset))
         return steps
 
@@ -239,14 +195,12 @@ class ConvTranspose(Family):
 
     def estimate(self, node: ConvTransposeNode, plan: PhasePlan, target: Target) -> float:
         lanes = target.isa.lanes(node.output_dtype)
-        run = node.out_channels if node.channels_last else 1
+        run = node.out_channels if _working(node).channels_last else 1
         cycles = cost.move(math.prod(node.output_shape) * (1 + node.residual), run, lanes, transposes=False)
         if not node.constant_weights:
             cycles += 2 * cost.packing(self.weight_format(node, plan, target).nbytes)
-        return (
-            sum(seconds for *_, seconds in self._parts(node, plan, target))
-            + cost.seconds(cycles) / target.threads
-        )
+        phases = sum(seconds for *_, seconds in self._parts(node, plan, target))
+        return phases + cost.seconds(cycles) / target.threads
 
     def weight_format(self, node: ConvTransposeNode, plan: PhasePlan, target: Target) -> PhasedWeights:
         phases = []
@@ -258,15 +212,38 @@ class ConvTranspose(Family):
         return PhasedWeights(target.isa, node.weight_shape, node.groups, node.weight_dtype, tuple(phases))
 
     def workspace_bytes(self, node: ConvTransposeNode, plan: PhasePlan, target: Target) -> int:
-        """One phase's result, and its residual."""
-        elements = max(math.prod(phase.node.output_shape) for phase in _phases(node))
-        return aligned(elements * node.output_dtype.itemsize) * (1 + node.residual)
+        """One phase's result and its residual, then perhaps the input, output and residual, channels last."""
+        size = _phase_bytes(node) * (1 + node.residual)
+        if _working(node) != node:
+            size += _input_bytes(node) + _output_bytes(node) * (1 + node.residual)
+        return size
 
     def steps(
         self, node: ConvTransposeNode, plan: PhasePlan, target: Target, operands: Operands
     ) -> list[Step]:
+        if _working(node) == node:
+            return self._phase_steps(node, plan, target, operands)
+        isa = target.isa
+        x = operands.workspace + _phase_bytes(node) * (1 + node.residual)
+        y = x + _input_bytes(node)
+        residual = y + _output_bytes(node) if node.residual else 0
+        steps = [reorder_step(isa, node.input_shape, node.dtype, operands.x, x, to_last=True)]
+        if node.residual:
+            steps.append(
+                reorder_step(
+                    isa, node.output_shape, node.output_dtype, operands.residual, residual, to_last=True
+                )
+            )
+        steps += self._phase_steps(
+            _working(node), plan, target, replace(operands, x=x, y=y, residual=residual)
+        )
+        return [*steps, reorder_step(isa, node.output_shape, node.output_dtype, operands.y, y, to_last=False)]
+
+    def _phase_steps(
+        self, node: ConvTransposeNode, plan: PhasePlan, target: Target, operands: Operands
+    ) -> list[Step]:
         result = operands.workspace
-        residual = result + self.workspace_bytes(node, plan, target) // 2 if node.residual else 0
+        residual = result + _phase_bytes(node) if node.residual else 0
         offsets = iter(self.weight_format(node, plan, target).offsets)
         itemsize = node.output_dtype.itemsize
         steps = []
@@ -277,26 +254,39 @@ class ConvTranspose(Family):
             extents, in_phase, in_output = _correspondence(node, phase)
             if node.residual:
                 source, copy = in_output._replace(ref=operands.residual), in_phase._replace(ref=residual)
-                steps.append(_copy(target.isa, itemsize, extents, source, copy))
+                steps.append(copy_step(target.isa, itemsize, extents, source, copy))
             inner = replace(operands, weights=weights, y=result, residual=residual, workspace=0)
             steps += family.steps(phase.node, inner_plan, target, inner)
             source, spread = in_phase._replace(ref=result), in_output._replace(ref=operands.y)
-            steps.append(_copy(target.isa, itemsize, extents, source, spread))
+            steps.append(copy_step(target.isa, itemsize, extents, source, spread))
         return steps
 
 
-def _correspondence(node: ConvTransposeNode, phase: _Phase) -> tuple[list[int], _Place, _Place]:
+def _phase_bytes(node: ConvTransposeNode) -> int:
+    return aligned(
+        max(math.prod(phase.node.output_shape) for phase in _phases(node)) * node.output_dtype.itemsize
+    )
+
+
+def _input_bytes(node: ConvTransposeNode) -> int:
+    return aligned(math.prod(node.input_shape) * node.dtype.itemsize)
+
+
+def _output_bytes(node: ConvTransposeNode) -> int:
+    return aligned(math.prod(node.output_shape) * node.output_dtype.itemsize)
+
+
+def _correspondence(node: ConvTransposeNode, phase: _Phase) -> tuple[list[int], Place, Place]:
     """A phase's outputs: their extents, where they are in its own result, and where in the whole output."""
     extents = list(node.output_shape)
     own, whole = (
         list(dense_strides(item.output_shape, node.output_dtype.itemsize)) for item in (phase.node, node)
     )
     own_offset = whole_offset = 0
-    for index, (axis, stride) in enumerate(
-        zip(phase.axes, node.stride, strict=True), 1 if node.channels_last else 2
-    ):
+    first_spatial = 1 if node.channels_last else 2
+    for index, (axis, stride) in enumerate(zip(phase.axes, node.stride, strict=True), first_spatial):
         extents[index] = axis.outputs
         own_offset += axis.skipped * own[index]
         whole_offset += axis.remainder * whole[index]
         whole[index] *= stride
-    return extents, _Place(0, own_offset, own), _Place(0, whole_offset, whole)
+    return extents, Place(0, own_offset, own), Place(0, whole_offset, whole)

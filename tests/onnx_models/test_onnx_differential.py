@@ -1,5 +1,6 @@
 """Seeded cases of every native operator, and of random networks, against ONNX Runtime."""
 
+import dataclasses
 import os
 
 import numpy as np
@@ -8,6 +9,7 @@ from onnx import helper
 from onnx_support import Sketch, assert_close
 
 import cpudispatch as cd
+from cpudispatch.cpu import usable_isas
 
 SEEDS = int(os.environ.get("MODEL_SEEDS", "10"))  # raise it for a longer search
 
@@ -283,12 +285,33 @@ def test_agrees_with_onnx_runtime(case, seed):
     sketch.check(*([outputs] if isinstance(outputs, str) else outputs))
 
 
-@pytest.mark.parametrize("max_isa", ["any", "sse42", "avx"])
-@pytest.mark.parametrize("case", [pool, activations, softmax, normalisation, quantisation])
-def test_agrees_on_lower_instruction_sets(case, max_isa):
-    sketch = Sketch(0)
-    outputs = case(sketch)
-    sketch.check(*([outputs] if isinstance(outputs, str) else outputs), max_isa=max_isa)
+ROW_KERNEL_CASES = [
+    pool,
+    reduction,
+    broadcast,
+    activations,
+    cast,
+    softmax,
+    normalisation,
+    gather,
+    quantisation,
+]
+
+
+@pytest.mark.parametrize("width", ["any", "sse42", "avx", "512 bits"])
+@pytest.mark.parametrize("case", ROW_KERNEL_CASES)
+def test_agrees_with_other_vector_widths(case, width, monkeypatch):
+    if width == "512 bits":
+        # AVX-512's code, compiled for whatever this host has.
+        wide = dataclasses.replace(usable_isas()[0], vector_bytes=64)
+        monkeypatch.setattr("cpudispatch.graph.lowering.context.usable_isas", lambda _: [wide])
+    elif width != "any" and width not in [isa.name for isa in usable_isas()]:
+        pytest.skip(f"this CPU has no {width}")
+    for seed in range(max(SEEDS // 5, 1)):
+        sketch = Sketch(seed)
+        outputs = case(sketch)
+        max_isa = None if width == "512 bits" else width
+        sketch.check(*([outputs] if isinstance(outputs, str) else outputs), max_isa=max_isa)
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
@@ -316,6 +339,14 @@ def test_the_operators_that_end_a_detector(seed):
     aligned = s.node("RoiAlign", s.input(s.normal(2, 3, 9, 11)), regions, s.ints(0, 1, 5), **sizes)
     picked = s.node("GatherND", s.input(scores), chosen)
     s.check(chosen, aligned, s.node("ScatterND", s.input(0 * scores), chosen, picked), native=False)
+
+
+@pytest.mark.parametrize("rounding", ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])
+def test_the_nearest_neighbour_of_a_coordinate_between_two(rounding):
+    s = Sketch()
+    x = s.input(s.normal(1, 1, 7, 14))
+    options = {"nearest_mode": rounding, "coordinate_transformation_mode": "asymmetric"}
+    s.check(*(s.node("Resize", x, "", "", [1, 1, size, size], **options) for size in range(15, 60)))
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 1_048_641), (2, 37, 101, 67), (1, 8209, 3, 5)])

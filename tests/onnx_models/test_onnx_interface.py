@@ -2,6 +2,8 @@
 
 import gc
 import json
+import multiprocessing
+import os
 import pickle
 import subprocess
 import sys
@@ -365,6 +367,22 @@ def test_many_threads_get_the_serial_results():
         results = list(pool.map(lambda feed: model.run(None, feed), feeds * 10))
     for result, serial in zip(results, expected * 10, strict=True):
         assert_close(result, serial, tolerance=0)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_a_child_forked_while_another_thread_plans_can_plan_and_run():
+    model, feed = cd.load(small_net()), image(1, 3, 50, 60)
+    expected = peer(small_net()).run(None, feed)
+    with ThreadPoolExecutor(1) as pool:
+        pool.map(lambda size: model.run(None, image(1, 3, size, 9)), range(8, 60))
+        child = multiprocessing.get_context("fork").Process(
+            target=lambda: assert_close(model.run(None, feed), expected)
+        )
+        child.start()
+        child.join(60)
+        child.kill()
+    assert child.exitcode == 0
 
 
 def test_a_pickle_holds_the_weights_and_selects_again(monkeypatch):

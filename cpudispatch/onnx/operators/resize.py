@@ -14,9 +14,11 @@ from ...graph.taps import filter_taps, linear_taps
 from ...graph.tensors import Tensor
 from .registry import FLOATS, STORABLE, Call, Declined, normal_axes, operator
 
+# As in ONNX Runtime, a coordinate this near to a half counts as one.
+_TIE = 1e-6
 _ROUNDING: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "round_prefer_floor": lambda coordinates: np.ceil(coordinates - 0.5),
-    "round_prefer_ceil": lambda coordinates: np.floor(coordinates + 0.5),
+    "round_prefer_floor": lambda coordinates: np.ceil(coordinates - 0.5 - _TIE),
+    "round_prefer_ceil": lambda coordinates: np.floor(coordinates + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -46,7 +48,9 @@ def resize(g: GraphBuilder, call: Call) -> Tensor:
             rounding = call.attribute("nearest_mode", default)
             if rounding not in _ROUNDING:
                 raise ValueError(f"nearest_mode must be one of {', '.join(_ROUNDING)}, got {rounding!r}")
-            positions[axis] = np.clip(_ROUNDING[rounding](coordinates), 0, length - 1).astype(np.int64)
+            positions[axis] = np.clip(_ROUNDING[rounding](coordinates.astype(float)), 0, length - 1).astype(
+                np.int64
+            )
         elif size and (mode == "cubic" or call.attribute("antialias")):
             taps[axis] = filter_taps(
                 length,
