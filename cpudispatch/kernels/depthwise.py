@@ -20,7 +20,7 @@ from .panels import Panels
 
 _MAX_SHARED_TAPS = 7  # their weights stay in registers
 _MAX_PIXELS = 8
-_STRIP_CYCLES = 20  # beside arithmetic and stores: addresses, bias, and waiting for new cache lines
+_STRIP_CYCLES = 28  # beside arithmetic and stores: addresses, bias, and waiting for new cache lines
 
 
 @task(

@@ -64,7 +64,7 @@ def first_channel(args: Record, panel: int) -> int:
 @task(
     fields(
         "weights kernel last_kernel taps passes pass_count rows_offset channels inputs outputs width "
-        "per_group panels chunk panel_bytes ahead_step itemsize",
+        "per_group panels chunk panel_bytes ahead_step next_sums itemsize",
         blocks=BLOCKS,
     )
 )
@@ -110,7 +110,7 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
                 moved(bias, column),
                 moved(addend, column),
                 g.bounds if is_last else 0,
-                weights + ahead,
+                sums + args.next_sums + column * pixels if args.next_sums else weights + ahead,
                 pixels,
                 part.tap_count,
                 part.depth,
@@ -163,6 +163,8 @@ class Direct(Family):
     ) -> Iterator[DirectPlan]:
         axes, dtype = axes_of(node), staging.work_dtype(node)
         lanes, outputs = target.isa.lanes(dtype), node.out_channels // node.groups
+        # Without taps to share, blocks are whole lines, and so follow each other in the output.
+        shaping = [axis._replace(kernel=1) for axis in axes] if _is_bound_by_stores(node, target) else axes
         for l2_share, l1_share in itertools.product(l2_shares, l1_shares):
             # The patch stays in L2 while the panels pass, and beside it go the sums of all channels.
             budget = int(target.l2_bytes * l2_share)
@@ -174,12 +176,12 @@ class Direct(Family):
                 pixels = min(
                     pixels, max(math.prod(axis.out for axis in axes) // (4 * target.threads) + 1, 25)
                 )
-            block = fit_block(axes, pixels)
+            block = fit_block(shaping, pixels)
             while (size := self._patch_bytes(node, block)) > budget and pixels > 1:
                 if pixels <= 48 and size <= staging.MAX_SCRATCH // 4:
                     break  # fewer pixels would not pay for streaming the weights
                 pixels = max(min(pixels * 3 // 4, max(math.prod(block) * budget // size, 48)), 1)
-                block = fit_block(axes, pixels)
+                block = fit_block(shaping, pixels)
             count = math.prod(block)
             tiles = (
                 register_tiles(target.isa, count)
@@ -275,6 +277,10 @@ class Direct(Family):
             "ahead_step": -(-UNROLL * panels.row_bytes // max(2, pixels // plan.rows)),
             "itemsize": dtype.itemsize,
         }
+        if _is_bound_by_stores(node, target):
+            per_step = UNROLL * plan.rows * panels.row_bytes // max(1, math.prod(node.weight_shape[1:]))
+            args["next_sums"] = pixels * node.out_channels * dtype.itemsize
+            args["ahead_step"] = min(2 * panels.row_bytes, per_step)
         cycles, items = self._work(node, plan, target)
         return [Step(convolve, args, items, cost.seconds(cycles), scratch.size)]
 
@@ -354,6 +360,14 @@ class Im2col(Direct):
         pieces = [(*shift, offset) for shift, offset in zip(shifts, taps, strict=True)]
         patch = staging.interleaved(block, staging.spread(len(taps) * node.in_channels * itemsize), itemsize)
         return patch, tuple(axis._replace(kernel=1) for axis in axes), pieces, taps
+
+
+def _is_bound_by_stores(node: ConvNode, target: Target) -> bool:
+    """With few weights and a large output, the next block's output is prefetched instead of weights."""
+    itemsize = node.output_dtype.itemsize
+    has_few_weights = math.prod(node.weight_shape) * itemsize <= target.l1_bytes // 2
+    is_large = math.prod(node.output_shape) * itemsize > target.l2_bytes
+    return has_few_weights and is_large and staging.can_write_in_place(node)
 
 
 def _passes(taps: np.ndarray, depth: int, reduction: int, itemsize: int, row_bytes: int) -> np.ndarray:
