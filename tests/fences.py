@@ -17,7 +17,7 @@ _FILL = 0xFF  # a NaN in every floating-point type
 
 def empty(shape, dtype, *, at_end, alignment=1):
     """An array of NaN with an unmapped page just after it, or else just before it."""
-    size, page = math.prod(shape) * np.dtype(dtype).itemsize, mmap.PAGESIZE
+    size, page = int(math.prod(shape)) * np.dtype(dtype).itemsize, mmap.PAGESIZE
     inner = -(-size // page) * page
     pages = np.frombuffer(mmap.mmap(-1, inner + 2 * page, mmap.MAP_PRIVATE), np.uint8)
     pages[page : page + inner] = _FILL

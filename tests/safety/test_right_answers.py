@@ -222,3 +222,44 @@ def test_a_valid_call_is_not_remembered_for_an_invalid_one_that_compares_equal(w
         np.testing.assert_array_equal(cd.conv(x, w, padding=valid), cd.conv(x, w, padding=1))
     with pytest.raises(TypeError, match="padding"):
         cd.conv(x, w, padding=wrong)
+
+
+def fenced_view(values, rng):
+    """`values` with its axes in any order and direction, and with gaps, against an unmapped page."""
+    order, steps = rng.permutation(values.ndim), rng.choice([1, 1, 1, -1, 2], values.ndim)
+    extents = [(values.shape[axis] - 1) * abs(step) + 1 for axis, step in zip(order, steps, strict=True)]
+    stored = fences.empty(extents, values.dtype, at_end=rng.random() < 0.5)
+    view = stored[*(slice(None, None, step) for step in steps)].transpose(np.argsort(order))
+    view[...] = values
+    return view
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int8"])
+def test_matmul_stays_inside_the_views_that_it_reads_in_place(dtype):
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        m, n, k = rng.choice([1, 13]), rng.choice([1, 19]), rng.choice([1, 23])
+        a_batch, b_batch = ([(), (1,), (3,), (2, 1)][i] for i in rng.integers(4, size=2))
+        a, b = (rng.integers(-3, 4, shape) for shape in ((*a_batch, m, k), (*b_batch, k, n)))
+        views = [fenced_view(side.astype(dtype), rng) for side in (a, b)]
+        np.testing.assert_array_equal(cd.matmul(*views), a @ b)
+
+
+@pytest.mark.parametrize("name", ["1x1", "packed product"])
+def test_float16_subnormals_are_normal_in_the_sums_and_never_flushed(name):
+    node = NODES[name]
+    node = replace(node, dtype="float16", **{"weight_dtype" if name == "1x1" else "rhs_dtype": None})
+    x, w = np.full(node.input_shape, 2.0**-22, "float16"), np.ones(node.weight_shape, "float16")
+    cd.set_flush_subnormals(True)
+    check_every_impl(Case(node, x, w))
+
+
+@pytest.mark.parametrize("row_chunk", [1, 5, 7])
+def test_a_chunk_of_rows_need_not_be_whole_tiles(row_chunk):
+    case = Case.random(cd.GemmNode(38, 19, 23, dtype="float16"), np.random.default_rng(0))
+    best = cd.select_impl(case.node)
+    plans = {plan.kernel: plan for plan in best.family.variants(case.node, best.target)}
+    for plan in plans.values():
+        impl = replace(best, plan=replace(plan, row_chunk=row_chunk))
+        with fences.around_own_memory(at_end=True):
+            case.check(impl, case.prepare(impl)())
