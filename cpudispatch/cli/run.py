@@ -101,8 +101,8 @@ def _read(path: str) -> np.ndarray | dict[str, np.ndarray]:
         try:
             content = np.load(file, allow_pickle=False)
             return content if isinstance(content, np.ndarray) else dict(content)
-        except Exception as error:  # from NumPy, zipfile, zlib or tokenize, depending on the damage
-            raise ArgumentError(f"{path!r} is no .npy or .npz file of numbers: {error}") from None
+        except Exception:  # from NumPy, zipfile, zlib or tokenize, depending on the damage
+            raise ArgumentError(f"{path!r} is damaged, or is no .npy or .npz file of numbers") from None
 
 
 def _save(path: Path, results: dict[str, Any]) -> None:

@@ -151,7 +151,8 @@ class PhasedWeights:
         for (taps, inner), offset in zip(self.phases, self.offsets, strict=False):
             part = inner.unpack(packed[offset:])
             part = part.reshape(self.groups, self.shape[1], *part.shape[1:]).swapaxes(1, 2)
-            weights[:, :, :, *np.ix_(*taps)] = part
+            where: Any = (..., *np.ix_(*taps))
+            weights[where] = part
         return weights.reshape(self.shape)
 
 

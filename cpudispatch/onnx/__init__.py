@@ -22,11 +22,19 @@ if TYPE_CHECKING:
 __all__ = ["Model", "ModelError", "load", "problems"]
 
 
-def load(model: Any, *, priority: Any = None, max_isa: str | None = None, strict: bool = False) -> Model:
+def load(
+    model: Any,
+    *,
+    priority: Any = None,
+    max_isa: str | None = None,
+    strict: bool = False,
+    providers: Any = None,
+) -> Model:
     """Load an ONNX model from a path, bytes or an `onnx.ModelProto`.
 
     `priority`, `max_isa` and `strict` apply to every convolution and product, as in `select_impl`.
     A model whose input shapes are fixed is planned here; any other at the first call with each shape.
+    `providers` is there for code that was written for ONNX Runtime: a model always runs on the CPU.
 
     >>> import numpy as np, onnx.parser
     >>> text = '<ir_version: 8, opset_import: ["": 17]> g (float[n] x) => (float[n] y) {y = Relu(x)}'

@@ -101,6 +101,10 @@ class Model:
         """The outputs, each with `name`, `type` and `shape`."""
         return [describe(value) for value in self._source.skeleton.graph.output]
 
+    def get_providers(self) -> list[str]:
+        """Where the model runs, in ONNX Runtime's words."""
+        return ["CPUExecutionProvider"]
+
     def get_modelmeta(self) -> Any:
         """The file's `producer_name`, `graph_name`, `domain`, `description`, `version` and metadata."""
         proto = self._source.skeleton
@@ -202,30 +206,22 @@ class Model:
         ready, depth = None, 0
         while True:
             ready = self._ready(depth, ready, values)
-            stage, constants = ready.stage, ready.stage.remainder.constants
+            stage = ready.stage
             arrays = ready.plan.run([values[name] for name in stage.inputs], timings)
             values.update(zip(stage.outputs, arrays, strict=True))
             fresh.update(stage.outputs)
             for node in stage.tail:
                 start = time.perf_counter()
-                operands = [
-                    values[name] if name in values else constants[name].array() for name in node.reads
-                ]
-                values.update(
-                    zip(filter(None, node.outputs), self._reference.run(node, operands), strict=True)
-                )
+                results = self._reference.run(node, [stage.value(name, values) for name in node.reads])
+                values.update(zip(filter(None, node.outputs), results, strict=True))
                 if timings is not None:
                     timings.append(replace(_reference_row(node), seconds=time.perf_counter() - start))
             if not stage.remainder.nodes:
                 break
             values = {name: _dense(values[name]) for name in stage.live}
             depth += 1
-        return {
-            name: values[name]
-            if name in fresh and name in values
-            else copy.deepcopy(values[name] if name in values else constants[name].array())
-            for name in self._outputs
-        }
+        outputs = {name: stage.value(name, values) for name in self._outputs}
+        return {name: value if name in fresh else copy.deepcopy(value) for name, value in outputs.items()}
 
 
 def _trim(plans: OrderedDict[Hashable, _Ready]) -> None:

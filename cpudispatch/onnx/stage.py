@@ -66,6 +66,10 @@ class Stage:
     live: tuple[str, ...]
     remainder: Remainder
 
+    def value(self, name: str, values: Mapping[str, Any]) -> Any:
+        """What the call has computed under this name, or else the constant."""
+        return values[name] if name in values else self.remainder.constants[name].array()
+
 
 class Folder:
     """Computes nodes whose inputs are all constant. What follows from the weights alone is computed once."""

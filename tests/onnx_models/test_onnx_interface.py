@@ -55,7 +55,8 @@ def test_paths_bytes_protos_and_files_load_alike(tmp_path):
 
 
 def test_inputs_and_outputs_are_described_as_by_onnx_runtime():
-    model, session = cd.load(small_net()), peer(small_net())
+    model, session = cd.load(small_net(), providers=["CPUExecutionProvider"]), peer(small_net())
+    assert model.get_providers() == session.get_providers()
     for method in ("get_inputs", "get_outputs"):
         ours, theirs = ([(v.name, v.type, v.shape) for v in getattr(m, method)()] for m in (model, session))
         assert ours == theirs

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ...codegen.compiler import Generator
 from ...cpu import usable_isas
 from ...dispatch.ranking import select_impl
 from ...impl_type import ImplDescType, format_impl_name
@@ -104,6 +105,10 @@ class Lowering:
 
     def launch(self, launch: Launch) -> None:
         self._launches.append((launch, None))
+
+    def sweep(self, generator: Generator, *arguments: Any, **options: Any) -> None:
+        """Launch a row kernel, with the arguments of `Sweep` that follow the instruction set."""
+        self.launch(sweep.Sweep(generator, self.isa, *arguments, **options))
 
     def copy(self, source: View, target: View) -> None:
         if target.size:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from .. import ops
 from ..kernels.gather import gather_rows
 from ..launches import PythonCall
-from ..sweep import Sweep, loop_nest, storage_type
+from ..sweep import loop_nest, storage_type
 from ..views import View
 from .context import Lowering, lowers
 
@@ -77,7 +77,7 @@ def _gather(lowering: Lowering, op: ops.Gather) -> View:
     if views[2].strides[-1] or views[1].strides[-1] != y.dtype.itemsize:
         views = [view.with_unit_axis() for view in views]
     dtype, parameters = storage_type(y.dtype.itemsize), (length, x.strides[axis])
-    lowering.launch(Sweep(gather_rows, lowering.isa, dtype, (indices.dtype.name,), views, parameters))
+    lowering.sweep(gather_rows, dtype, (indices.dtype.name,), views, parameters)
     return y
 
 

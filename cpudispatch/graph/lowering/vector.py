@@ -39,7 +39,7 @@ def _elementwise(lowering: Lowering, op: ops.Elementwise) -> View:
     # The kernel's type only sets the number of lanes.
     dtype = np.dtype(np.float64 if y.dtype.itemsize == 8 else np.float32)
     cost = formula_cost(op.formula)
-    lowering.launch(Sweep(formula_rows, lowering.isa, dtype, (op.formula, kinds), views, cost=cost))
+    lowering.sweep(formula_rows, dtype, (op.formula, kinds), views, cost=cost)
     return y
 
 
@@ -61,28 +61,24 @@ def _window(lowering: Lowering, op: ops.Window) -> View:
     if x.order != order or x.inner_stride != x.dtype.itemsize:
         x = lowering.dense(x, order)
 
-    # What grows is best computed last, and in the order in which the caller wants it.
-    if (
-        op.y in lowering.graph.outputs
-        and op.y.size > 2 * op.x.size
-        and op.x.ndim - 1 in taps
-        and len(taps) > 1
-    ):
+    grows_into_output = op.y in lowering.graph.outputs and op.y.size > 2 * op.x.size
+    if grows_into_output and op.x.ndim - 1 in taps and len(taps) > 1:
+        # The caller's order is taken on while the tensor is still small.
         *others, innermost = sorted(taps)
         x = _window_pass(lowering, x, order, op.combine, {innermost: taps[innermost]})
         order, taps = tuple(range(op.x.ndim)), {axis: taps[axis] for axis in others}
         x = lowering.dense(x, order)
-    elif (
-        order[-1] not in taps
-        and math.prod(int(item.counts.max()) for item in taps.values()) <= MAX_JOINT_TAPS
-    ):
-        if len(taps) <= 3:
-            return _window_pass(lowering, x, order, op.combine, taps)
+    elif order[-1] not in taps and len(taps) <= 3 and _window_size(taps) <= MAX_JOINT_TAPS:
+        return _window_pass(lowering, x, order, op.combine, taps)
 
     # Shrinking starts with the outer axes and growing ends with them, as their rows are the longest.
     for axis in sorted(taps, key=order.index, reverse=op.y.size > op.x.size):
         x = _window_pass(lowering, x, order, op.combine, {axis: taps[axis]})
     return x
+
+
+def _window_size(taps: dict[int, ops.Taps]) -> int:
+    return math.prod(int(along.counts.max()) for along in taps.values())
 
 
 def _window_pass(lowering: Lowering, x: View, order: Order, combine: str, taps: dict[int, ops.Taps]) -> View:
@@ -98,20 +94,17 @@ def _window_pass(lowering: Lowering, x: View, order: Order, combine: str, taps: 
             tables.append(weights.astype(x.dtype))
         for table in tables:
             view = lowering.view(constant(table))
-            views.append(
-                view.restrided(shape, [view.strides[0] * (other == axis) for other in range(len(shape))])
-            )
+            strides = [view.strides[0] if other == axis else 0 for other in range(len(shape))]
+            views.append(view.restrided(shape, strides))
         steps.append(step * x.strides[axis])
 
     views = loop_nest(views, order)
     if views[1].strides[-1] != x.dtype.itemsize or any(table.strides[-1] for table in views[2:]):
         views = [view.with_unit_axis() for view in views]
-    count = math.prod(int(along.counts.max()) for along in taps.values())
+    count = _window_size(taps)
     is_long = combine == "sum" and count > LONG_SUM
     details = (combine, len(taps), is_long)
-    lowering.launch(
-        Sweep(window_rows, lowering.isa, x.dtype, details, views, tuple(steps), cost=max(count, 1))
-    )
+    lowering.sweep(window_rows, x.dtype, details, views, tuple(steps), cost=max(count, 1))
     return y
 
 
@@ -136,18 +129,16 @@ def _reduce(lowering: Lowering, op: ops.Reduce) -> View:
     if row:
         y = View.allocate(resized(x.shape, dict.fromkeys(row, 1)), x.dtype, order)
         source = x.restrided((*y.shape, length), (*x.strides, x.dtype.itemsize))
-        views = loop_nest(
-            [y.with_unit_axis().broadcast(source.shape), source], (*order, len(order)), whole_rows=True
-        )
+        target = y.with_unit_axis().broadcast(source.shape)
+        views = loop_nest([target, source], (*order, len(order)), whole_rows=True)
         details = (op.combine, combine == "sum" and length > LONG_SUM)
-        lowering.launch(Sweep(reduce_rows, lowering.isa, x.dtype, details, views, whole_rows=True))
+        lowering.sweep(reduce_rows, x.dtype, details, views, whole_rows=True)
         x = y
     for axis in (axis for axis in order if axis in op.axes and axis not in row):
         count = x.shape[axis]
         weight = np.full((1, 1), 1 / count if op.combine == "mean" else 1)
-        x = _window_pass(
-            lowering, x, order, combine, {axis: ops.Taps(np.array([0]), np.array([count]), 1, weight)}
-        )
+        whole_axis = ops.Taps(np.array([0]), np.array([count]), 1, weight)
+        x = _window_pass(lowering, x, order, combine, {axis: whole_axis})
     return x
 
 
@@ -165,7 +156,7 @@ def _rows(lowering: Lowering, x: View, axis: int, others: Sequence[View] = ()) -
 def _softmax(lowering: Lowering, op: ops.Softmax) -> View:
     y, views = _rows(lowering, lowering.view(op.x), op.axis)
     generator = log_softmax_rows if op.log else softmax_rows
-    lowering.launch(Sweep(generator, lowering.isa, y.dtype, (), views, cost=5, whole_rows=True))
+    lowering.sweep(generator, y.dtype, (), views, cost=5, whole_rows=True)
     return y
 
 

@@ -89,4 +89,4 @@ def _tap_result(g: GraphBuilder, conv: Conv, tap: tuple[_Reach, ...], bias: Tens
 
 
 def _one_tap(weights: np.ndarray, position: tuple[int, ...]) -> np.ndarray:
-    return weights[:, :, *position]
+    return np.moveaxis(weights, (0, 1), (-2, -1))[position]
