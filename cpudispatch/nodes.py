@@ -217,13 +217,15 @@ class ConvNode(_Convolution):
             span = (taps - 1) * dilations[axis] + 1
             pair = pads[axis] if pads else _split(max((-(-size // step) - 1) * step + span - size, 0))
             padded = size + pair[0] + pair[1]
-            if span > padded:
+            if span > padded and (pads or size):  # "same" keeps an empty axis empty
                 raise ArgumentError(
                     f"the kernel is larger than the padded input on spatial axis {axis}: weight_shape "
                     f"{self.weight_shape} with dilation {dilations} spans {span}, but input_shape "
                     f"{self.input_shape} with padding {pair} has {padded}"
                 )
-            axes.append(((padded - span) // step + 1, pair, dilations[axis] if taps > 1 else 1))
+            axes.append(
+                ((padded - span) // step + 1 if pads or size else 0, pair, dilations[axis] if taps > 1 else 1)
+            )
 
         types = self._set_types(dtype, weight_dtype, "weight_dtype", activation)
         self._finish(axes, strides, self.weight_shape[0], types, residual, strict, constant_weights)

@@ -155,6 +155,23 @@ def test_an_image_of_many_blocks(channels_last):
         assert_close(impl.prepare(w, bias)(x), expected, 2e-5, impl)
 
 
+@pytest.mark.parametrize(
+    ("height", "kernel", "channels", "groups"),
+    [(9, (3, 3), 1, 1), (40, (5, 2), 3, 1), (2, (4, 7), 2, 2), (1, (3, 3), 1, 1), (13, (1, 5), 1, 1)],
+)
+def test_filters_on_long_lines(height, kernel, channels, groups):
+    shapes = (2, channels, height, 1601), (groups, channels // groups, *kernel)
+    node = cd.ConvNode(*shapes, padding="same", groups=groups, residual=True, activation="relu")
+    x, w, bias, residual = operands(node, np.random.default_rng(8))
+    x.flat[500] = np.nan
+    expected = convolve(node, x, w, bias, residual)
+    for impl in every_impl(node):
+        if impl.family.name == "rowwise":
+            whole = replace(impl, plan=replace(impl.plan, height=7, width=1601))
+            for run in (impl.prepare(w, bias), whole.prepare(w, bias)):
+                assert_close(run(x, residual=residual), expected, 2e-6, run.impl)
+
+
 def test_a_huge_dilation_goes_to_im2col():
     rng = np.random.default_rng(3)
     x, w = rng.standard_normal((1, 40, 6, 6), "float32"), rng.standard_normal((40, 40, 3, 3), "float32")

@@ -116,6 +116,11 @@ def test_a_short_program_reads_any_spelling_of_its_type(dtype):
     assert_close(cd.select_impl(NODE).prepare(W)(X.astype(dtype)), convolve(NODE, X, W), 2e-5)
 
 
+@pytest.mark.parametrize("stride", [1, 2, 5])
+def test_same_padding_keeps_an_empty_axis_empty(stride):
+    assert cd.conv(X[:, :, :0], W, stride=stride, padding="same").shape == (1, 8, 0, -(-9 // stride))
+
+
 def test_a_primitive_checks_its_arrays():
     run = cd.select_impl(NODE).prepare(W)
     with pytest.raises(ValueError, match=r"x must have shape \(1, 8, 9, 9\), got \(8, 9, 9\)"):

@@ -84,7 +84,9 @@ def _as_flags(name: Any, argument: str) -> ImplDescType:
     if isinstance(name, bool) or not isinstance(name, str | int):
         raise ArgumentTypeError(f"{argument} takes implementation names or flags, got {name!r}")
     flags = parse_impl_name(name) if isinstance(name, str) else ImplDescType(max(name, 0))
-    if flags == ImplDescType.unknown:
+    # "unknown" is a flag's name, so it is allowed, although nothing runs under it.
+    is_placeholder = isinstance(name, str) and name.strip().removeprefix("cpu:") == "unknown"
+    if flags == ImplDescType.unknown and not is_placeholder:
         raise ArgumentError(
             f"{argument} has {name!r}, which names no implementation; see cpudispatch.explain"
         )

@@ -11,7 +11,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..codegen.rowwise import rowwise
+from ..codegen.rowwise import rowwise, two_lines
 from ..impl_type import ImplDescType
 from ..isa import Isa
 from ..nodes import ConvNode
@@ -31,7 +31,7 @@ _MAX_VECTORS = 12
 
 @task(
     fields(
-        "weights kernel last_kernel offsets terms groups chunk "
+        "weights kernel last_kernel offsets terms line_terms groups chunk "
         "inputs outputs width panel_bytes tile itemsize",
         blocks=BLOCKS,
     )
@@ -74,6 +74,7 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
                     g.h.patch,
                     g.h.sums,
                     g.c.sums,
+                    args.line_terms,
                 )
     close_output(g, frame, start, count, first, groups * args.outputs, sums)
 
@@ -150,10 +151,12 @@ class Rowwise(Family):
             if target.threads > 1:
                 all_pixels = math.prod(axis.out for axis in axes) * -(-node.groups // chunk)
                 pixels = min(pixels, max(all_pixels // (4 * target.threads), 256))
-            block = fit_block(axes, pixels, (1, 1, min(axes[2].out, 2 * axes[2].kernel - 1), 1))
+            block = fit_block(axes, pixels, (1, 1, min(axes[2].out, 2 * axes[2].kernel), 1))
             while pixels > 1 and patch_pixels(axes, block) * staged_bytes > staging.MAX_SCRATCH // 4:
                 pixels //= 2
                 block = fit_block(axes, pixels)
+            if block[2] > 2 and axes[2].out % block[2] == 1:  # a last block of one line could not pair it
+                block = (*block[:2], block[2] + 1, block[3])
             run = (block[2] - 1) * axes[3].patch(block[3]) + block[3]
             for channels in {balanced(outputs, height) for height in heights}:
                 vectors = balanced(-(-run // lanes), _most_vectors(target.isa, channels))
@@ -185,6 +188,8 @@ class Rowwise(Family):
             cost.tile_step(target.isa.has_fma, plan.channels, plan.vectors) * 1.1,
             0.8 * plan.vectors + plan.channels / 2,
         )
+        if in_place and _can_pair_lines(node, block):
+            step *= 0.65 + 0.35 / axes[2].kernel
         per_tile = math.prod(node.weight_shape[1:]) * step + 15 + plan.channels * plan.vectors
         cycles = (
             node.groups * -(-outputs // plan.channels) * block[0] * block[1] * (cost.CALL + tiles * per_tile)
@@ -241,6 +246,8 @@ class Rowwise(Family):
         pieces = [(*phase, offset) for phase, offset in phase_offsets.items()]
 
         def kernel(channels: int) -> object:
+            if sums.is_in_place and _can_pair_lines(node, block) and plan.channels == 1:
+                return two_lines(target.isa, dtype, min(plan.vectors, _most_vectors(target.isa, 2)))
             return rowwise(target.isa, dtype, channels, plan.vectors, plan.channels)
 
         args = {
@@ -252,6 +259,7 @@ class Rowwise(Family):
             "last_kernel": kernel(panels.outputs - (panels.per_group - 1) * plan.channels),
             "offsets": offsets,
             "terms": len(offsets),
+            "line_terms": len(offsets) // axes_of(node)[2].kernel,
             "groups": node.groups,
             "chunk": chunk,
             "inputs": inputs,
@@ -275,6 +283,13 @@ class RowwiseDepthwise(Rowwise):
         if node.groups == 1:
             return "needs more than one group"
         return not_depthwise(node) or super().decline(node, target)
+
+
+def _can_pair_lines(node: ConvNode, block: Extents) -> bool:
+    """Whether a line's window is that of the line above, moved down by one of its rows."""
+    _, depth, height, _ = axes_of(node)
+    is_sliding = depth.kernel == height.stride == height.dilation == 1 and height.kernel > 1
+    return is_sliding and node.out_channels == node.groups and (height.out - 1) % block[2] > 0
 
 
 def _writes_in_place(node: ConvNode, block: Extents, tile: int) -> bool:
