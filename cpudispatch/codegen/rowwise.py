@@ -50,7 +50,7 @@ def rowwise(k: Builder, channels: int, vectors: int, panel_width: int) -> None:
 def two_lines(k: Builder, vectors: int) -> None:
     """`rowwise` for one output channel, which would load a vector for every product.
 
-    Two lines at a time share all input lines but the first and the last. An input line has `line_terms` terms.
+    Two lines at a time share all input lines but the first and the last, each of `line_terms` terms.
     """
     source, offsets, weights, sums, bias, addend, bounds, *integers = k.arguments(7, 7)
     terms, lines, length, source_line, sums_line, _, line_terms = integers
