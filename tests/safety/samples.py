@@ -96,7 +96,7 @@ def finish(process):
         output, complaints = process.communicate(timeout=300)
     finally:
         process.kill()
-    assert (process.returncode, complaints) == (0, "")
+    assert (process.returncode, complaints) == (0, ""), f"status {process.returncode}: {complaints}"
     return output
 
 

@@ -139,9 +139,11 @@ def fork_after_use_and_during_calls():
         assert len(os.listdir("/proc/self/task")) == cd.get_num_threads()
         # The caller's own clock shows whether the others took a part.
         own_call, y = long_call(40)
-        while time.process_time() - time.thread_time() < 0.02:
+        before = time.process_time() - time.thread_time()
+        while time.process_time() - time.thread_time() < before + 0.02:
+            y[...] = 0
             own_call()
-        assert (y == 32 * 15 * 15).all()
+            assert (y == 32 * 15 * 15).all()
 
     in_forked_child(child)
     in_forked_child(lambda: (child(), in_forked_child(child)))

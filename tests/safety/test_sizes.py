@@ -173,7 +173,7 @@ def test_sizes_past_2_to_the_31_elements(name):
     x, before = np.zeros(node.input_shape, node.dtype), [slice(None)] * axis
     x[*before, -100:] = crop.x
     for impl in best_impls(node):
-        if impl.name != "gemm_blas":  # it would take three copies of 10 GB
+        if impl.is_native:  # NumPy does the indexing for the others, which take minutes and several copies
             y = replace(crop, node=node, x=x).prepare(impl)()
             crop.check(impl, y[*before, -crop.expected.shape[axis] :])
             del y
