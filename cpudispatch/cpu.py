@@ -112,6 +112,7 @@ def _processor() -> tuple[str, dict[int, int]]:
 @cache
 def cpu_brand() -> str:
     """The CPU's marketing name, for reports. This takes about a second, so x86 dispatch never asks."""
-    import cpuinfo
+    with LOCK:
+        import cpuinfo
 
     return cpuinfo.get_cpu_info().get("brand_raw") or platform.machine()

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from .errors import ArgumentTypeError, UnsupportedError
+from .locking import LOCK
 
 _FLOAT16 = np.dtype(np.float16)
 _FLOAT32 = np.dtype(np.float32)
@@ -28,7 +29,8 @@ def as_dtype(value: Any, name: str = "dtype") -> np.dtype:
 
 def _bfloat16() -> np.dtype:
     try:
-        import ml_dtypes
+        with LOCK:
+            import ml_dtypes
     except ImportError:
         raise UnsupportedError("bfloat16 needs ml_dtypes: pip install 'cpudispatch[bfloat16]'") from None
     return np.dtype(ml_dtypes.bfloat16)

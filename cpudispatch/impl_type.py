@@ -4,6 +4,7 @@ Names and values are those of MKLDNN's `impl_desc_type`. The parser takes the sp
 OpenVINO and this package. It matches whole words, so "brgemm" is no "gemm" and "avx10_2" no "avx".
 """
 
+import difflib
 import enum
 import re
 from numbers import Integral
@@ -143,8 +144,6 @@ def misspelling(text: str) -> str | None:
     """A hint if a word of a name is nearly a known one. Parsing skips it, as it does "FP32" or "core"."""
     for word in re.findall(r"[a-z0-9]+", text.lower()):
         if word not in _WORDS and not any(known.endswith(word) for known in _WORDS):
-            import difflib
-
             for known in difflib.get_close_matches(word, _WORDS, n=1, cutoff=0.75):
                 return f"{word!r} is no word of a name; did you mean {known!r}?"
     return None

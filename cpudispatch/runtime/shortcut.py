@@ -9,6 +9,7 @@ arrays and words errors. Shortcuts share one block of memory; one that finds it 
 import ctypes
 import math
 import mmap
+import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -104,6 +105,8 @@ def _shared() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         np.frombuffer(mmap.mmap(-1, _MEMORY_BYTES, access=mmap.ACCESS_COPY), np.uint8),
         np.zeros(1, np.int64),
     )
+    if hasattr(os, "register_at_fork"):  # the thread that was using the block is not in the child
+        os.register_at_fork(after_in_child=lambda: in_use.fill(0))
     keep_for_ever((code, name, definition, block, in_use))
     return definition, block, in_use
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import ArgumentError
+from ..locking import LOCK
 
 VERSION = 1
 MAX_BYTES = 64 << 20  # about 200,000 entries
@@ -88,7 +89,8 @@ def update(path: Path, entries: Iterable[Entry], header: dict[str, Any] | None =
 
     The file is replaced in one step, so readers need no lock and a killed writer damages nothing.
     """
-    import filelock  # slow to import, and only writers need it
+    with LOCK:
+        import filelock  # slow to import, and only writers need it
 
     path = Path(os.path.realpath(path))  # replace what a link points to, not the link
     if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
