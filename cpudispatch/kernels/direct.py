@@ -197,6 +197,9 @@ class Direct(Family):
                 reduction = max(int(target.l1_bytes * l1_share) // (vectors * target.isa.vector_bytes), 128)
                 yield DirectPlan.of(block, rows, vectors, chunk, reduction)
 
+    def repeats_another(self, node: ConvNode) -> bool:
+        return max(node.kernel_size) == 1 and not self.flags & ImplDescType._1x1
+
     def misfit(self, node: ConvNode, plan: DirectPlan, target: Target) -> str | None:
         block = plan.block(axes_of(node))
         channels = min(

@@ -192,6 +192,10 @@ class Family:
         """All plans that are worth timing."""
         return self.plans(node, target)
 
+    def repeats_another(self, node: Any) -> bool:
+        """Whether a more specific family does the same for this node, so that timing both compares noise."""
+        return False
+
     def misfit(self, node: Any, plan: Any, target: Target) -> str | None:
         """Why a plan from a file, whose fields are within their bounds, cannot run this node."""
         return None

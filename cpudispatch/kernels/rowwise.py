@@ -119,6 +119,13 @@ class Rowwise(Family):
     key = Key(frozenset({"ConvNode"}))
     plan_type = RowPlan
 
+    def impl_type(self, node: ConvNode, isa: Isa) -> ImplDescType:
+        is_pointwise = self.flags == ImplDescType.jit and max(node.kernel_size) == 1
+        return super().impl_type(node, isa) | (ImplDescType._1x1 if is_pointwise else 0)
+
+    def repeats_another(self, node: ConvNode) -> bool:
+        return self.flags == ImplDescType.jit and node.groups > 1 and node.weight_shape[1] == 1
+
     def decline(self, node: ConvNode, target: Target) -> str | None:
         if (outputs := node.out_channels // node.groups) > _MAX_OUTPUTS:
             return f"needs at most {_MAX_OUTPUTS} outputs in each group, got {outputs}"

@@ -139,9 +139,11 @@ class Search:
     def _plans(self) -> list[list[Impl]]:
         """The plans of each promising family and instruction set. Both are ordered by estimate."""
         node, groups = self._ranking.node, []
+        # A narrower vector can suit few channels. Two steps down, or older code of one width, never pays.
+        best, *lower = self._ranking.targets
+        targets = [best, *(t for t in lower[:1] if t.isa.vector_bytes < best.isa.vector_bytes)]
         for family, target in self._ranking.runnable():
-            # A narrower vector can suit few channels, but two steps down never pays.
-            if family.is_native and target in self._ranking.targets[:2]:
+            if family.is_native and target in targets and not family.repeats_another(node):
                 plans = dict.fromkeys([*family.plans(node, target), *family.variants(node, target)])
                 impls = [
                     Impl(node, family, plan, target, family.estimate(node, plan, target)) for plan in plans
