@@ -172,6 +172,18 @@ def test_filters_on_long_lines(height, kernel, channels, groups):
                 assert_close(run(x, residual=residual), expected, 2e-6, run.impl)
 
 
+@pytest.mark.parametrize(("stride", "padding"), [(1, 9), (2, 9), (1, ((20, 0), (3, 25)))])
+def test_blocks_leave_out_taps_that_lie_in_the_padding(stride, padding):
+    node = cd.ConvNode((2, 64, 19, 21), (19, 64, 3, 3), stride, padding, 9, activation="relu", residual=True)
+    x, w, bias, residual = operands(node, np.random.default_rng(9), integers=True)
+    expected = convolve(node, x, w, bias, residual)
+    for impl in on_best_isa(node):
+        if impl.family.name in ("direct", "im2col"):
+            for height, width in [(1, 1), (3, 5), (19, 21)]:
+                small = replace(impl, plan=replace(impl.plan, height=height, width=width, reduction=64))
+                np.testing.assert_array_equal(small.prepare(w, bias)(x, residual=residual), expected)
+
+
 def test_a_huge_dilation_goes_to_im2col():
     rng = np.random.default_rng(3)
     x, w = rng.standard_normal((1, 40, 6, 6), "float32"), rng.standard_normal((40, 40, 3, 3), "float32")

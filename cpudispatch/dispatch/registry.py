@@ -1,6 +1,6 @@
 """The kernel families. Selection, tuning, the tests and the benchmarks all walk this one list."""
 
-from ..kernels import depthwise, direct, rowwise, winograd_driver, winograd_weights
+from ..kernels import depthwise, direct_driver, rowwise, winograd_driver, winograd_weights
 from ..kernels.blas import Blas
 from ..kernels.conv_transpose import ConvTranspose
 from ..kernels.depthwise import Depthwise
@@ -35,7 +35,7 @@ FAMILIES: list[Family] = [
 ]
 
 compile_together(
-    direct.convolve,
+    direct_driver.convolve,
     winograd_driver.convolve,
     winograd_weights.transform,
     depthwise.convolve,

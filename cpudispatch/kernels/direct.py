@@ -16,108 +16,13 @@ import numpy as np
 from ..codegen.brgemm import UNROLL, Tile, brgemm
 from ..impl_type import ImplDescType
 from ..nodes import ConvNode
-from ..runtime.native import Record, call, ceil_div, fields, helper, pointer, record_at, task
-from ..runtime.program import Step, is_new, resolve
+from ..runtime.program import Step
 from . import cost, staging
-from .blocks import (
-    BLOCKS,
-    ZERO,
-    Box,
-    close_output,
-    has_new_shape,
-    locate,
-    moved,
-    open_output,
-    patch_address,
-    stage,
-)
+from .direct_driver import PASS, convolve
 from .family import Family, Key, Operands, Target, balanced
 from .geometry import Axis, BlockPlan, Extents, axes_of, count_blocks, fit_block, patch_pixels
 from .panels import Panels
 from .tiles import TILE_BOUNDS, best_tile, register_tiles, tile_misfit
-
-# One pass over part of the reduction: its taps, where it starts in a tap and in a panel, and its depth.
-_PASS = fields("tap_offset tap_count input_offset weight_offset depth")
-_PASS_BYTES = _PASS.itemsize
-
-
-@helper
-def list_rows(g: Record, count: Box, rows: int) -> None:
-    """Write each pixel's offset in the patch and in the sums."""
-    table = pointer(rows, np.int64)
-    at = 0
-    for line in range(count[0] * count[1] * count[2]):
-        n, d, h = line // (count[1] * count[2]), line // count[2] % count[1], line % count[2]
-        patch = n * g.n.patch + d * g.d.jump * g.d.patch + h * g.h.jump * g.h.patch
-        sums = n * g.n.sums + d * g.d.sums + h * g.h.sums
-        for w in range(count[3]):
-            table[at] = patch + w * g.w.jump * g.w.patch
-            table[at + 1] = sums + w * g.w.sums
-            at += 2
-
-
-@helper
-def first_channel(args: Record, panel: int) -> int:
-    return panel // args.per_group * args.outputs + panel % args.per_group * args.width
-
-
-@task(
-    fields(
-        "weights kernel last_kernel taps passes pass_count rows_offset channels inputs outputs width "
-        "per_group panels chunk panel_bytes ahead_step next_sums itemsize",
-        blocks=BLOCKS,
-    )
-)
-def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
-    """One block of pixels times one chunk of panels."""
-    g = args.blocks
-    chunks = ceil_div(args.panels, args.chunk)
-    block, begin = item // chunks, item % chunks * args.chunk
-    end = min(begin + args.chunk, args.panels)
-    start, count = locate(g, block)
-    rows, pixels = scratch + args.rows_offset, count[0] * count[1] * count[2] * count[3]
-    if is_new(scratch, 0, block):
-        stage(g, frame, start, count, ZERO, args.channels, scratch)
-    if has_new_shape(g, count, scratch):
-        list_rows(g, count, rows)
-
-    patch, weights = patch_address(g, frame, start, scratch), resolve(frame, args.weights)
-    first = first_channel(args, begin)
-    channels = first_channel(args, end) - first
-    sums, addend = open_output(g, frame, start, count, first, channels, scratch)
-    bias = moved(resolve(frame, g.bias), first * args.itemsize)
-    for index in range(args.pass_count):
-        part = record_at(args.passes + index * _PASS_BYTES, _PASS)
-        is_last = index == args.pass_count - 1
-        for panel in range(begin, end):
-            if panel + 1 < end:
-                ahead = (panel + 1) * args.panel_bytes + part.weight_offset
-            elif is_last:
-                ahead = end % args.panels * args.panel_bytes
-            else:
-                ahead = (
-                    begin * args.panel_bytes
-                    + record_at(args.passes + (index + 1) * _PASS_BYTES, _PASS).weight_offset
-                )
-            column = (first_channel(args, panel) - first) * args.itemsize
-            call(
-                args.kernel if (panel + 1) % args.per_group else args.last_kernel,
-                patch + panel // args.per_group * args.inputs * args.itemsize + part.input_offset,
-                weights + panel * args.panel_bytes + part.weight_offset,
-                sums + column,
-                rows,
-                args.taps + part.tap_offset,
-                moved(bias, column),
-                moved(addend, column),
-                g.bounds if is_last else 0,
-                sums + args.next_sums + column * pixels if args.next_sums else weights + ahead,
-                pixels,
-                part.tap_count,
-                part.depth,
-                args.ahead_step,
-            )
-        bias, addend = 0, sums
-    close_output(g, frame, start, count, first, channels, sums)
 
 
 @dataclass(frozen=True)
@@ -195,6 +100,8 @@ class Direct(Family):
                 chunks = 1 if is_even or target.threads == 1 else -(-8 * target.threads // blocks)
                 chunk = balanced(panels, min(panels // chunks, 256 // (vectors * lanes)))
                 reduction = max(int(target.l1_bytes * l1_share) // (vectors * target.isa.vector_bytes), 128)
+                if _skips_taps(node):
+                    reduction = min(reduction, node.weight_shape[1])
                 yield DirectPlan.of(block, rows, vectors, chunk, reduction)
 
     def repeats_another(self, node: ConvNode) -> bool:
@@ -227,6 +134,10 @@ class Direct(Family):
         product = cost.product(
             target.isa, plan.rows, plan.vectors, pixels, panels.outputs, lanes, depth, taps
         )
+        if _skips_taps(node) and plan.reduction <= depth:
+            product *= math.prod(
+                _live_share(axis, size) for axis, size in zip(axes[2:], block[2:], strict=True)
+            )
         cycles = cost.overlapped(node.groups * product, cost.stream(panels.nbytes, panels.nbytes, target))
         patch = self._patch_bytes(node, block)
         if patch > target.l2_bytes * 0.7:
@@ -253,7 +164,7 @@ class Direct(Family):
         sums = staging.interleaved_sums(node, block, min(node.out_channels, plan.chunk * panels.width))
         run = self._merged_taps(node)
         taps = np.ascontiguousarray(taps[::run])
-        passes = _passes(taps, node.weight_shape[1] * run, plan.reduction, dtype.itemsize, panels.row_bytes)
+        passes = _passes(node, run, plan.reduction, dtype.itemsize, panels.row_bytes)
 
         def kernel(columns: int) -> object:
             return brgemm(isa, dtype, Tile(plan.rows, columns, panels.width, panels.stored_dtype))
@@ -344,7 +255,7 @@ class Im2col(Direct):
         return False
 
     def _merged_taps(self, node: ConvNode) -> int:
-        return math.prod(node.kernel_size) if node.groups == 1 else 1
+        return math.prod(node.kernel_size) if node.groups == 1 and not _skips_taps(node) else 1
 
     def _patch_bytes(self, node: ConvNode, block: Extents) -> int:
         return (
@@ -373,21 +284,37 @@ def _is_bound_by_stores(node: ConvNode, target: Target) -> bool:
     return has_few_weights and is_large and staging.can_write_in_place(node)
 
 
-def _passes(taps: np.ndarray, depth: int, reduction: int, itemsize: int, row_bytes: int) -> np.ndarray:
-    """`_PASS` records that cut the reduction into several whole taps at a time, or into parts of one."""
-    tap_count = balanced(len(taps), reduction // max(1, depth))
-    part = balanced(depth, reduction, UNROLL)
-    return np.array(
-        [
-            (
-                8 * tap,
-                min(tap_count, len(taps) - tap),
-                at * itemsize,
-                (tap * depth + at) * row_bytes,
-                min(part, depth - at),
-            )
-            for tap in range(0, len(taps), tap_count)
-            for at in range(0, max(1, depth), part)
-        ],
-        _PASS,
+def _live_share(axis: Axis, block: int) -> float:
+    """About what share of an axis's taps read more than padding, in blocks of this many outputs."""
+    after = (axis.out - 1) * axis.stride + axis.reach + 1 - axis.before - axis.size
+    dead = 0.0
+    for offset in range(0, min(axis.reach + 1, max(axis.before, after)), axis.dilation):
+        for padding in (axis.before, after):
+            dead += max(0, (padding - offset) / axis.stride - (block - 1) / 2)
+    return max(0.1, 1 - dead / (axis.out * axis.kernel))
+
+
+def _skips_taps(node: ConvNode) -> bool:
+    """Whether so much of the work is padding that each tap should be a pass, which a block can leave out."""
+    _, _, h, w = axes_of(node)
+    return (
+        node.weight_shape[1] >= 64 and max(node.dilation) > 1 and _live_share(h, 4) * _live_share(w, 8) < 0.85
     )
+
+
+def _passes(node: ConvNode, run: int, reduction: int, itemsize: int, row_bytes: int) -> np.ndarray:
+    """`PASS` records that cut the reduction into several runs of taps at a time, or into parts of one."""
+    _, _, h, w = axes_of(node)
+    runs, depth = math.prod(node.kernel_size) // run, node.weight_shape[1] * run
+    together, part = balanced(runs, reduction // max(1, depth)), balanced(depth, reduction, UNROLL)
+    passes = []
+    for first in range(0, runs, together):
+        count = min(together, runs - first)
+        taps = range(first * run, (first + count) * run)
+        down = [tap // w.kernel % h.kernel * h.dilation for tap in taps]
+        across = [tap % w.kernel * w.dilation for tap in taps]
+        reach = min(down), max(down), min(across), max(across)
+        for at in range(0, max(1, depth), part):
+            weight_offset = (first * depth + at) * row_bytes
+            passes.append((8 * first, count, at * itemsize, weight_offset, min(part, depth - at), *reach))
+    return np.array(passes, PASS)

@@ -23,6 +23,7 @@ from .gemm_weights import Panels, packing, weight_shift
 _ITEMS_PER_THREAD = 4
 _MIN_ITEM_SECONDS = 4e-6
 _MAX_ITEM_SECONDS = 0.15  # Ctrl-C waits for an item's end, but smaller ones pack their operands more often
+_MAX_SHARED_ITEM_SECONDS = 0.012  # so that a slowed core is relieved; 8% faster at 2048³ than one item each
 _MAX_PARTIAL_SUMS = 1 << 20  # that wait in the scratch for the next chunk of the depth
 _TILES_TO_WIDEN = 4  # down one panel; for fewer, each widens narrow weights as it loads them
 _FINISH_BYTES = 128 << 10  # of sums that are finished at a time, while they are still in L2
@@ -139,13 +140,12 @@ class Blocks:
 
     def _items_wanted(self, matrices: int) -> int:
         threads = self.target.threads
-        for_ctrl_c = max(1, int(self.seconds / _MAX_ITEM_SECONDS))
         if threads == 1:
-            return for_ctrl_c
+            return max(1, int(self.seconds / _MAX_ITEM_SECONDS))
         # Parts of one matrix each read or pack a B that is not packed already, so then fewer are better.
         each = _ITEMS_PER_THREAD if self.panels is not None or matrices > threads else 1
         affordable = max(1, int(self.seconds / _MIN_ITEM_SECONDS / threads))
-        return max(threads * min(each, affordable), for_ctrl_c)
+        return max(threads * min(each, affordable), int(self.seconds / _MAX_SHARED_ITEM_SECONDS))
 
     def _parts(self, matrices: int, wanted: int, *, keeps_sums: bool) -> tuple[int, int]:
         """Into how many parts each matrix is cut, along its rows and along its columns."""

@@ -19,7 +19,7 @@ from ..runtime.native import Record, call, ceil_div, fields, task
 from ..runtime.program import Step, is_new, resolve
 from . import blocks, cost, staging
 from .blocks import BLOCKS, ZERO, close_output, has_new_shape, locate, open_output, stage
-from .direct import first_channel, list_rows
+from .direct_driver import first_channel, list_rows
 from .family import Family, Key, Operands, Target, balanced, is_given
 from .gemm_rules import SELECTORS
 from .gemm_steps import activation_parts

@@ -205,6 +205,9 @@ class Winograd(Family):
         cycles += chunks * (products * per_vector + tiles * 2 * cost.CALL + cost.ITEM)
         # What L2 cannot hold is written to L3 and read back.
         spilt = max(0.0, 1 - 0.7 * target.l2_bytes / (data + products))
+        # What the threads' share of L3 cannot hold either goes all the way to memory.
+        held = (data + products + memory.patch.nbytes) * min(target.threads, blocks * chunks)
+        spilt *= 1 + 10 * max(0.0, 1 - target.l3_bytes / 6 / held)
         cycles += spilt * cost.SPILL * (data * (1 + chunks / node.groups / 2) + products * chunks)
         if not staging.can_write_in_place(node):
             cycles += cost.move(
