@@ -207,7 +207,7 @@ class Winograd(Family):
         spilt = max(0.0, 1 - 0.7 * target.l2_bytes / (data + products))
         # What the threads' share of L3 cannot hold either goes all the way to memory.
         held = (data + products + memory.patch.nbytes) * min(target.threads, blocks * chunks)
-        spilt *= 1 + 10 * max(0.0, 1 - target.l3_bytes / 6 / held)
+        spilt *= 1 + 10 * max(0.0, 1 - target.l3_bytes / 6 / max(1, held))
         cycles += spilt * cost.SPILL * (data * (1 + chunks / node.groups / 2) + products * chunks)
         if not staging.can_write_in_place(node):
             cycles += cost.move(
