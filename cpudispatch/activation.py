@@ -4,6 +4,8 @@ import math
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from .errors import ArgumentError, ArgumentTypeError
 
 # None, one of NAMES, ("leaky_relu", slope) or ("clip", low, high). The constants are Python floats.
@@ -40,6 +42,19 @@ def clip_bounds(activation: Activation) -> tuple[float, float] | None:
     if isinstance(activation, tuple):
         return activation[1:] if activation[0] == "clip" else None
     return next((bounds for bounds, name in _NAMED_CLIPS.items() if name == activation), None)
+
+
+def activation_parts(activation: Activation, dtype: np.dtype) -> tuple[str | None, np.ndarray]:
+    """The name by which generated code knows an activation, and its two constants."""
+    if bounds := clip_bounds(activation):
+        if dtype.kind == "i":
+            return "clip", np.clip(bounds, -(2**31), 2**31 - 1).astype(dtype)
+        with np.errstate(over="ignore"):
+            return "clip", np.array(bounds, dtype)
+    if isinstance(activation, tuple):
+        with np.errstate(over="ignore"):
+            return activation[0], np.array([activation[1], 0], dtype)
+    return activation, np.zeros(2, dtype)
 
 
 def _constant(number: Any, activation: Any) -> float:

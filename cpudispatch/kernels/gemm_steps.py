@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..activation import Activation, clip_bounds
+from ..activation import activation_parts
 from ..codegen import gemm, gemm_passes, moves
 from ..isa import Isa
-from ..runtime.memory import aligned
+from ..runtime.memory import aligned, odd_lines
 from ..runtime.native import ceil_div
 from ..runtime.program import Step
 from .family import Operands, Ref, Target, balanced, is_given
@@ -27,18 +27,6 @@ _MAX_SHARED_ITEM_SECONDS = 0.012  # so that a slowed core is relieved; 8% faster
 _MAX_PARTIAL_SUMS = 1 << 20  # that wait in the scratch for the next chunk of the depth
 _TILES_TO_WIDEN = 4  # down one panel; for fewer, each widens narrow weights as it loads them
 _FINISH_BYTES = 128 << 10  # of sums that are finished at a time, while they are still in L2
-
-
-def activation_parts(activation: Activation, dtype: np.dtype) -> tuple[str | None, np.ndarray]:
-    """The name by which `functions.activation` knows an activation, and its two constants."""
-    if bounds := clip_bounds(activation):
-        if dtype.kind == "i":
-            return "clip", np.clip(bounds, -(2**31), 2**31 - 1).astype(dtype)
-        with np.errstate(over="ignore"):
-            return "clip", np.array(bounds, dtype)
-    if isinstance(activation, tuple):
-        return activation[0], np.array([activation[1], 0], dtype)
-    return activation, np.zeros(2, dtype)
 
 
 class Blocks:
@@ -77,7 +65,7 @@ class Blocks:
         strides = {"c_row": product.y.row}
         if stored.itemsize != product.y.dtype.itemsize:
             rows = args["rows_per_item" if plan.depth_chunk < product.k else "row_chunk"]
-            strides["c_row"] = args["sums_row"] = _off_the_grid(args["columns_per_item"] * stored.itemsize)
+            strides["c_row"] = args["sums_row"] = odd_lines(args["columns_per_item"] * stored.itemsize)
             args["sums"] = self._reserve(rows * args["sums_row"])
         a_type, b_type = self._place_left(args, strides), self._place_right(args, strides)
         self._generate(args, strides, a_type, b_type, stored)
@@ -197,7 +185,7 @@ class Blocks:
             strides |= {"a_row": a.row, "a_step": a.column}
             return a.dtype
         stored = self._kernel_dtype(a.dtype)
-        strides["a_row"] = args["packed_a_row"] = _off_the_grid(self.depth * stored.itemsize)
+        strides["a_row"] = args["packed_a_row"] = odd_lines(self.depth * stored.itemsize)
         args["packed_a"] = self._reserve(args["row_chunk"] * strides["a_row"])
         args["packed_a_step"] = stored.itemsize
         args["copy_a"] = moves.copy(self.isa, stored, a.dtype, stored)
@@ -216,7 +204,7 @@ class Blocks:
             strides |= {"b_step": b.row, "b_column": b.column}
         elif self.panels is None:
             stored = b.dtype if group > 1 else self.product.sum_dtype
-            panel_bytes = _off_the_grid(self.depth * width * stored.itemsize)
+            panel_bytes = odd_lines(self.depth * width * stored.itemsize)
             flips = weight_shift(self.product, group) != 0
             args["packing"] = packing(self.isa, b, stored, width, group, flips, panel_bytes)
             args["packed_b"] = self._reserve(args["columns_per_item"] // width * panel_bytes)
@@ -270,8 +258,3 @@ class Blocks:
                 )
             sums *= extent
         args |= {"axes": np.array(axes, AXIS), "axis_count": len(axes)}
-
-
-def _off_the_grid(size: int) -> int:
-    """A stride for rows of `size` bytes that is an odd number of cache lines, so that rows share no set."""
-    return aligned(size) | gemm.LINE

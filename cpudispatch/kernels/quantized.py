@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ..activation import activation_parts
 from ..codegen import dots, gemm_passes, moves, quantized
 from ..impl_type import ImplDescType
 from ..isa import Isa
@@ -22,7 +23,6 @@ from .blocks import BLOCKS, ZERO, close_output, has_new_shape, locate, open_outp
 from .direct_driver import first_channel, list_rows
 from .family import Family, Key, Operands, Target, balanced, is_given
 from .gemm_rules import SELECTORS
-from .gemm_steps import activation_parts
 from .geometry import BlockPlan, axes_of, count_blocks, fit_block, patch_pixels
 from .quantized_weights import BytePanels
 

@@ -15,6 +15,7 @@ from ..codegen.rowwise import rowwise, two_lines
 from ..impl_type import ImplDescType
 from ..isa import Isa
 from ..nodes import ConvNode
+from ..runtime.memory import odd_lines
 from ..runtime.native import Record, call, ceil_div, fields, task
 from ..runtime.program import Step, resolve
 from . import cost, staging
@@ -222,7 +223,7 @@ class Rowwise(Family):
         inputs, tile = node.weight_shape[1], plan.vectors * target.isa.lanes(dtype)
         extents = tuple(axis.patch(size) for axis, size in zip(axes, block, strict=True))
         strides = dense_strides(extents, dtype.itemsize)
-        plane = staging.odd_lines(math.prod(extents) * dtype.itemsize)
+        plane = odd_lines(math.prod(extents) * dtype.itemsize)
         phases = list(itertools.product(*map(_phases, axes_of(node)[1:])))
         phase_offsets = {phase: index * chunk * inputs * plane for index, phase in enumerate(phases)}
         # A run that is shorter than a tile reads and writes a whole one.
@@ -234,7 +235,7 @@ class Rowwise(Family):
             sums = staging.Layout(staging.output_strides(node), is_in_place=True, is_planar=True)
         else:
             image = max(block[2] * strides[2], slack)
-            channel = staging.odd_lines(block[0] * block[1] * image)
+            channel = odd_lines(block[0] * block[1] * image)
             sums = staging.Layout(
                 (block[1] * image, image, *strides[2:], channel),
                 chunk * panels.outputs * channel,

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..activation import clip_bounds
+from ..activation import activation_parts
 from ..codegen import moves
 from ..dtypes import sum_dtype
 from ..isa import Isa
@@ -49,11 +49,6 @@ class Layout:
 def spread(pitch: int) -> int:
     """A pitch in bytes whose multiples do not all fall into the same few cache sets."""
     return pitch + 64 if pitch % 512 == 0 and pitch else pitch
-
-
-def odd_lines(size: int) -> int:
-    """At least `size`, in an odd number of cache lines, so that planes start in different cache sets."""
-    return aligned(size) | 64
 
 
 def interleaved(extents: Extents, pitch: int, itemsize: int) -> Layout:
@@ -189,10 +184,9 @@ def describe(
 
 def activation_fields(node: ConvNode, isa: Isa, dtype: np.dtype) -> dict[str, Any]:
     """Kernels clamp by themselves, to `bounds`. Any other activation is a kernel of its own."""
-    if node.activation is None:
+    name, constants = activation_parts(node.activation, dtype)
+    if name is None:
         return {}
-    with np.errstate(over="ignore"):
-        if bounds := clip_bounds(node.activation):
-            return {"bounds": np.array(bounds, dtype)}
-        name, slope = node.activation if isinstance(node.activation, tuple) else (node.activation, 0)
-        return {"activate": moves.activate(isa, dtype, name), "constants": np.array([slope, 0], dtype)}
+    if name == "clip":
+        return {"bounds": constants}
+    return {"activate": moves.activate(isa, dtype, name), "constants": constants}

@@ -13,6 +13,7 @@ from ..codegen.toom_cook import PAIRS
 from ..codegen.winograd import Filter, from_planes, to_planes
 from ..impl_type import ImplDescType
 from ..nodes import ConvNode
+from ..runtime.memory import odd_lines
 from ..runtime.program import Step
 from . import cost, staging
 from .family import FEATURES, Family, Key, Operands, Target, balanced
@@ -88,10 +89,10 @@ def _memory(node: ConvNode, plan: WinogradPlan, target: Target) -> _Memory:
     tiles, data_pitch = tiling.count(block), staging.spread(data_bytes)
     per_group = -(-node.out_channels // node.groups * itemsize // (plan.vectors * vector_bytes))
     products_pitch = staging.spread(min(plan.chunk, per_group) * plan.vectors * vector_bytes)
-    data_plane = staging.odd_lines(tiles // block[1] * extents[1] * data_pitch)
+    data_plane = odd_lines(tiles // block[1] * extents[1] * data_pitch)
     patch = staging.interleaved(extents, data_pitch, itemsize)
     return _Memory(
-        patch, data_bytes, data_pitch, data_plane, products_pitch, staging.odd_lines(tiles * products_pitch)
+        patch, data_bytes, data_pitch, data_plane, products_pitch, odd_lines(tiles * products_pitch)
     )
 
 

@@ -18,6 +18,11 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
+def odd_lines(size: int) -> int:
+    """At least `size`, in an odd number of cache lines, so that rows or planes share no cache set."""
+    return aligned(size) | ALIGNMENT
+
+
 def empty(shape: int | tuple[int, ...], dtype: Any = np.uint8, what: str = "an array") -> np.ndarray:
     """Like `numpy.empty`, but the data starts on a cache line, and what cannot fit in memory is refused."""
     shape = (shape,) if isinstance(shape, int) else shape
