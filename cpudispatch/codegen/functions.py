@@ -14,6 +14,14 @@ from .vector import Builder
 _LN2_HIGH = 355 / 512
 _LN2_LOW = -2.1219444005469058e-4
 
+# Minimax polynomials for float32, constant term first, as Norbert Juffa published them. ONNX Runtime has the
+# same, so Softmax and GELU round as they do there, and a quantised model takes the same steps.
+_EXP_NEAR = (1, 1, 0.49999985, 0.16666472, 0.041669536, 0.0083731245, 0.0013780594)  # within ±ln(2) / 2
+# erf(z) = z + z * P(z * z)
+_ERF_NEAR = (0.128379151, -0.376124859, 0.112818025, -2.67667342e-2, 4.99339588e-3, -5.99104969e-4)
+# erfc(z) = exp(-z - z * P(z))
+_ERF_FAR = (0.128717512, 0.634846687, 0.106777847, -2.42545605e-2, 3.88393435e-3, -3.8320868e-4, 1.7294893e-5)
+
 
 def _polynomial(k: Builder, x: Value, coefficients: Sequence[float]) -> Value:
     """The constant term comes first."""
@@ -48,6 +56,23 @@ def exp(k: Builder, x: Value) -> Value:
     return k.fma(p, first, first) * _power_of_two(k, n - (n >> 1))
 
 
+def exp_of_negative(k: Builder, x: Value) -> Value:
+    """Half the work of `exp`. A float32 result that is far too small to be normal is 0."""
+    return _exp_in_range(k, k.at_least(x, -88)) if k.itemsize == 4 else exp(k, x)
+
+
+def _exp_in_range(k: Builder, x: Value) -> Value:
+    """For float32 from -88, where the result is 0, to 88."""
+    # The sum leaves round(x / ln 2), with the exponent's bias, in the last bits.
+    shifter = k.splat(1.5 * 2**23 + 127)
+    shifted = k.fma(x, 1 / math.log(2), shifter)
+    n = shifted - shifter
+    ln2 = 22713 / 2**15  # has so few bits that its product with n is exact
+    rest = k.fma(n, ln2 - math.log(2), k.fma(n, -ln2, x))
+    power = (shifted.cast("bitcast", ir.IntType(32)) << 23).cast("bitcast", k.vector.element)
+    return _polynomial(k, rest, _EXP_NEAR) * power
+
+
 def sigmoid(k: Builder, x: Value) -> Value:
     return 1 / (1 + exp(k, -x))
 
@@ -61,35 +86,42 @@ def tanh(k: Builder, x: Value) -> Value:
 
 
 @cache
-def _erfc_fit(degree: int, reach: float) -> tuple[list[float], float, float]:
+def _erfc_fit() -> tuple[list[float], float, float]:
     """A polynomial P, and a and b, with erfc(z) = exp(-z*z) * t * P(a*t + b), where t = 1 / (2 + z)."""
 
     def factor(ts: np.ndarray) -> np.ndarray:
         return np.array([math.erfc(1 / t - 2) * math.exp((1 / t - 2) ** 2) / t for t in ts])
 
-    fit = np.polynomial.Chebyshev.interpolate(factor, degree, domain=[1 / (2 + reach), 1 / 2])
+    fit = np.polynomial.Chebyshev.interpolate(factor, 20, domain=[1 / 9, 1 / 2])
     offset, scale = fit.mapparms()
     return [float(c) for c in np.polynomial.chebyshev.cheb2poly(fit.coef)], float(scale), float(offset)
 
 
-def _erfc(k: Builder, z: Value) -> Value:
+def _erfc_of_double(k: Builder, z: Value) -> Value:
     """For z that is not negative."""
-    coefficients, scale, offset = _erfc_fit(8, 6.0) if k.itemsize == 4 else _erfc_fit(20, 7.0)
+    coefficients, scale, offset = _erfc_fit()
     t = 1 / (z + 2)
     return exp(k, -z * z) * t * _polynomial(k, k.fma(t, scale, offset), coefficients)
 
 
 def erf(k: Builder, x: Value) -> Value:
+    """From the complement. Near zero that difference would cancel, so a polynomial takes over."""
     z = k.unary("fabs", x)
-    far = 1 - _erfc(k, z)
-    # Near zero that difference would cancel, and Taylor's series is short.
-    terms = range(5 if k.itemsize == 4 else 10)
-    series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in terms]
-    return k.select(z < 0.35, x * _polynomial(k, x * x, series), k.select(x < 0, -far, far))
+    if k.itemsize == 4:
+        z = k.at_most(z, 3.925)  # from here on the result rounds to 1
+        near = k.fma(_polynomial(k, z * z, _ERF_NEAR), z, z)
+        far = 1 - _exp_in_range(k, -k.fma(_polynomial(k, z, _ERF_FAR), z, z))
+        size = k.select(z > 0.921875, far, near)
+    else:
+        taylor = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(10)]
+        size = k.select(z < 0.35, z * _polynomial(k, z * z, taylor), 1 - _erfc_of_double(k, z))
+    return k.copy_sign(size, x)
 
 
 def gelu(k: Builder, x: Value) -> Value:
-    tail = _erfc(k, k.unary("fabs", x) * math.sqrt(0.5)) * 0.5
+    if k.itemsize == 4:
+        return x * 0.5 * (1 + erf(k, x * math.sqrt(0.5)))
+    tail = _erfc_of_double(k, k.unary("fabs", x) * math.sqrt(0.5)) * 0.5
     return x * k.select(x < 0, tail, 1 - tail)
 
 

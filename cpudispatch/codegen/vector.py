@@ -94,6 +94,9 @@ class Builder:
         """An LLVM intrinsic of one float vector that every target has: "fabs" or "sqrt"."""
         return self.intrinsic(f"llvm.{name}.v{self.lanes}f{8 * self.itemsize}", self.vector, x)
 
+    def copy_sign(self, size: Value, sign: Value) -> Value:
+        return self.intrinsic(f"llvm.copysign.v{self.lanes}f{8 * self.itemsize}", self.vector, size, sign)
+
     def fma(self, a: Value, b: Value | float, c: Value | float) -> Value:
         """a * b + c, in one instruction where the target has it."""
         if not a.is_float:
@@ -117,12 +120,16 @@ class Builder:
         mask = ir.Constant(ir.VectorType(INT32, len(picks)), list(picks))
         return self.wrap(self.ir.shuffle_vector(a.raw, b.raw, mask))
 
-    def across(self, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
-        """Combine all lanes of `x`, and give the result in every lane."""
-        distance = self.lanes // 2
-        while distance:
-            x = combine(x, self.shuffle(x, x, [lane ^ distance for lane in range(self.lanes)]))
-            distance //= 2
+    def across(
+        self,
+        x: Value,
+        combine: Callable[[Value, Value], Value],
+        distances: Sequence[int] = (32, 16, 8, 4, 2, 1),
+    ) -> Value:
+        """Combine the lanes of `x` at each of `distances` in turn, and give the result in every lane."""
+        for distance in distances:
+            if distance < self.lanes:
+                x = combine(x, self.shuffle(x, x, [lane ^ distance for lane in range(self.lanes)]))
         return x
 
     def any(self, condition: Value) -> Value:

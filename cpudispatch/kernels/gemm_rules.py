@@ -162,7 +162,9 @@ def plan_for(product: Product, kernel: str, target: Target, tile: tuple[int, int
             prefetch, streams = (0, 4) if m <= 2 else (1024, 2) if m <= 4 else (2048, 1)
     else:
         # A right side that changes is packed a chunk at a time, which stays in L3.
-        depth = 3072 // size if product.is_rhs_constant else 384 * max(1, 4 // size)
+        # A narrow one has room for more depth, which spares a pass over the sums.
+        changing_depth = 512 if n <= 32 else 384
+        depth = 3072 // size if product.is_rhs_constant else changing_depth * max(1, 4 // size)
         columns = columns if product.is_rhs_constant else 1024
         chunk = balanced(k, depth, 4)
         height = room // (chunk * size)

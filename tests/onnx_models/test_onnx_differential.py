@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 from onnx import helper
-from onnx_support import Sketch, assert_close
+from onnx_support import Sketch, assert_close, needs_the_peers_rounding
 
 import cpudispatch as cd
 from cpudispatch.cpu import usable_isas
@@ -312,6 +312,25 @@ def test_agrees_with_other_vector_widths(case, width, monkeypatch):
         outputs = case(sketch)
         max_isa = None if width == "512 bits" else width
         sketch.check(*([outputs] if isinstance(outputs, str) else outputs), max_isa=max_isa)
+
+
+@needs_the_peers_rounding
+@pytest.mark.parametrize("length", [3, 8, 13, 128, 389])
+def test_softmax_and_layer_norm_have_onnx_runtimes_bits(length):
+    s = Sketch()
+    norm = s.node("LayerNormalization", s.input(s.normal(50, 8 * length) + 1), *s.normal(2, 8 * length))
+    s.check(norm, s.node("Softmax", s.input(s.normal(50, length) * 3)), tolerance=0)
+
+
+def test_long_rows_keep_their_digits():
+    s = Sketch()
+    x = (s.normal(2, 3_000_001) + 100).astype(np.float64)
+    source = s.input(np.float32(x))
+    outputs = s.node("Softmax", source), s.node("LayerNormalization", source, np.ones(x.shape[1], np.float32))
+    powers, centred = np.exp(x - 100), x - x.mean(axis=1, keepdims=True)
+    expected = powers / powers.sum(axis=1, keepdims=True), centred / np.sqrt(x.var(axis=1)[:, None] + 1e-5)
+    for result, truth in zip(cd.load(s.model(*outputs)).run(None, s.feed), expected, strict=True):
+        np.testing.assert_allclose(result, truth, rtol=0, atol=2e-6 * truth.max())
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))

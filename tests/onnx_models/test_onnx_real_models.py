@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from huggingface_hub import hf_hub_download
-from onnx_support import assert_close, peer
+from onnx_support import assert_close, needs_the_peers_rounding, peer
 from safetensors.numpy import load_file
 
 import cpudispatch as cd
@@ -77,19 +77,24 @@ def test_minilm():
     assert_all_native(model)
 
 
-def test_quantised_minilm():
+def quantised_cosines(sizes):
     path = download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
     model, session = cd.load(path), peer(path, optimise=True)  # which its exact integer mode needs
-
-    def cosine(feed):
-        ours, theirs = (runner.run(None, feed)[0].ravel() for runner in (model, session))
-        return ours @ theirs / np.linalg.norm(ours) / np.linalg.norm(theirs)
-
-    # One value that rounds the other way changes all that follow, and a long text nearly always has one.
-    # ONNX Runtime differs as much from itself, with and without its optimisations.
-    assert np.median([cosine(sentences(1, length)) for length in range(6, 21)]) > 0.999
-    assert min(cosine(sentences(*size)) for size in SIZES) > 0.98
     assert_all_native(model)
+    for feed in (sentences(*size) for size in sizes):
+        ours, theirs = (runner.run(None, feed)[0].ravel() for runner in (model, session))
+        yield ours @ theirs / np.linalg.norm(ours) / np.linalg.norm(theirs)
+
+
+@needs_the_peers_rounding
+def test_quantised_minilm():
+    assert min(quantised_cosines([*SIZES, (1, 5), (1, 8), (4, 100), (1, 256), (1, 500)])) > 0.999
+
+
+def test_quantised_minilm_whatever_the_last_bits():
+    """One value that rounds the other way changes all that follow, and a long text often has one."""
+    assert np.median(list(quantised_cosines((1, length) for length in range(6, 21)))) > 0.999
+    assert min(quantised_cosines(SIZES)) > 0.98
 
 
 @pytest.mark.parametrize(

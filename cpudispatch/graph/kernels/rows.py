@@ -1,11 +1,13 @@
-"""Kernels that need a whole row before they can give any of it: reductions, Softmax and LayerNorm."""
+"""Kernels that need a whole row before they can give any of it: reductions, Softmax and LayerNorm.
+
+Softmax and LayerNorm add up and round in the same order as ONNX Runtime. In a quantised model, a last bit of
+theirs can send a value to the other step, and that changes all that follow by far more than a last bit.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-
-import numpy as np
+from collections.abc import Callable, Sequence
 
 from ...codegen import functions
 from ...codegen.compiler import Generator
@@ -33,6 +35,21 @@ def reduce_rows(k: Builder, width: int, combine: str, is_long: bool) -> None:
         k.store(narrowed(k, total / _length(wide, rows) if combine == "mean" else total), y, 1)
 
 
+def _total(
+    rows: Rows,
+    load: Callable[[Value], Value],
+    add: Callable[[Value, Value], Value],
+    is_long: bool,
+    distances: Sequence[int] = (8, 4, 2, 1),
+) -> Value:
+    k = rows.k
+    if not is_long:
+        return k.across(rows.sum_by_lane(load, add), Value.__add__, distances)
+    wide = typed(k, "float64")
+    total = rows.fold(lambda at: wide.convert(add(k.splat(0), load(at)), k.dtype), *combiner(wide, "sum"))
+    return narrowed(k, total)
+
+
 def _shifted(k: Builder, rows: Rows, x: Value) -> Callable[[Value], Value]:
     """How to load the row less its maximum. A NaN may get lost in that maximum, but comes back in a sum."""
     top = rows.fold(lambda at: k.load(x + at * k.itemsize, rows.width), k.at_least, k.splat(-math.inf))
@@ -40,17 +57,17 @@ def _shifted(k: Builder, rows: Rows, x: Value) -> Callable[[Value], Value]:
 
 
 @Generator
-def softmax_rows(k: Builder, width: int) -> None:
+def softmax_rows(k: Builder, width: int, is_long: bool) -> None:
     rows = Rows(k, 2, width)
     with rows.each_row() as (y, x):
         shifted = _shifted(k, rows, x)
 
         def exponential(at: Value) -> Value:
-            power = scalar_functions.exp_of_negative(k, shifted(at))
+            power = functions.exp_of_negative(k, shifted(at))
             k.store(power, y + at * k.itemsize, width)
             return power
 
-        factor = 1 / rows.fold(exponential, *combiner(k, "sum"))
+        factor = 1 / _total(rows, exponential, Value.__add__, is_long, distances=(8, 1, 2, 4))
         # This pass works in place, so the last vector is read before its neighbour changes it.
         end = rows.length - width
         last = k.load(y + end * k.itemsize, width)
@@ -76,28 +93,27 @@ def log_softmax_rows(k: Builder, width: int) -> None:
 
 
 @Generator
-def layer_norm_rows(k: Builder, width: int, kinds: tuple[tuple[str, bool], ...]) -> None:
+def layer_norm_rows(k: Builder, width: int, is_long: bool, kinds: tuple[tuple[str, bool], ...]) -> None:
     """`kinds` names each further operand, "scale" or "bias", and says whether it is uniform along a row.
 
     The parameter is epsilon, as the bits of a float64.
     """
     rows = Rows(k, 2 + len(kinds), width)
-    epsilon = narrowed(k, typed(k, np.dtype("float64")).broadcast(rows.parameters))
+    wide = typed(k, "float64")
+    epsilon = narrowed(k, wide.broadcast(rows.parameters))
     with rows.each_row() as (y, x, *affine):
+        total = rows.fold(lambda at: wide.load(x + at * k.itemsize, width, k.dtype), *combiner(wide, "sum"))
+        mean = narrowed(k, total / _length(wide, rows))
 
-        def load(at: Value) -> Value:
-            return k.load(x + at * k.itemsize, width)
+        def centred(at: Value) -> Value:
+            return k.load(x + at * k.itemsize, width) - mean
 
-        mean = rows.fold(load, *combiner(k, "sum")) / _length(k, rows)
-
-        def square(at: Value) -> Value:
-            centred = load(at) - mean
-            return centred * centred
-
-        factor = 1 / k.unary("sqrt", rows.fold(square, *combiner(k, "sum")) / _length(k, rows) + epsilon)
+        squares = _total(rows, centred, lambda total, x: k.fma(x, x, total), is_long)
+        factor = 1 / k.unary("sqrt", squares / _length(k, rows) + epsilon)
         with rows.each_vector() as at:
-            result = (load(at) - mean) * factor
-            for (name, is_uniform), address in zip(kinds, affine, strict=True):
-                operand = k.broadcast(address) if is_uniform else k.load(address + at * k.itemsize, width)
-                result = result * operand if name == "scale" else result + operand
+            given = {
+                name: k.broadcast(address) if is_uniform else k.load(address + at * k.itemsize, width)
+                for (name, is_uniform), address in zip(kinds, affine, strict=True)
+            }
+            result = k.fma(centred(at) * factor, given.get("scale", 1), given.get("bias", 0))
             k.store(result, y + at * k.itemsize, width)

@@ -36,22 +36,6 @@ def log(k: Builder, x: Value) -> Value:
     return k.select(x > 0, result, k.select(x.equals(0), k.splat(-math.inf), math.nan))
 
 
-def exp_of_negative(k: Builder, x: Value) -> Value:
-    """Half the work of `exp`, for Softmax. A result too small to be normal is 0."""
-    if k.itemsize == 8:
-        return functions.exp(k, x)
-    # The sum leaves round(x / ln 2), with the exponent's bias, in the last bits. At -88 those are 0.
-    x, shifter = k.at_least(x, -88), k.splat(1.5 * 2**23 + 127)
-    shifted = k.fma(x, 1 / math.log(2), shifter)
-    n = shifted - shifter
-    ln2 = 355 / 512  # has so few bits that its product with n is exact
-    rest = k.fma(n, ln2 - math.log(2), k.fma(n, -ln2, x))
-    series = k.splat(1 / math.factorial(6))
-    for power in reversed(range(6)):
-        series = k.fma(series, rest, 1 / math.factorial(power))
-    return series * (shifted.cast("bitcast", ir.IntType(32)) << 23).cast("bitcast", k.vector.element)
-
-
 def log1p(k: Builder, x: Value) -> Value:
     """For x that is not negative."""
     return k.select(x < 1, _log_of_ratio(k, x / (x + 2)), log(k, x + 1))
@@ -73,7 +57,7 @@ def nearest_even(k: Builder, x: Value) -> Value:
     whole = 2.0 ** np.finfo(k.dtype).nmant  # from here on every float is an integer
     size = k.unary("fabs", x)
     rounded = k.select(size < whole, size + whole - whole, size)
-    return k.intrinsic(f"llvm.copysign.v{k.lanes}f{8 * k.itemsize}", k.vector, rounded, x)
+    return k.copy_sign(rounded, x)
 
 
 def floor(k: Builder, x: Value) -> Value:

@@ -13,7 +13,7 @@ from ..builder import resized
 from ..kernels.formula import formula_cost, formula_rows
 from ..kernels.rows import layer_norm_rows, log_softmax_rows, reduce_rows, softmax_rows
 from ..kernels.window import window_rows
-from ..sweep import Sweep, loop_nest
+from ..sweep import loop_nest
 from ..tensors import constant
 from ..views import Order, View, channels_last
 from .context import Lowering, lowers
@@ -156,7 +156,8 @@ def _rows(lowering: Lowering, x: View, axis: int, others: Sequence[View] = ()) -
 def _softmax(lowering: Lowering, op: ops.Softmax) -> View:
     y, views = _rows(lowering, lowering.view(op.x), op.axis)
     generator = log_softmax_rows if op.log else softmax_rows
-    lowering.sweep(generator, y.dtype, (), views, cost=5, whole_rows=True)
+    details = () if op.log else (op.x.shape[op.axis] > LONG_SUM,)
+    lowering.sweep(generator, y.dtype, details, views, cost=5, whole_rows=True)
     return y
 
 
@@ -166,9 +167,6 @@ def _layer_norm(lowering: Lowering, op: ops.LayerNorm) -> View:
     y, views = _rows(lowering, lowering.view(op.x), op.x.ndim - 1, [*map(lowering.view, affine.values())])
     kinds = tuple((name, view.strides[-1] == 0) for name, view in zip(affine, views[2:], strict=True))
     (epsilon_bits,) = struct.unpack("q", struct.pack("d", op.epsilon))
-    lowering.launch(
-        Sweep(
-            layer_norm_rows, lowering.isa, y.dtype, (kinds,), views, (epsilon_bits,), cost=3, whole_rows=True
-        )
-    )
+    details = (op.x.shape[-1] > LONG_SUM, kinds)
+    lowering.sweep(layer_norm_rows, y.dtype, details, views, (epsilon_bits,), cost=3, whole_rows=True)
     return y

@@ -9,6 +9,7 @@ from .elementwise import fuse_elementwise
 from .epilogue import fuse_activations, fuse_residuals
 from .layer_norm import recognise_layer_norms
 from .padding import fold_padding
+from .reciprocal import multiply_by_reciprocals
 from .sparse_taps import split_sparse_taps
 from .spelt_activations import recognise_activations
 
@@ -20,6 +21,7 @@ PASSES = (
     fold_padding,
     fuse_dequantisation,
     fold_affine,
+    multiply_by_reciprocals,
     split_sparse_taps,
     fuse_residuals,
     fuse_activations,
