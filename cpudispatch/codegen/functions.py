@@ -62,7 +62,7 @@ def exp_of_negative(k: Builder, x: Value) -> Value:
 
 
 def _exp_in_range(k: Builder, x: Value) -> Value:
-    """For float32 from -88, where the result is 0, to 88."""
+    """For float32 from -88, where the result is 0, to 89. From 88.4 on it is infinite."""
     # The sum leaves round(x / ln 2), with the exponent's bias, in the last bits.
     shifter = k.splat(1.5 * 2**23 + 127)
     shifted = k.fma(x, 1 / math.log(2), shifter)
@@ -73,8 +73,12 @@ def _exp_in_range(k: Builder, x: Value) -> Value:
     return _polynomial(k, rest, _EXP_NEAR) * power
 
 
+def _one_plus_exp(k: Builder, x: Value) -> Value:
+    return 1 + (_exp_in_range(k, k.at_most(k.at_least(x, -88), 89)) if k.itemsize == 4 else exp(k, x))
+
+
 def sigmoid(k: Builder, x: Value) -> Value:
-    return 1 / (1 + exp(k, -x))
+    return 1 / _one_plus_exp(k, -x)
 
 
 def tanh(k: Builder, x: Value) -> Value:
@@ -135,5 +139,5 @@ def activation(k: Builder, x: Value, name: str, first: Value, second: Value) -> 
         case "hardswish":
             return x * (k.at_most(k.at_least(x + 3, 0), 6) * (1 / 6))
         case "silu":
-            return x / (1 + exp(k, -x))
+            return x / _one_plus_exp(k, -x)
     return {"sigmoid": sigmoid, "tanh": tanh, "gelu": gelu}[name](k, x)

@@ -21,7 +21,7 @@ from . import cost
 from .box_copy import Place, copy_step, reorder_step
 from .depthwise import Depthwise
 from .direct import Direct
-from .family import Family, Key, Operands, Plan, Ref, Target, WeightFormat
+from .family import Family, Key, Operands, Plan, Ref, Target, WeightFormat, after
 from .geometry import dense_strides
 
 # Each phase is a few steps, and takes a millisecond to plan.
@@ -143,7 +143,7 @@ class PhasedWeights:
             steps.append(
                 copy_step(self.isa, itemsize, (*kernel, self.groups, outputs, inputs), given, gathered)
             )
-            steps += inner.steps(_after(target, spare), _after(target, offset))
+            steps += inner.steps(after(target, spare), after(target, offset))
         return steps
 
     def unpack(self, packed: np.ndarray) -> np.ndarray:
@@ -154,10 +154,6 @@ class PhasedWeights:
             where: Any = (..., *np.ix_(*taps))
             weights[where] = part
         return weights.reshape(self.shape)
-
-
-def _after(ref: Ref, offset: int) -> Ref:
-    return ref[offset:] if isinstance(ref, np.ndarray) else ref + offset
 
 
 @dataclass(frozen=True)
@@ -249,7 +245,7 @@ class ConvTranspose(Family):
         itemsize = node.output_dtype.itemsize
         steps = []
         for phase, family, inner_plan, _ in self._parts(node, plan, target):
-            weights = _after(operands.weights, next(offsets)) if phase.node.in_channels else operands.weights
+            weights = after(operands.weights, next(offsets)) if phase.node.in_channels else operands.weights
             if not all(axis.outputs for axis in phase.axes):
                 continue
             extents, in_phase, in_output = _correspondence(node, phase)

@@ -14,7 +14,7 @@ from ..runtime.native import Record, call, fields, pointer, task
 from ..runtime.program import Step, resolve
 from . import cost, staging
 from .blocks import BLOCKS, ZERO, close_output, locate, moved, open_output, patch_address, stage, window
-from .family import Family, Key, Operands, Target
+from .family import Family, Key, Operands, Strides, Target
 from .geometry import Axis, BlockPlan, Extents, axes_of, count_blocks, fit_block, patch_pixels
 from .panels import Panels
 
@@ -183,12 +183,15 @@ class Depthwise(Family):
             node, target.isa, plan.vectors * target.isa.lanes(staging.work_dtype(node)), groups=1
         )
 
+    def takes(self, node: ConvNode, strides: Strides) -> bool:
+        return staging.takes(node, strides)
+
     def steps(self, node: ConvNode, plan: DepthwisePlan, target: Target, operands: Operands) -> list[Step]:
         axes, panels, scratch = axes_of(node), self.weight_format(node, plan, target), staging.Scratch()
         block, dtype, channels = plan.block(axes), panels.work_dtype, node.out_channels
         multiplier, strip = channels // node.in_channels, _strip(node, plan)
         if _reads_in_place(node):
-            patch = staging.input_in_place(node)
+            patch = staging.input_in_place(node, operands.strides)
         else:
             # Each input channel is staged once for each of its outputs.
             extents = tuple(axis.patch(size) for axis, size in zip(axes, block, strict=True))
@@ -196,7 +199,7 @@ class Depthwise(Family):
                 extents, staging.spread(channels * dtype.itemsize), multiplier * dtype.itemsize
             )
         pieces = [(0, 0, 0, copy * dtype.itemsize) for copy in range(multiplier)]
-        sums = staging.interleaved_sums(node, block, channels)
+        sums = staging.interleaved_sums(node, operands.strides, block, channels)
 
         # Each run of taps: its depth, height and width in the patch, and its offset in a panel.
         taps = np.indices([axis.kernel for axis in axes[1:]]).reshape(3, -1).T

@@ -19,7 +19,7 @@ from ..nodes import ConvNode
 from ..runtime.program import Step
 from . import cost, staging
 from .direct_driver import PASS, convolve
-from .family import Family, Key, Operands, Target, balanced
+from .family import Family, Key, Operands, Strides, Target, balanced
 from .geometry import Axis, BlockPlan, Extents, axes_of, count_blocks, fit_block, patch_pixels
 from .panels import Panels
 from .tiles import TILE_BOUNDS, best_tile, register_tiles, tile_misfit
@@ -157,12 +157,19 @@ class Direct(Family):
         width = plan.vectors * target.isa.lanes(staging.work_dtype(node))
         return Panels.of(node, target.isa, width, keeps_half=target.isa.has_f16c)
 
+    def takes(self, node: ConvNode, strides: Strides) -> bool:
+        return staging.takes(node, strides)
+
     def steps(self, node: ConvNode, plan: DirectPlan, target: Target, operands: Operands) -> list[Step]:
         isa, panels, block = target.isa, self.weight_format(node, plan, target), plan.block(axes_of(node))
         dtype, pixels, scratch = panels.work_dtype, math.prod(block), staging.Scratch()
-        patch, axes, pieces, taps = self._patch(node, block)
-        sums = staging.interleaved_sums(node, block, min(node.out_channels, plan.chunk * panels.width))
+        patch, axes, pieces, taps = self._patch(node, operands.strides, block)
+        sums = staging.interleaved_sums(
+            node, operands.strides, block, min(node.out_channels, plan.chunk * panels.width)
+        )
         run = self._merged_taps(node)
+        if patch.is_in_place and patch.strides[3] != staging.input_in_place(node, Strides()).strides[3]:
+            run = 1  # the pixels of a view do not lie end to end
         taps = np.ascontiguousarray(taps[::run])
         passes = _passes(node, run, plan.reduction, dtype.itemsize, panels.row_bytes)
 
@@ -191,7 +198,7 @@ class Direct(Family):
             "ahead_step": -(-UNROLL * panels.row_bytes // max(2, pixels // plan.rows)),
             "itemsize": dtype.itemsize,
         }
-        if _is_bound_by_stores(node, target):
+        if _is_bound_by_stores(node, target) and not operands.strides.y:
             per_step = UNROLL * plan.rows * panels.row_bytes // max(1, math.prod(node.weight_shape[1:]))
             args["next_sums"] = pixels * node.out_channels * dtype.itemsize
             args["ahead_step"] = min(2 * panels.row_bytes, per_step)
@@ -221,12 +228,12 @@ class Direct(Family):
         return patch_pixels(axes_of(node), block) * node.in_channels * staging.work_dtype(node).itemsize
 
     def _patch(
-        self, node: ConvNode, block: Extents
+        self, node: ConvNode, views: Strides, block: Extents
     ) -> tuple[staging.Layout, tuple[Axis, ...], list, np.ndarray]:
         """The patch's layout, the axes and list of its pieces, and each tap's offset."""
         axes = axes_of(node)
         if self._reads_in_place(node):
-            patch = staging.input_in_place(node)
+            patch = staging.input_in_place(node, views)
         else:
             extents = tuple(axis.patch(size) for axis, size in zip(axes, block, strict=True))
             patch = staging.interleaved(extents, self._pitch(node), staging.work_dtype(node).itemsize)
@@ -266,7 +273,7 @@ class Im2col(Direct):
         )
 
     def _patch(
-        self, node: ConvNode, block: Extents
+        self, node: ConvNode, views: Strides, block: Extents
     ) -> tuple[staging.Layout, tuple[Axis, ...], list, np.ndarray]:
         axes, itemsize = axes_of(node), staging.work_dtype(node).itemsize
         taps = np.arange(math.prod(node.kernel_size), dtype=np.int64) * node.in_channels * itemsize

@@ -137,9 +137,10 @@ class Quantization:
 
 @dataclass(frozen=True)
 class Strides:
-    """The strides, in bytes, of a GemmNode's arrays where they are views: one for each axis of its shapes.
+    """The strides, in bytes, of a node's arrays where they are views: one for each axis of its shapes.
 
-    The last axis of each is dense. A batch axis of an input may have stride 0. A residual lies like `y`.
+    The last axis of each is dense. A batch axis of a product's input may have stride 0. A residual lies like
+    `y`. A convolution gets only the views that its family `takes`.
     """
 
     x: tuple[int, ...] | None = None
@@ -152,9 +153,14 @@ def is_given(ref: Ref) -> bool:
     return isinstance(ref, np.ndarray) or ref != 0
 
 
+def after(ref: Ref, offset: int) -> Ref:
+    """The place `offset` bytes further on. An array for a ref is one of bytes."""
+    return ref[offset:] if isinstance(ref, np.ndarray) else ref + offset
+
+
 @dataclass(frozen=True)
 class Operands:
-    """Where a node's dense arrays are. The output overlaps none of the others."""
+    """Where a node's arrays are. The output shares no element with the others."""
 
     x: Ref
     weights: Any  # a Ref; `Impl.steps` also takes what `Impl.pack` made
@@ -215,6 +221,10 @@ class Family:
     def workspace_bytes(self, node: Any, plan: Any, target: Target) -> int:
         """Memory that the steps share during a call."""
         return 0
+
+    def takes(self, node: Any, strides: Strides) -> bool:
+        """Whether `steps` can run a convolution, channels last, on views with these positive strides."""
+        return False
 
     def steps(self, node: Any, plan: Any, target: Target, operands: Operands) -> list[Step]:
         """The native work, for a node whose output is not empty."""

@@ -11,7 +11,7 @@ from ..impl_type import ImplDescType
 from ..runtime.memory import aligned
 from ..runtime.program import Step
 from . import gemm_rules
-from .family import Family, Key, Operands, Ref, Target, balanced, is_given
+from .family import Family, Key, Operands, Ref, Target, after, balanced, is_given
 from .gemm_problem import KERNEL_TYPES, NATIVE, GemmPlan, Matrices, Product
 from .gemm_steps import Blocks
 from .gemm_weights import Panels, weight_shift
@@ -119,7 +119,7 @@ class SummedPanels(Panels):
         return super().nbytes + aligned(self.n * _INT32.itemsize)
 
     def sums_in(self, packed: Ref) -> Ref:
-        return packed[super().nbytes :] if isinstance(packed, np.ndarray) else packed + super().nbytes
+        return after(packed, super().nbytes)
 
     def steps(self, source: Ref, target: Ref) -> list[Step]:
         if not self.n:

@@ -40,13 +40,18 @@ class Axis(NamedTuple):
         return ((outputs - 1) * self.stride + self.reach) // self.step + 1
 
 
+def merges_pixels(node: ConvNode) -> bool:
+    """Whether every output reads only its own pixel, so that `axes_of` makes one line of them all."""
+    return node.output_size == node.input_size and max(*node.kernel_size, *node.stride) == 1
+
+
 @lru_cache(maxsize=64)
 def axes_of(node: ConvNode) -> tuple[Axis, ...]:
-    """The four axes. Where every output reads only its own pixel, those that are adjacent in memory merge."""
+    """The four axes."""
     parts = zip(node.input_size, node.output_size, node.kernel_size, node.stride, node.dilation, strict=True)
     spatial = [Axis(*part, before) for part, (before, _) in zip(parts, node.padding, strict=True)]
     images = node.batch
-    if all(axis == Axis(axis.size, axis.size, 1, 1, axis.dilation) for axis in spatial):
+    if merges_pixels(node):
         pixels = math.prod(node.input_size)
         if node.channels_last:
             images, pixels = 1, images * pixels

@@ -179,7 +179,9 @@ class Quantized(Family):
         pitch = self._patch_channels(node) * _PATCH.itemsize
         extents = tuple(axis.patch(size) for axis, size in zip(axes, block, strict=True))
         patch = staging.interleaved(extents, staging.spread(pitch), copies * _PATCH.itemsize)
-        sums = staging.interleaved_sums(node, block, min(node.out_channels, plan.chunk * panels.width))
+        sums = staging.interleaved_sums(
+            node, operands.strides, block, min(node.out_channels, plan.chunk * panels.width)
+        )
         taps = np.ascontiguousarray(staging.tap_offsets(axes, patch.strides)[:: panels.run_taps])
 
         def kernel(columns: int) -> object:

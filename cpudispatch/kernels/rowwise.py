@@ -21,7 +21,7 @@ from ..runtime.program import Step, resolve
 from . import cost, staging
 from .blocks import BLOCKS, close_output, locate, moved, open_output, stage
 from .depthwise import not_depthwise
-from .family import Family, Key, Operands, Target, balanced
+from .family import Family, Key, Operands, Strides, Target, balanced
 from .geometry import Axis, BlockPlan, Extents, axes_of, count_blocks, dense_strides, fit_block, patch_pixels
 from .panels import Panels
 
@@ -217,6 +217,10 @@ class Rowwise(Family):
     def weight_format(self, node: ConvNode, plan: RowPlan, target: Target) -> Panels:
         return Panels.of(node, target.isa, plan.channels)
 
+    def takes(self, node: ConvNode, strides: Strides) -> bool:
+        # A single output channel is written as a plane, whose lines must be dense.
+        return (node.out_channels > 1 or not strides.y) and staging.takes(node, strides)
+
     def steps(self, node: ConvNode, plan: RowPlan, target: Target, operands: Operands) -> list[Step]:
         axes, panels, scratch = _phase_axes(node), self.weight_format(node, plan, target), staging.Scratch()
         block, dtype, chunk = plan.block(axes), panels.work_dtype, min(plan.chunk, node.groups)
@@ -232,7 +236,9 @@ class Rowwise(Family):
             (*strides, plane), len(phases) * chunk * inputs * plane + slack, is_planar=True
         )
         if _writes_in_place(node, block, tile):
-            sums = staging.Layout(staging.output_strides(node), is_in_place=True, is_planar=True)
+            sums = staging.Layout(
+                staging.output_strides(node, operands.strides), is_in_place=True, is_planar=True
+            )
         else:
             image = max(block[2] * strides[2], slack)
             channel = odd_lines(block[0] * block[1] * image)

@@ -15,8 +15,8 @@ from ..isa import Isa
 from ..nodes import ConvNode
 from ..runtime.memory import aligned
 from . import blocks
-from .family import Operands
-from .geometry import Axis, Extents, axes_of, dense_strides
+from .family import Operands, Strides
+from .geometry import Axis, Extents, axes_of, dense_strides, merges_pixels
 
 # No plan may want more scratch for a thread than this, beyond what the weights themselves take.
 MAX_SCRATCH = 32 << 20
@@ -64,11 +64,30 @@ def array_strides(node: ConvNode, extents: Sequence[int], channels: int, itemsiz
     return image, *spatial, channel
 
 
-def input_strides(node: ConvNode) -> Extents:
+def _view_strides(node: ConvNode, given: tuple[int, ...]) -> Extents | None:
+    """The five strides of a view, channels last. None if its pixels should be evenly spaced, and are not."""
+    image, *spatial, channel = given
+    if not merges_pixels(node):
+        return image, *[0] * (3 - len(spatial)), *spatial, channel
+    moving = [pair for pair in zip(node.input_shape[:-1], given, strict=False) if pair[0] > 1] or [(1, 0)]
+    extents, strides = zip(*moving, strict=True)
+    return (0, 0, 0, strides[-1], channel) if strides == dense_strides(extents, strides[-1]) else None
+
+
+def takes(node: ConvNode, strides: Strides) -> bool:
+    """`Family.takes`, for a family that finds its input and output through this module."""
+    return all(_view_strides(node, given) for given in (strides.x, strides.y) if given)
+
+
+def input_strides(node: ConvNode, views: Strides) -> Extents:
+    if views.x and (strides := _view_strides(node, views.x)):
+        return strides
     return array_strides(node, [axis.size for axis in axes_of(node)], node.in_channels, node.dtype.itemsize)
 
 
-def output_strides(node: ConvNode) -> Extents:
+def output_strides(node: ConvNode, views: Strides) -> Extents:
+    if views.y and (strides := _view_strides(node, views.y)):
+        return strides
     extents = [axis.out for axis in axes_of(node)]
     return array_strides(node, extents, node.out_channels, node.output_dtype.itemsize)
 
@@ -87,17 +106,17 @@ def can_write_in_place(node: ConvNode) -> bool:
     return (node.channels_last or node.out_channels == 1) and node.output_dtype == work_dtype(node)
 
 
-def input_in_place(node: ConvNode) -> Layout:
-    *strides, _ = input_strides(node)
+def input_in_place(node: ConvNode, views: Strides) -> Layout:
+    *strides, _ = input_strides(node, views)
     stepped = [stride * axis.step for stride, axis in zip(strides, axes_of(node), strict=True)]
     return Layout((*stepped, node.dtype.itemsize), is_in_place=True)
 
 
-def interleaved_sums(node: ConvNode, block: Extents, channels: int) -> Layout:
+def interleaved_sums(node: ConvNode, views: Strides, block: Extents, channels: int) -> Layout:
     """Where a kernel that vectorises over channels puts `channels` of a block's outputs."""
     itemsize = work_dtype(node).itemsize
     if can_write_in_place(node):
-        return Layout((*output_strides(node)[:4], itemsize), is_in_place=True)
+        return Layout((*output_strides(node, views)[:4], itemsize), is_in_place=True)
     return interleaved(block, spread(channels * itemsize), itemsize)
 
 
@@ -143,7 +162,8 @@ def describe(
 ) -> dict[str, Any]:
     """The `blocks.BLOCKS` record. `axes` are those of one piece. A patch covers whole `units`."""
     dtype, axes = work_dtype(node), axes or axes_of(node)
-    strides = zip(input_strides(node), output_strides(node), patch.strides, sums.strides, strict=True)
+    x, y = input_strides(node, operands.strides), output_strides(node, operands.strides)
+    strides = zip(x, y, patch.strides, sums.strides, strict=True)
     record: dict[str, Any] = {
         name: dict(zip(("x", "y", "patch", "sums"), four, strict=True))
         for name, four in zip("ndhwc", strides, strict=True)

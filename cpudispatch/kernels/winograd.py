@@ -16,7 +16,7 @@ from ..nodes import ConvNode
 from ..runtime.memory import odd_lines
 from ..runtime.program import Step
 from . import cost, staging
-from .family import FEATURES, Family, Key, Operands, Target, balanced
+from .family import FEATURES, Family, Key, Operands, Strides, Target, balanced
 from .geometry import BlockPlan, Extents, axes_of, count_blocks, fit_block
 from .panels import Panels
 from .tiles import TILE_BOUNDS, best_tile, register_tiles, tile_misfit
@@ -223,12 +223,17 @@ class Winograd(Family):
         width = plan.vectors * target.isa.lanes(staging.work_dtype(node))
         return TransformedPanels(Panels.of(node, target.isa, width), _tiling(node, plan.points).filter)
 
+    def takes(self, node: ConvNode, strides: Strides) -> bool:
+        return staging.takes(node, strides)
+
     def steps(self, node: ConvNode, plan: WinogradPlan, target: Target, operands: Operands) -> list[Step]:
         axes, tiling, memory = axes_of(node), _tiling(node, plan.points), _memory(node, plan, target)
         isa, weights, scratch = target.isa, self.weight_format(node, plan, target), staging.Scratch()
         block, plain, dtype = plan.block(axes), weights.plain, weights.plain.work_dtype
         tiles, lanes = tiling.count(block), isa.lanes(dtype)
-        sums = staging.interleaved_sums(node, block, min(plain.outputs, plan.chunk * plain.width))
+        sums = staging.interleaved_sums(
+            node, operands.strides, block, min(plain.outputs, plan.chunk * plain.width)
+        )
         direct_taps = staging.tap_offsets(axes, memory.patch.strides)
 
         def kernel(columns: int) -> object:

@@ -14,7 +14,9 @@ from typing import Any
 
 from ..arguments import as_bool, as_int
 from ..errors import ArgumentError, ArgumentTypeError
-from ..graph.lowering import Options, Schedule, lower
+from ..graph.lowering import Schedule, lower
+from ..graph.options import Options
+from ..graph.passes import optimise
 from ..graph.plan import Plan, Resources
 from ..graph.report import Report, Row
 from ..nodes import Node
@@ -178,7 +180,11 @@ class Model:
         # The contents of a stand-in mean nothing, so no input may serve as a setting.
         todo = replace(self._start, settings=frozenset())
         with _planning:
-            stage = specialise(todo, values | self._texts, self._outputs, self._folder)
+            return self._schedule(todo, values | self._texts)
+
+    def _schedule(self, todo: Remainder, values: dict[str, Any]) -> tuple[Stage, Schedule]:
+        stage = specialise(todo, values, self._outputs, self._folder)
+        optimise(stage.graph, self._options)
         return stage, lower(stage.graph, self._options)
 
     def _ready(self, depth: int, before: _Ready | None, values: dict[str, Any]) -> _Ready:
@@ -193,8 +199,8 @@ class Model:
             pass
         with _planning:
             if key not in plans:
-                stage = specialise(todo, values, self._outputs, self._folder)
-                plans[key] = _Ready(stage, Plan(lower(stage.graph, self._options), self._resources))
+                stage, schedule = self._schedule(todo, values)
+                plans[key] = _Ready(stage, Plan(schedule, self._resources))
             ready = plans[key]
             _trim(plans)
             return ready

@@ -18,7 +18,6 @@ from ..dtypes import is_half
 from ..graph.builder import GraphBuilder
 from ..graph.graph import Graph
 from ..graph.ops import Origin
-from ..graph.passes import optimise
 from ..graph.tensors import Constant, Tensor, constant
 from .branches import inline_branch
 from .operators import OPERATORS, Translator
@@ -133,7 +132,6 @@ def specialise(todo: Remainder, values: Mapping[str, Any], wanted: Sequence[str]
     constants = {name: tensor for name, tensor in known.items() if tensor.constant}
     outputs = {name: tensor for name, tensor in known.items() if not tensor.constant and name not in values}
     graph = Graph(walk.builder.ops, list(walk.inputs.values()), list(outputs.values()))
-    optimise(graph)
     live = tuple(name for name in needed_later if name not in constants and name not in walk.postponed)
     remainder = Remainder.of(walk.later, constants)
     return Stage(graph, tuple(walk.inputs), tuple(outputs), tuple(walk.tail), live, remainder)

@@ -7,10 +7,11 @@ given. A network is thus reordered where it begins and ends, and elsewhere only 
 from __future__ import annotations
 
 from ..graph import Graph
+from ..options import Options
 from . import layers, movement, vector  # noqa: F401
-from .context import Lowering, Options, Schedule
+from .context import Lowering, Schedule
 
-__all__ = ["Options", "Schedule", "lower"]
+__all__ = ["Schedule", "lower"]
 
 
 def lower(graph: Graph, options: Options) -> Schedule:

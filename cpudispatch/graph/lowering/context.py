@@ -3,38 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from ...codegen.compiler import Generator
 from ...cpu import usable_isas
-from ...dispatch.ranking import select_impl
 from ...impl_type import ImplDescType, format_impl_name
-from ...nodes import GemmNode, Node
+from ...nodes import Node
 from .. import sweep
 from ..graph import Graph
 from ..launches import Dispatch, Launch, PythonCall
 from ..ops import Op
+from ..options import Options
 from ..report import Row
 from ..tensors import Tensor, derived
 from ..views import Buffer, Order, View, dense_strides
-
-
-@dataclass(frozen=True)
-class Options:
-    """What the user asked of selection."""
-
-    priority: Any = None
-    max_isa: str | None = None
-    strict: bool = False
-
-    @classmethod
-    def checked(cls, priority: Any, max_isa: str | None, strict: bool) -> Options:
-        """A model may have no layer at all, and a mistake should still be an error."""
-        select_impl(GemmNode(1, 1, 1), priority=priority, max_isa=max_isa)
-        return cls(tuple(priority) if isinstance(priority, list) else priority, max_isa, strict)
+from .joins import Joins
 
 
 @dataclass
@@ -79,10 +65,14 @@ class Lowering:
             tensor: _whole(Buffer(tensor.nbytes, argument=number), tensor)
             for number, tensor in enumerate(graph.inputs)
         }
+        self.joins = Joins(graph)
         self._reordered: dict[View, list[View]] = {}
         self._launches: list[tuple[Launch, Row | None]] = []  # of the operation at hand
         self._flags = Buffer(0, argument=len(graph.inputs) + len(graph.outputs))
         self._name = ""
+        self._row_of: dict[
+            int, tuple[int, int]
+        ] = {}  # by an origin's id: its row, and its heaviest part's flops
 
     def finish(self) -> Schedule:
         for op in self.graph.ops(Op):
@@ -102,6 +92,10 @@ class Lowering:
             assert tensor.constant is not None
             self._views[tensor] = _whole(Buffer(tensor.nbytes, constant=tensor), tensor)
         return self._views[tensor]
+
+    def allocate(self, tensor: Tensor, order: Order) -> View:
+        """Where to compute a tensor: dense in this order, or as some channels of the join that follows."""
+        return self.joins.place(tensor, order) or View.allocate(tensor.shape, tensor.dtype, order)
 
     def launch(self, launch: Launch) -> None:
         self._launches.append((launch, None))
@@ -129,7 +123,7 @@ class Lowering:
             arguments = (stored, source.shape, source.strides, source.offset)
             copy.buffer.constant = derived(_strided, source.shape, view.dtype, *arguments)
         else:
-            self._reorder(view, copy)
+            self.reorder(view, copy)
         copies.append(copy)
         return copy
 
@@ -139,7 +133,7 @@ class Lowering:
         self.schedule.failures.append(failure)
         return View(self._flags, np.dtype(np.int64), (), (), offset)
 
-    def _reorder(self, source: View, target: View) -> None:
+    def reorder(self, source: View, target: View) -> None:
         if target.size:
             row = Row(self._name, "Reorder", "reorder", target.shape)
             self._launches.append((sweep.copy(source, target, self.isa), row))
@@ -153,32 +147,41 @@ class Lowering:
             return
         producer = self.graph.producer(tensor, Op)
         self._name = producer.origins[0].name if producer else "output"
-        self._reorder(view, _whole(Buffer(tensor.nbytes, argument=argument), tensor))
+        self.reorder(view, _whole(Buffer(tensor.nbytes, argument=argument), tensor))
         self._record(None)
 
     def _record(self, op: Op | None) -> None:
-        """Move the launches of `op` into the schedule. Reorders get rows of their own, before its row."""
+        """Move the launches of `op` into the schedule. Reorders get rows of their own."""
         rows = self.schedule.rows
-        own = [launch for launch, row in self._launches if row is None]
-        own_row = len(rows) + len(self._launches) - len(own)
-        for launch, row in self._launches:
-            self.schedule.launches.append((own_row if row is None else len(rows), launch))
-            rows += [row] if row else []
+        reorders = [row for _, row in self._launches if row]
+        numbers = iter(range(len(rows), len(rows) + len(reorders)))
+        rows += reorders
+        own_row = self._add_to_row(op, [launch for launch, row in self._launches if not row]) if op else 0
+        self.schedule.launches += [(next(numbers) if row else own_row, item) for item, row in self._launches]
         self._launches.clear()
-        if op is not None:
-            (name, operator), *fused = op.origins
-            flops = sum(launch.node.flops for launch in own if isinstance(launch, Dispatch))
-            rows.append(Row(name, operator, self._impl_name(own), op.y.shape, tuple(fused), flops))
 
-    def _impl_name(self, launches: Sequence[Launch]) -> str:
-        match launches[:1]:
-            case [Dispatch(impl=impl)]:
-                return impl.name
-            case [PythonCall()]:
-                return "ref_any"
-            case [sweep.Sweep()]:
-                return format_impl_name(ImplDescType.jit | self.isa.flag)
-        return "view"
+    def _add_to_row(self, op: Op, launches: Sequence[Launch]) -> int:
+        """A node that became several operations has one row, with the implementation that does the most."""
+        rows, (origin, *fused) = self.schedule.rows, op.origins
+        number, heaviest = self._row_of.get(id(origin), (len(rows), -1))
+        if number == len(rows):
+            rows.append(Row(*origin, "view", None))
+        row, flops = rows[number], sum(item.node.flops for item in launches if isinstance(item, Dispatch))
+        if launches and flops > heaviest:
+            row, heaviest = replace(row, impl=self._impl_name(launches[0])), flops
+        all_fused = tuple(dict.fromkeys([*row.fused, *fused]))
+        rows[number] = replace(row, shape=op.y.shape, fused=all_fused, flops=row.flops + flops)
+        self._row_of[id(origin)] = number, heaviest
+        return number
+
+    def _impl_name(self, launch: Launch) -> str:
+        if isinstance(launch, Dispatch):
+            return launch.impl.name
+        return (
+            "ref_any"
+            if isinstance(launch, PythonCall)
+            else format_impl_name(ImplDescType.jit | self.isa.flag)
+        )
 
 
 def _whole(buffer: Buffer, tensor: Tensor) -> View:

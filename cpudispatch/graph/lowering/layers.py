@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from ...dispatch.impl import Impl
-from ...dispatch.ranking import select_impl
-from ...nodes import Node
+from ...kernels.family import Strides
 from .. import ops
 from ..launches import Dispatch
 from ..problems import conv_problem, matmul_problem
@@ -23,14 +21,23 @@ def _conv(lowering: Lowering, op: ops.Conv) -> View:
     stands_alone = x.is_dense() and op.y in lowering.graph.outputs
     order = tuple(range(op.x.ndim)) if stands_alone else channels_last(op.x.ndim)
     node = conv_problem(op, channels_last=not stands_alone, strict=lowering.options.strict)
-    y = View.allocate(op.y.shape, op.y.dtype, order)
+    impl = lowering.options.select(node)
+
+    def takes(operand: str, view: View) -> bool:
+        strides = view.transposed(order).strides
+        has_dense_pixels = node.channels_last and strides[-1] == view.dtype.itemsize and min(strides) > 0
+        return has_dense_pixels and impl.family.takes(node, Strides(**{operand: strides}))
+
+    # A residual must lie like the result, so that one cannot be part of a join.
+    place = None if op.residual else lowering.joins.place(op.y, order)
+    y = place if place and takes("y", place) else View.allocate(op.y.shape, op.y.dtype, order)
     residual = lowering.dense(lowering.view(op.residual), order).transposed(order) if op.residual else None
-    x = lowering.dense(x, order)
+    x = x if takes("x", x) else lowering.dense(x, order)
     parameters = [] if node.constant_weights else filter(None, (op.weights, op.bias))
     changing = [lowering.dense(lowering.view(item)) for item in parameters]
     quantisation = _quantisation(lowering, op, node.out_channels)
     operands = (x.transposed(order), changing, y.transposed(order), residual, quantisation)
-    lowering.launch(Dispatch(node, _select(lowering, node), op.weights, op.bias, *operands))
+    lowering.launch(Dispatch(node, impl, op.weights, op.bias, *operands))
     return y
 
 
@@ -51,7 +58,7 @@ def _matmul(lowering: Lowering, op: ops.MatMul) -> View:
     y = View.allocate(op.y.shape, op.y.dtype)
     residual = lowering.dense(lowering.view(op.residual)) if op.residual else None
     operands = (lowering.dense(x), changing, y, residual, _quantisation(lowering, op, node.n))
-    lowering.launch(Dispatch(node, _select(lowering, node), op.weights, op.bias, *operands))
+    lowering.launch(Dispatch(node, lowering.options.select(node), op.weights, op.bias, *operands))
     return y
 
 
@@ -68,7 +75,9 @@ def _batched_matmul(lowering: Lowering, op: ops.MatMul) -> View:
         order = user.axes
     y = View.allocate(op.y.shape, op.y.dtype, order)
     residual = lowering.dense(lowering.view(op.residual)) if op.residual else None
-    lowering.launch(Dispatch(node, _select(lowering, node), op.weights, None, x, [weights], y, residual))
+    lowering.launch(
+        Dispatch(node, lowering.options.select(node), op.weights, None, x, [weights], y, residual)
+    )
     return y
 
 
@@ -83,10 +92,6 @@ def _matrices(view: View) -> tuple[View, bool]:
 
 def _has_dense_rows(view: View) -> bool:
     return view.strides[-1] == view.dtype.itemsize and view.strides[-2] > 0 and min(view.strides) >= 0
-
-
-def _select(lowering: Lowering, node: Node) -> Impl:
-    return select_impl(node, priority=lowering.options.priority, max_isa=lowering.options.max_isa)
 
 
 def _quantisation(lowering: Lowering, op: ops.Layer, outputs: int) -> dict[str, View]:

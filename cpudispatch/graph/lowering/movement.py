@@ -13,7 +13,16 @@ from .context import Lowering, lowers
 @lowers(ops.Reshape)
 def _reshape(lowering: Lowering, op: ops.Reshape) -> View:
     x, shape = lowering.view(op.x), op.y.shape
-    view = x.reshaped(shape) or lowering.dense(x, x.order_for_reshape(shape)).reshaped(shape)
+    if view := x.reshaped(shape):
+        return view
+    order = x.order_for_reshape(shape)
+    copy = View.allocate(x.shape, x.dtype, order).reshaped(shape)
+    assert copy is not None
+    place = lowering.joins.place(op.y, copy.order)
+    if place and (target := place.reshaped(x.shape)):
+        lowering.reorder(x, target)
+        return place
+    view = lowering.dense(x, order).reshaped(shape)
     assert view is not None
     return view
 
@@ -36,11 +45,13 @@ def _slice(lowering: Lowering, op: ops.Slice) -> View:
 @lowers(ops.Concat)
 def _concat(lowering: Lowering, op: ops.Concat) -> View:
     parts = [lowering.view(part) for part in op.parts]
-    y = View.allocate(op.y.shape, op.y.dtype, leading(parts).order)
-    starts = [0] * op.y.ndim
+    y = lowering.joins.begun(op) or lowering.allocate(op.y, leading(parts).order)
+    start = 0
     for part in parts:
-        lowering.copy(part, y.sliced(starts, part.shape))
-        starts[op.axis] += part.shape[op.axis]
+        place = y.along(op.axis, start, part.shape[op.axis])
+        if part != place:
+            lowering.copy(part, place)
+        start += part.shape[op.axis]
     return y
 
 

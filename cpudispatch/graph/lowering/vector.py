@@ -14,7 +14,7 @@ from ..kernels.formula import formula_cost, formula_rows
 from ..kernels.rows import layer_norm_rows, log_softmax_rows, reduce_rows, softmax_rows
 from ..kernels.window import window_rows
 from ..sweep import loop_nest
-from ..tensors import constant
+from ..tensors import Tensor, constant
 from ..views import Order, View, channels_last
 from .context import Lowering, lowers
 from .movement import leading
@@ -33,7 +33,7 @@ LONG_ROW = 16384
 def _elementwise(lowering: Lowering, op: ops.Elementwise) -> View:
     shape = op.y.shape
     operands = [lowering.view(operand).broadcast(shape) for operand in op.operands]
-    y = View.allocate(shape, op.y.dtype, leading(operands).order)
+    y = lowering.allocate(op.y, leading(operands).order)
     views = loop_nest([y, *(_along_rows(lowering, operand, y.order) for operand in operands)], y.order)
     kinds = tuple((view.dtype.name, view.strides[-1] == 0) for view in views[1:])
     # The kernel's type only sets the number of lanes.
@@ -69,21 +69,29 @@ def _window(lowering: Lowering, op: ops.Window) -> View:
         order, taps = tuple(range(op.x.ndim)), {axis: taps[axis] for axis in others}
         x = lowering.dense(x, order)
     elif order[-1] not in taps and len(taps) <= 3 and _window_size(taps) <= MAX_JOINT_TAPS:
-        return _window_pass(lowering, x, order, op.combine, taps)
+        return _window_pass(lowering, x, order, op.combine, taps, op.y)
 
     # Shrinking starts with the outer axes and growing ends with them, as their rows are the longest.
-    for axis in sorted(taps, key=order.index, reverse=op.y.size > op.x.size):
+    *earlier, last = sorted(taps, key=order.index, reverse=op.y.size > op.x.size)
+    for axis in earlier:
         x = _window_pass(lowering, x, order, op.combine, {axis: taps[axis]})
-    return x
+    return _window_pass(lowering, x, order, op.combine, {last: taps[last]}, op.y)
 
 
 def _window_size(taps: dict[int, ops.Taps]) -> int:
     return math.prod(int(along.counts.max()) for along in taps.values())
 
 
-def _window_pass(lowering: Lowering, x: View, order: Order, combine: str, taps: dict[int, ops.Taps]) -> View:
+def _window_pass(
+    lowering: Lowering,
+    x: View,
+    order: Order,
+    combine: str,
+    taps: dict[int, ops.Taps],
+    result: Tensor | None = None,
+) -> View:
     shape = resized(x.shape, {axis: len(along.first) for axis, along in taps.items()})
-    y = View.allocate(shape, x.dtype, order)
+    y = lowering.allocate(result or Tensor(shape, x.dtype), order)
     views = [y, x.restrided(shape, [0 if axis in taps else stride for axis, stride in enumerate(x.strides)])]
     steps = []
     for axis in sorted(taps, key=order.index):
