@@ -4,6 +4,7 @@ from ..kernels import depthwise, direct_driver, rowwise, winograd_driver, winogr
 from ..kernels.blas import Blas
 from ..kernels.conv_transpose import ConvTranspose
 from ..kernels.depthwise import Depthwise
+from ..kernels.depthwise_dilated import DilatedDepthwise
 from ..kernels.direct import Direct, Im2col, Pointwise
 from ..kernels.fallback import Reference
 from ..kernels.family import Family
@@ -19,6 +20,7 @@ from . import remembered
 FAMILIES: list[Family] = [
     Pointwise(),
     Depthwise(),
+    DilatedDepthwise(),
     RowwiseDepthwise(),
     Direct(),
     Rowwise(),

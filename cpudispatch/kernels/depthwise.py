@@ -21,6 +21,7 @@ from .panels import Panels
 _MAX_SHARED_TAPS = 7  # their weights stay in registers
 _MAX_PIXELS = 8
 _STRIP_CYCLES = 28  # beside arithmetic and stores: addresses, bias, and waiting for new cache lines
+_SCATTERED_TAPS = 1.6  # times the cycles, when every tap loads lines of its own; 1.3 to 2.1 on Zen 3
 
 
 @task(
@@ -162,6 +163,8 @@ class Depthwise(Family):
         runs = math.prod(node.kernel_size) // strip.taps
         arithmetic = cost.tile_step(target.isa.has_fma, strip.pixels, strip.vectors) * strip.taps
         per_run = max(arithmetic, (strip.columns + strip.taps) * strip.vectors / 1.5)
+        if node.dilation[-1] > 1 and strip.taps == 1:
+            per_run *= _SCATTERED_TAPS
         per_strip = runs * per_run + _STRIP_CYCLES + 1.5 * strip.pixels * strip.vectors
         per_line = -(-block[3] // strip.pixels) * -(-channels // (lanes * strip.vectors)) * per_strip
         cycles = cost.ITEM + math.prod(block[:3]) * (per_line + 2 * (cost.CALL + 8 * runs))

@@ -12,6 +12,9 @@ from .frame import WORD, Rows, combiner, narrowed, typed
 
 # Vectors that go through the taps together, which hides the latency and shares the loops' cost.
 VECTORS = 4
+# Hardware does not foresee a walk over some of the channels, so the input is asked for this many taps ahead.
+PREFETCH_TAPS = 24
+_LINE = 64
 
 
 class _Axis(NamedTuple):
@@ -21,21 +24,25 @@ class _Axis(NamedTuple):
 
 
 @Generator
-def window_rows(k: Builder, width: int, combine: str, axes: int, is_long: bool) -> None:
+def window_rows(k: Builder, width: int, combine: str, axes: int, is_long: bool, prefetches: bool) -> None:
     """The operands are the result, the input, and for each axis a table and perhaps weights.
 
     A table's entry holds the offset of the first tap and the number of taps. "blend" has a weight for each
     tap and "sum" one for the total. The parameters are the axes' steps. `is_long` adds up in float64.
+    `prefetches` is for an input with gaps.
     """
     is_weighted = combine in ("sum", "blend")
     rows = Rows(k, 2 + axes * (1 + is_weighted), width)
     steps = [rows.parameter(axis) for axis in range(axes)]
+    ahead = steps[-1] * PREFETCH_TAPS
     wide = typed(k, "float64") if is_long else k
     reduce, neutral = combiner(wide, combine)
 
     def visit(totals: list[Value], start: Value, window: Sequence[_Axis], weight: Value | None) -> None:
         if not window:
             for number, total in enumerate(totals):
+                if prefetches and number * k.vector_bytes % _LINE == 0:
+                    k.prefetch(start + ahead + number * k.vector_bytes)
                 x = wide.load(start + number * k.vector_bytes, width, k.dtype)
                 totals[number] = reduce(total, x) if weight is None else k.fma(x, weight, total)
             return

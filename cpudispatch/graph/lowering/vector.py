@@ -111,7 +111,7 @@ def _window_pass(
         views = [view.with_unit_axis() for view in views]
     count = _window_size(taps)
     is_long = combine == "sum" and count > LONG_SUM
-    details = (combine, len(taps), is_long)
+    details = (combine, len(taps), is_long, not x.is_dense(order))
     lowering.sweep(window_rows, x.dtype, details, views, tuple(steps), cost=max(count, 1))
     return y
 
