@@ -133,10 +133,21 @@ def activate(k: Builder, name: str) -> None:
     k.store(k.splat(0), spare)
     is_dense = row_stride.equals(columns * k.itemsize)
     rows, columns = k.select(is_dense, k.index(1), rows), k.select(is_dense, rows * columns, columns)
+
+    wide_constants = wide.broadcast(constants), wide.broadcast(constants + k.itemsize)
+
+    def apply_wide(x: Value) -> Value:
+        return functions.activation(wide, x, name, *wide_constants)
+
+    bulk = columns & -wide.lanes
+    with k.loop(rows) as row, k.loop(bulk * k.itemsize, step=wide.vector_bytes) as offset:
+        address = data + (row * row_stride + offset)
+        wide.store(apply_wide(wide.load(address)), address)
+    data, columns = data + bulk * k.itemsize, columns - bulk
     whole = (columns & -k.lanes) * k.itemsize
     rest = columns * k.itemsize - whole
 
-    # The whole vectors of all rows are one sequence. Past its end the spare vector stands in.
+    # The whole vectors that all rows have left are one sequence. Past its end the spare vector stands in.
     count, cursor = rows * (columns // k.lanes), [data, k.index(0)]
     with k.loop(count, step=_CHAINS, carry=cursor) as number:
         addresses = []
@@ -148,10 +159,7 @@ def activate(k: Builder, name: str) -> None:
                 k.select(ends_row, row + row_stride, row),
                 k.select(~ends_row, offset + k.vector_bytes, 0),
             )
-        x = _join(k, [k.load(address) for address in addresses], k.lanes)
-        y = functions.activation(
-            wide, x, name, wide.broadcast(constants), wide.broadcast(constants + k.itemsize)
-        )
+        y = apply_wide(_join(k, [k.load(address) for address in addresses], k.lanes))
         for chain, address in enumerate(addresses):
             k.store(k.shuffle(y, y, range(chain * k.lanes, (chain + 1) * k.lanes)), address)
 
