@@ -17,6 +17,7 @@ _Q8 = {"dtype": "uint8", "weight_dtype": "int8"}
 NODES = [
     cd.ConvNode((1, 13, 14, 19), (70, 19, 3, 3), padding=1, channels_last=True, activation="relu"),
     cd.ConvNode((1, 40, 9, 11), (67, 40, 1, 1), residual=True, activation="gelu"),
+    cd.ConvNode((2, 9, 19, 21), (21, 1, 3, 5), 1, (2, 3), 2, 21, channels_last=True, residual=True),
     cd.ConvNode((1, 12, 13, 35), (35, 1, 3, 3), padding=1, groups=35, channels_last=True),
     cd.ConvNode((1, 3, 9, 70), (3, 1, 5, 5), padding=2, groups=3),
     cd.ConvNode((1, 3, 9, 70), (2, 3, 3, 3), padding=1, dtype="float64"),

@@ -62,6 +62,14 @@ def copy(k: Builder, source_type: np.dtype, target_type: np.dtype) -> None:
             run = k.shuffle(x, x, [first + i % part for i in range(k.lanes)])
             k.store(run, destination + to_column * lane, part, target_type)
 
+    def interleave_colours(origin: Value, plane_stride: Value, destination: Value, pixels: Value) -> None:
+        with k.loop(pixels, step=k.lanes) as pixel:
+            at = k.at_most(pixel, pixels - k.lanes)
+            planes = [k.load(origin + plane_stride * i + at * from_size, dtype=source_type) for i in range(3)]
+            two, third = _join(k, planes[:2], k.lanes), _join(k, planes[2:] * 2, k.lanes)
+            mixed = k.shuffle(two, third, [i % 3 * k.lanes + i // 3 for i in range(3 * k.lanes)])
+            k.widened(3).store(mixed, destination + at * (3 * to_size), dtype=target_type)
+
     reads_along, writes_along = from_column.equals(from_size), to_column.equals(to_size)
     is_straight = reads_along & writes_along & (columns >= k.lanes)
     is_fill = from_column.equals(0) & writes_along & (columns >= k.lanes)
@@ -76,6 +84,13 @@ def copy(k: Builder, source_type: np.dtype, target_type: np.dtype) -> None:
         & ~is_straight
         & ~scatters
     )
+
+    # Three planes that become one run of pixels, whichever of the two axes counts the colours.
+    by_row = reads_along & rows.equals(3) & to_row.equals(to_size) & to_column.equals(3 * to_size)
+    by_column = writes_along & columns.equals(3) & from_row.equals(from_size) & to_row.equals(3 * to_size)
+    pixels, colour_stride = k.select(by_row, columns, rows), k.select(by_row, from_row, from_column)
+    is_image = (by_row | by_column) & (pixels >= k.lanes) & ~(scatters | scatters_few | gathers)
+    is_vectorised = is_straight | is_fill | scatters | scatters_few | gathers | is_image
 
     # A last vector that would pass the end is moved back, and copies some elements a second time.
     with k.loop(planes) as plane:
@@ -117,7 +132,9 @@ def copy(k: Builder, source_type: np.dtype, target_type: np.dtype) -> None:
             with k.loop(columns, step=k.lanes) as column:
                 at = k.at_most(column, columns - k.lanes)
                 transpose_few(start + at * from_size, end + at * to_column)
-        with k.when(~(is_straight | is_fill | scatters | scatters_few | gathers)), k.loop(rows) as row:
+        with k.when(is_image):
+            interleave_colours(origin, colour_stride, destination, pixels)
+        with k.when(~is_vectorised), k.loop(rows) as row:
             start, end = origin + row * from_row, destination + row * to_row
             with k.loop(columns) as column:
                 x = k.load(start + column * from_column, 1, source_type)

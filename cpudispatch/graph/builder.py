@@ -180,6 +180,10 @@ class GraphBuilder:
         shape = resized(x.shape, dict.fromkeys(axes, 1))
         return self._add(ops.Reduce, shape, x.dtype, x=x, combine=combine, axes=axes) if axes else x
 
+    def locate(self, x: Tensor, combine: str, axis: int, *, last: bool) -> Tensor:
+        shape = resized(x.shape, {axis: 1})
+        return self._add(ops.Locate, shape, np.dtype(np.int64), x=x, combine=combine, axis=axis, last=last)
+
     def softmax(self, x: Tensor, axis: int, *, log: bool) -> Tensor:
         return self._add(ops.Softmax, x.shape, x.dtype, x=x, axis=axis, log=log)
 

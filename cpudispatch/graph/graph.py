@@ -54,9 +54,12 @@ class Graph:
         """Whether nothing else reads what these operations compute on the way to the last one's result."""
         return all(op.y not in self.outputs and self._users[op.y].issubset(ops) for op in ops[:-1])
 
-    def fuse(self, ops: Sequence[Op], fused: OpType) -> OpType:
-        """Put `fused` in the place of the last of `ops`, whose result it takes over, and drop the others."""
-        origins = [*fused.origins, *(origin for op in ops for origin in op.origins)]
+    def fuse(self, ops: Sequence[Op], fused: OpType, *, credits: bool = True) -> OpType:
+        """Put `fused` in the place of the last of `ops`, whose result it takes over, and drop the others.
+
+        With `credits`, reports name their nodes as fused into it.
+        """
+        origins = [*fused.origins, *(origin for op in ops for origin in op.origins if credits)]
         fused = dataclasses.replace(fused, y=ops[-1].y, origins=tuple(dict.fromkeys(origins)))
         for op in dict.fromkeys(ops):
             for tensor in op.inputs:

@@ -205,6 +205,15 @@ class Reduce(Unary):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Locate(Unary):
+    """Where along `axis` the first, or the last, "max" or "min" is. That axis stays, with length 1."""
+
+    combine: str
+    axis: int
+    last: bool
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Softmax(Unary):
     axis: int
     log: bool = False

@@ -76,6 +76,43 @@ def conv_integer(s):
     )
 
 
+def wide_strided_conv(s):
+    """So many channels that it is split into phases."""
+    kernel = s.pick([3, 3], [3, 3], s.ints(3, 6, 2))
+    x = s.normal(s.pick(1, 2), s.pick(64, 67), *s.ints(44, 55, 2))
+    weights, pads = s.normal(s.pick(64, 70), x.shape[1], *kernel), s.pick([1] * 4, s.ints(0, 4, 4))
+    y = s.node("Conv", s.shuffled_input(x), weights, s.normal(len(weights)), strides=[2, 2], pads=pads)
+    return s.node(s.pick("Relu", "Neg", "LeakyRelu"), y)
+
+
+def upsampling_conv(s):
+    """A transposed convolution whose stride divides its kernel."""
+    rank, inputs, outputs = s.pick(1, 2, 2, 3), s.pick(1, 5, 32), s.pick(1, 3, 16)
+    strides = s.ints(1, 3, rank)
+    weights = s.normal(inputs, outputs, *np.multiply(strides, s.ints(1, 3, rank)))
+    extra = [int(s.random.integers(step)) for step in strides]
+    x = s.shuffled_input(s.normal(s.pick(1, 2), inputs, *s.ints(5, 9, rank)))
+    geometry = {"strides": strides, "pads": s.ints(0, 2, 2 * rank), "output_padding": extra}
+    y = s.node("ConvTranspose", x, weights, *s.pick([], [s.normal(outputs)]), **geometry)
+    return s.node(s.pick("Relu", "Neg", "LeakyRelu"), y)
+
+
+def quantised_layers(s):
+    """The weights have seven bits, with which ONNX Runtime's sums cannot saturate."""
+    attributes, sizes = window(s, 2)
+    x = s.shuffled_input(np.uint8(s.ints(0, 255, (2, 6, *sizes)))), 0.02, np.uint8(119)
+    scales = np.abs(s.normal(*s.pick([], [8]))) / 50 + np.float32(0.001)
+    rest = scales, np.zeros(scales.shape, np.int8), 0.07, np.uint8(100)
+    kernel, matrix = (
+        np.int8(s.ints(-63, 63, shape)) for shape in ((8, 3, *attributes["kernel_shape"]), (sizes[1], 8))
+    )
+    bias = s.pick([], [np.int32(s.ints(-999, 999, 8))])
+    return [
+        s.node("QLinearConv", *x, kernel, *rest, *bias, group=2, **attributes),
+        s.node("QLinearMatMul", *x, matrix, *rest),
+    ]
+
+
 def matmul(s):
     m, n, k = (s.pick(1, 3, 16, 37) for _ in range(3))
     a = s.normal(*s.pick([k], [m, k], [2, m, k], [3, 1, m, k]))
@@ -110,6 +147,16 @@ def reduction(s):
         return s.node(s.pick("GlobalAveragePool", "GlobalMaxPool"), s.shuffled_input(x))
     axes = s.random.permutation(x.ndim)[: s.pick(1, 2, 3)] - s.pick(0, x.ndim)
     return s.node(f"Reduce{name}", s.shuffled_input(x), axes, keepdims=s.pick(0, 1))
+
+
+def position_of_extreme(s):
+    x = np.round(any_tensor(s, dtype=s.pick(np.float32, np.float64)) * 2)  # with ties
+    options = {
+        "axis": s.pick(*range(-1, x.ndim)),
+        "keepdims": s.pick(0, 1),
+        "select_last_index": s.pick(0, 1),
+    }
+    return s.node(s.pick("ArgMax", "ArgMin"), s.shuffled_input(x), **options)
 
 
 def broadcast(s):
@@ -271,7 +318,58 @@ def network(s):
     return list(dict.fromkeys(name for name, _ in (values[-1], values[-2], s.pick(*values[1:]))))
 
 
+def joins(s):
+    """Every kind of layer reads some channels of a join, and writes some of the next."""
+    size = s.pick([12, 16], [12, 16], [2, 2], [8, 2])
+    x, channels = s.node("Conv", s.input(s.normal(s.pick(1, 2), 3, *size)), s.normal(32, 3, 1, 1)), 32
+
+    def conv(x, inputs, outputs, kernel, dilation=1, **options):
+        weights = s.normal(outputs, inputs, kernel, kernel) / np.float32(kernel * inputs**0.5)
+        geometry = {"pads": [kernel // 2 * dilation] * 4, "dilations": [dilation] * 2}
+        return s.node("Conv", x, weights, s.normal(outputs), **geometry, **options)
+
+    def branch(x, inputs):
+        outputs, kernel = s.pick(1, 8, 19, 32), s.pick(1, 3, 3, 5)
+        match s.pick("conv", "conv", "silu", "depthwise", "sum", "pool", "resize", "up", "same"):
+            case "conv":
+                return conv(x, inputs, outputs, kernel), outputs
+            case "silu":
+                y = conv(x, inputs, outputs, kernel)
+                return s.node("Mul", y, s.node("Sigmoid", y)), outputs
+            case "depthwise":
+                return conv(x, 1, inputs, kernel, s.pick(1, 2), group=inputs), inputs
+            case "sum":
+                return s.node("Add", x, s.pick(conv(x, inputs, inputs, kernel), s.node("Tanh", x))), inputs
+            case "pool":
+                return s.node("MaxPool", x, kernel_shape=[kernel] * 2, pads=[kernel // 2] * 4), inputs
+            case "resize":
+                small = conv(x, inputs, outputs, kernel, strides=[2, 2])
+                return s.node("Resize", small, "", [1.0, 1, 2, 2], mode=s.pick("nearest", "linear")), outputs
+            case "up":
+                small = s.node("AveragePool", x, kernel_shape=[2, 2], strides=[2, 2])
+                return s.node(
+                    "ConvTranspose", small, s.normal(inputs, outputs, 2, 2) / 4, strides=[2, 2]
+                ), outputs
+        return x, inputs
+
+    results = []
+    for _ in range(3):
+        widths = [first := s.pick(1, 8, 11), channels - first]
+        parts = list(zip(s.node("Split", x, widths, axis=1, outputs=2), widths, strict=True))[
+            :: s.pick(1, 1, -1)
+        ]
+        parts += [branch(*s.pick(*parts))]
+        parts += [branch(*s.pick(*parts))]
+        parts = parts[s.pick(0, 0, 1) :] if parts[1][1] > 11 else parts
+        x, channels = s.node("Concat", *(name for name, _ in parts), axis=1), sum(width for _, width in parts)
+        results.append(s.pick(x, parts[-1][0]))
+        if s.pick(0, 1):
+            x, channels = conv(x, channels, 24, 1), 24
+    return list(dict.fromkeys([x, s.pick(*results)]))
+
+
 CASES = [
+    *(wide_strided_conv, upsampling_conv, quantised_layers, position_of_extreme, joins),
     *(conv, conv_transpose, conv_integer, matmul, gemm, pool, reduction, broadcast, activations, cast),
     *(softmax, normalisation, resize, pad, slices, concat_and_split, gather, reshapes, quantisation, network),
 ]
@@ -288,6 +386,7 @@ def test_agrees_with_onnx_runtime(case, seed):
 ROW_KERNEL_CASES = [
     pool,
     reduction,
+    position_of_extreme,
     broadcast,
     activations,
     cast,
@@ -312,6 +411,22 @@ def test_agrees_with_other_vector_widths(case, width, monkeypatch):
         outputs = case(sketch)
         max_isa = None if width == "512 bits" else width
         sketch.check(*([outputs] if isinstance(outputs, str) else outputs), max_isa=max_isa)
+
+
+@pytest.mark.parametrize("priority", ["jit_uni", "jit_uni_winograd", "jit_uni_dw", "gemm_any", "ref_any"])
+def test_every_family_reads_and_writes_parts_of_a_join(priority):
+    for seed in range(max(SEEDS // 3, 1)):
+        s = Sketch(seed)
+        s.check(*joins(s), priority=[priority], native=priority != "ref_any")
+
+
+@pytest.mark.parametrize("operator", ["ArgMax", "ArgMin"])
+def test_the_first_nan_is_the_extreme_as_in_numpy(operator):
+    s = Sketch()
+    x = s.normal(4, 21)
+    x[0, [5, 17]], x[1], x[2] = np.nan, np.inf, -np.inf
+    (y,) = cd.load(s.model(s.node(operator, s.input(x), axis=1, keepdims=0))).run(None, s.feed)
+    np.testing.assert_array_equal(y, getattr(x, operator.lower())(axis=1))
 
 
 @needs_the_peers_rounding

@@ -259,8 +259,8 @@ def test_other_operators_run_on_the_reference_between_native_ones():
     s = Sketch()
     x = s.node("Conv", s.input(s.normal(1, 3, 6, 6)), WEIGHTS["w"])
     y = s.node("Add", s.node("CumSum", s.node("Sin", x), np.int64(1)), x)
-    report = s.check(y, s.node("ArgMax", y, axis=1), native=False)
-    assert [row.operator for row in report if row.impl == "ref_any"] == ["Sin", "CumSum", "ArgMax"]
+    report = s.check(y, s.node("Hardmax", y, axis=1), native=False)
+    assert [row.operator for row in report if row.impl == "ref_any"] == ["Sin", "CumSum", "Hardmax"]
 
 
 def test_shapes_may_depend_on_the_data():

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from onnx_support import Sketch, computing
 
+import cpudispatch as cd
+
 
 @pytest.fixture
 def s():
@@ -118,6 +120,55 @@ def test_taps_that_mostly_meet_padding_are_computed_only_where_they_do_not(s, di
     y = s.node("Conv", x, s.normal(64, 64, 3, 3), dilations=[dilation] * 2, pads=[dilation] * 4)
     report = s.check(s.node("Relu", batch_norm(s, y, 64)))
     assert sum(row.flops for row in report) == 2 * 64 * 64 * products
+
+
+def test_an_activation_reaches_its_layer_through_reshapes(s):
+    tokens = s.node("Transpose", s.node("Reshape", conv(s), [1, 8, 81]), perm=[0, 2, 1])
+    assert computing(s.check(s.node("Tanh", tokens))) == ["Conv Tanh"]
+
+
+def test_the_parts_of_a_join_are_computed_in_their_places(s):
+    halves = s.node("Split", s.node("Conv", conv(s), s.normal(16, 8, 1, 1)), [8, 8], axis=1, outputs=2)
+    small = s.node("MaxPool", halves[0], kernel_shape=[3, 3], strides=[3, 3])
+    parts = (
+        conv(s, halves[1]),
+        s.node("Abs", halves[0]),
+        s.node("Resize", small, "", [1.0, 1, 3, 3], mode="linear"),
+    )
+    report = s.check(s.node("Conv", s.node("Concat", *halves, *parts, axis=1), s.normal(8, 40, 1, 1)))
+    assert [row.impl for row in report if row.operator in ("Split", "Concat")] == ["view", "view"]
+    assert sum(row.impl == "reorder" for row in report) == 2
+
+
+def strided_layer(s, x):
+    return s.node("Conv", s.input(x), s.normal(64, 128, 3, 3), strides=[2, 2], pads=[1] * 4)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_split"), [({}, True), ({"strict": True}, False), ({"priority": ["jit_uni"]}, False)]
+)
+def test_a_wide_layer_of_stride_2_takes_winograd_where_that_is_allowed(s, options, is_split):
+    report = s.check(
+        s.node("Relu", batch_norm(s, strided_layer(s, s.normal(1, 128, 120, 120)), 64)), **options
+    )
+    (row,) = [row for row in report if row.operator == "Conv"]
+    assert row.impl.endswith("winograd") == is_split
+    assert (row.shape, row.flops) == ((1, 64, 60, 60), 2 * 64 * 128 * 9 * 3600)
+    assert computing(report) == ["Conv BatchNormalization Relu"]
+
+
+def test_phases_keep_a_nan_to_the_windows_that_hold_it(s):
+    x = s.normal(1, 128, 120, 120)
+    x[0, 3, 7, 10] = x[0, 0, 20, 39] = np.nan
+    up = s.node("ConvTranspose", s.input(x), s.normal(128, 3, 4, 4), strides=[2, 2], pads=[1] * 4)
+    s.check(strided_layer(s, x), up)
+
+
+def test_a_transposed_convolution_runs_as_one_ordinary_one(s):
+    y = s.node("ConvTranspose", s.input(s.normal(1, 8, 5, 5)), s.normal(8, 3, 4, 4), strides=[2, 2])
+    y = s.node("Relu", batch_norm(s, y, 3))
+    assert computing(s.check(y)) == ["ConvTranspose BatchNormalization Relu"]
+    assert [node.weight_shape for node, _ in cd.onnx.problems(s.model(y))] == [(12, 8, 2, 2)]
 
 
 @pytest.mark.parametrize("priority", [None, ["ref_any"]])

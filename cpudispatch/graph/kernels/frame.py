@@ -56,7 +56,7 @@ class Rows:
         chains: int = 4,
     ) -> Value:
         """Combine the whole row, each element once, into every lane. Several chains hide the latency."""
-        k, lane = self.k, self._lane()
+        k, lane = self.k, self.lane()
         if self.width < k.lanes:
             return k.across(k.select(lane < self.width, load(k.index(0)), neutral), combine)
         totals = [neutral] * chains
@@ -77,7 +77,7 @@ class Rows:
         """Partial sums in the plainest order: element i goes to lane i % lanes, after all before it."""
         k = self.k
         if self.width < k.lanes:
-            return add(k.splat(0), k.select(self._lane() < self.width, load(k.index(0)), 0))
+            return add(k.splat(0), k.select(self.lane() < self.width, load(k.index(0)), 0))
         total, bulk = [k.splat(0)], self.length & -k.lanes
         with k.loop(bulk, step=k.lanes, carry=total) as at:
             total[0] = add(total[0], load(at))
@@ -88,7 +88,8 @@ class Rows:
             total[0] = add(total[0], k.load(self._spare + (bulk + k.lanes - self.length) * k.itemsize))
         return total[0]
 
-    def _lane(self) -> Value:
+    def lane(self) -> Value:
+        """Each lane's number, as int32."""
         return self.k.wrap(ir.Constant(ir.VectorType(INT32, self.k.lanes), list(range(self.k.lanes))))
 
 

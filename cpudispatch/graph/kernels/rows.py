@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from ...codegen import functions
 from ...codegen.compiler import Generator
-from ...codegen.value import Value
+from ...codegen.value import INDEX, INT32, Value
 from ...codegen.vector import Builder
 from . import scalar_functions
 from .frame import Rows, combiner, narrowed, typed
@@ -33,6 +33,27 @@ def reduce_rows(k: Builder, width: int, combine: str, is_long: bool) -> None:
     with rows.each_row() as (y, x):
         total = rows.fold(lambda at: wide.load(x + at * k.itemsize, width, k.dtype), *combiner(wide, combine))
         k.store(narrowed(k, total / _length(wide, rows) if combine == "mean" else total), y, 1)
+
+
+@Generator
+def locate_rows(k: Builder, width: int, combine: str, last: bool) -> None:
+    """The int64 position of each row's extreme. As in NumPy, a NaN counts as one."""
+    rows = Rows(k, 2, width)
+    with rows.each_row() as (y, x):
+
+        def load(at: Value) -> Value:
+            return k.load(x + at * k.itemsize, width)
+
+        extreme = rows.fold(load, *combiner(k, combine), chains=1)
+        nowhere = rows.lane().like(-1 if last else 2**31 - 1)
+
+        def position(at: Value) -> Value:
+            value = load(at)
+            here = rows.lane() + k.spread(at.cast("trunc", INT32))
+            return k.select(value.equals(extreme) | value.differs(value), here, nowhere)
+
+        found = rows.fold(position, k.at_least if last else k.at_most, nowhere, chains=1)
+        k.write(k.shuffle(found, found, [0]).cast("sext", INDEX), y)
 
 
 def _total(

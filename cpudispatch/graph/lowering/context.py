@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -59,6 +60,7 @@ class Lowering:
     def __init__(self, graph: Graph, options: Options) -> None:
         self.graph = graph
         self.options = options
+        self.select = cache(options.select)  # a network repeats its layers
         self.isa = usable_isas(options.max_isa)[0]
         self.schedule = Schedule(graph.outputs)
         self._views = {

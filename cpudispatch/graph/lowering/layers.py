@@ -21,7 +21,7 @@ def _conv(lowering: Lowering, op: ops.Conv) -> View:
     stands_alone = x.is_dense() and op.y in lowering.graph.outputs
     order = tuple(range(op.x.ndim)) if stands_alone else channels_last(op.x.ndim)
     node = conv_problem(op, channels_last=not stands_alone, strict=lowering.options.strict)
-    impl = lowering.options.select(node)
+    impl = lowering.select(node)
 
     def takes(operand: str, view: View) -> bool:
         strides = view.transposed(order).strides
@@ -58,7 +58,7 @@ def _matmul(lowering: Lowering, op: ops.MatMul) -> View:
     y = View.allocate(op.y.shape, op.y.dtype)
     residual = lowering.dense(lowering.view(op.residual)) if op.residual else None
     operands = (lowering.dense(x), changing, y, residual, _quantisation(lowering, op, node.n))
-    lowering.launch(Dispatch(node, lowering.options.select(node), op.weights, op.bias, *operands))
+    lowering.launch(Dispatch(node, lowering.select(node), op.weights, op.bias, *operands))
     return y
 
 
@@ -75,9 +75,7 @@ def _batched_matmul(lowering: Lowering, op: ops.MatMul) -> View:
         order = user.axes
     y = View.allocate(op.y.shape, op.y.dtype, order)
     residual = lowering.dense(lowering.view(op.residual)) if op.residual else None
-    lowering.launch(
-        Dispatch(node, lowering.options.select(node), op.weights, None, x, [weights], y, residual)
-    )
+    lowering.launch(Dispatch(node, lowering.select(node), op.weights, None, x, [weights], y, residual))
     return y
 
 

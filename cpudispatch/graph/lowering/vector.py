@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from .. import ops
 from ..builder import resized
 from ..kernels.formula import formula_cost, formula_rows
-from ..kernels.rows import layer_norm_rows, log_softmax_rows, reduce_rows, softmax_rows
+from ..kernels.rows import layer_norm_rows, locate_rows, log_softmax_rows, reduce_rows, softmax_rows
 from ..kernels.window import window_rows
-from ..sweep import loop_nest
+from ..sweep import Sweep, loop_nest
 from ..tensors import Tensor, constant
 from ..views import Order, View, channels_last
 from .context import Lowering, lowers
@@ -27,6 +28,9 @@ MAX_JOINT_TAPS = 9
 LONG_SUM = 4096
 # A longer row is reduced in pieces, so that all threads take part.
 LONG_ROW = 16384
+# A formula of this cost is one long chain of dependent steps. Vectors of several registers hide its latency.
+LONG_CHAIN = 3
+CHAINS = 4
 
 
 @lowers(ops.Elementwise)
@@ -39,7 +43,10 @@ def _elementwise(lowering: Lowering, op: ops.Elementwise) -> View:
     # The kernel's type only sets the number of lanes.
     dtype = np.dtype(np.float64 if y.dtype.itemsize == 8 else np.float32)
     cost = formula_cost(op.formula)
-    lowering.sweep(formula_rows, dtype, (op.formula, kinds), views, cost=cost)
+    isa = lowering.isa
+    if cost > LONG_CHAIN and views[0].shape[-1] >= 4 * CHAINS * isa.lanes(dtype):
+        isa = replace(isa, vector_bytes=CHAINS * isa.vector_bytes)
+    lowering.launch(Sweep(formula_rows, isa, dtype, (op.formula, kinds), views, cost=cost))
     return y
 
 
@@ -150,11 +157,25 @@ def _reduce(lowering: Lowering, op: ops.Reduce) -> View:
     return x
 
 
+def _with_dense_rows(lowering: Lowering, x: View, axis: int) -> tuple[View, Order]:
+    """The tensor with `axis` innermost, and that order."""
+    order = (*(other for other in x.order if other != axis), axis)
+    is_dense = x.shape[axis] == 1 or x.strides[axis] == x.dtype.itemsize
+    return x if is_dense else lowering.dense(x, order), order
+
+
+@lowers(ops.Locate)
+def _locate(lowering: Lowering, op: ops.Locate) -> View:
+    x, order = _with_dense_rows(lowering, lowering.view(op.x), op.axis)
+    y = View.allocate(op.y.shape, op.y.dtype, order)
+    views = loop_nest([y.broadcast(x.shape), x], order, whole_rows=True)
+    lowering.sweep(locate_rows, x.dtype, (op.combine, op.last), views, cost=2, whole_rows=True)
+    return y
+
+
 def _rows(lowering: Lowering, x: View, axis: int, others: Sequence[View] = ()) -> tuple[View, list[View]]:
     """A result with `axis` innermost, and the loops over its rows, the rows of `x` and those of `others`."""
-    order = (*(other for other in x.order if other != axis), axis)
-    if x.shape[axis] > 1 and x.strides[axis] != x.dtype.itemsize:
-        x = lowering.dense(x, order)
+    x, order = _with_dense_rows(lowering, x, axis)
     y = View.allocate(x.shape, x.dtype, order)
     operands = [_along_rows(lowering, other.broadcast(x.shape), order) for other in others]
     return y, loop_nest([y, x, *operands], order, whole_rows=True)

@@ -8,7 +8,7 @@ from typing import Any
 from ...activation import NAMES, as_activation
 from ...errors import ArgumentError
 from ..graph import Graph
-from ..ops import Elementwise, Layer
+from ..ops import Elementwise, Layer, Op, Reshape, Transpose
 from .matching import next_step
 
 
@@ -22,10 +22,18 @@ def fuse_residuals(graph: Graph) -> None:
 
 def fuse_activations(graph: Graph) -> None:
     for layer in graph.ops(Layer):
-        op = graph.only_user(layer.y)
-        if isinstance(op, Elementwise) and op.y.shape == layer.y.shape and _has_epilogue(layer):
-            if activation := _as_activation(op):
-                graph.fuse([layer, op], replace(layer, activation=activation))
+        # An activation does not care about the order of the elements.
+        last: Op = layer
+        while isinstance(op := graph.only_user(last.y), Reshape | Transpose):
+            last = op
+        if not isinstance(op, Elementwise) or op.y.shape != last.y.shape or not _has_epilogue(layer):
+            continue
+        activation = _as_activation(op)
+        if activation and last is layer:
+            graph.fuse([layer, op], replace(layer, activation=activation))
+        elif activation:
+            graph.fuse([layer], replace(layer, activation=activation, origins=layer.origins + op.origins))
+            graph.fuse([last, op], last, credits=False)
 
 
 def _has_epilogue(layer: Layer) -> bool:

@@ -71,3 +71,13 @@ def reduction(g: GraphBuilder, call: Call) -> Tensor:
     if call.attribute("keepdims", 1):
         return y
     return g.reshape(y, [length for axis, length in enumerate(x.shape) if axis not in axes])
+
+
+@operator("ArgMax", "ArgMin")
+def position_of_extreme(g: GraphBuilder, call: Call) -> Tensor:
+    x, axis = call.x, call.axis(0)
+    if not 0 < x.shape[axis] < 2**31:
+        raise Declined
+    combine, last = call.node.operator.removeprefix("Arg").lower(), bool(call.attribute("select_last_index"))
+    y = g.locate(x, combine, axis, last=last)
+    return y if call.attribute("keepdims", 1) else g.reshape(y, x.shape[:axis] + x.shape[axis + 1 :])

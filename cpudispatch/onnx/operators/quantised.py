@@ -34,7 +34,11 @@ def _along_axis(g: GraphBuilder, call: Call, parameter: Tensor) -> Tensor:
 
 
 def _quantised(g: GraphBuilder, x: Tensor, scale: Tensor, zero: Tensor | float, dtype: np.dtype) -> Tensor:
-    steps = g.apply("add", g.apply("round", g.apply("div", x, scale)), zero)
+    return _rounded(g, g.apply("div", x, scale), zero, dtype)
+
+
+def _rounded(g: GraphBuilder, steps: Tensor, zero: Tensor | float, dtype: np.dtype) -> Tensor:
+    steps = g.apply("add", g.apply("round", steps), zero)
     return g.cast(g.apply("clip", steps, np.iinfo(dtype).min, np.iinfo(dtype).max), dtype)
 
 
@@ -104,6 +108,28 @@ def matmul_integer(g: GraphBuilder, call: Call) -> Tensor:
         zero_points = {"input_zero_point": p and g.reshape(p, ()), "weight_zero_point": _offset(g, q)}
         return g.matmul(a, b, dtype=INT32, **zero_points)
     return _corrected_product(g, a, b, p, q)
+
+
+@operator("QLinearConv", "QLinearMatMul", types=("int8", "uint8"))
+def quantised_layer(g: GraphBuilder, call: Call) -> Tensor:
+    """The exact integer layer, whose sums are scaled and rounded to 8 bits again."""
+    x, x_scale, x_zero, weights, weight_scale, weight_zero, y_scale, y_zero = (call[i] for i in range(8))
+    is_conv = call.node.operator == "QLinearConv"
+    if max(x_scale.size, y_scale.size, y_zero.size) > 1 or weight_scale.ndim > 1 or not is_8bit(y_zero.dtype):
+        raise Declined
+    integers = Call(call.node, (x, weights, x_zero, weight_zero))
+    sums = conv_integer(g, integers) if is_conv else matmul_integer(g, integers)
+
+    def per_output(values: Tensor) -> Tensor:
+        if values.size not in (1, sums.shape[1 if is_conv else -1]):
+            raise ValueError(f"a scale or bias of shape {values.shape} does not fit a result of {sums.shape}")
+        return g.reshape(values, (values.size,) + (1,) * (sums.ndim - 2 if is_conv else 0))
+
+    if bias := call.optional(8):
+        sums = g.apply("add", sums, per_output(bias))
+    scale = g.apply("div", g.apply("mul", g.reshape(x_scale, ()), weight_scale), g.reshape(y_scale, ()))
+    steps = g.apply("mul", g.cast(sums, FLOAT32), per_output(scale))
+    return _rounded(g, steps, g.cast(g.reshape(y_zero, ()), FLOAT32), y_zero.dtype)
 
 
 def _corrected_product(g: GraphBuilder, a: Tensor, b: Tensor, p: Tensor | None, q: Tensor | None) -> Tensor:

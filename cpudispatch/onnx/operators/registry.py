@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -91,6 +91,7 @@ def same_type(*tensors: Tensor | None) -> None:
 
 
 Translation = Callable[[GraphBuilder, Call], Tensor | Sequence[Tensor]]
+AnyTranslation = TypeVar("AnyTranslation", bound=Translation)
 
 
 @dataclass(frozen=True)
@@ -106,14 +107,14 @@ OPERATORS: dict[str, Operator] = {}
 
 def operator(
     *names: str, types: tuple[str, ...] | None = FLOATS, settings: tuple[int, ...] = (), is_free: bool = False
-) -> Callable[[Translation], Translation]:
+) -> Callable[[AnyTranslation], AnyTranslation]:
     """Register a translation.
 
     `types` are those that the first input may have (None: any), and `settings` the positions of inputs
     whose values must be known. A free operator computes nothing, so it is translated even for constants.
     """
 
-    def register(translation: Translation) -> Translation:
+    def register(translation: AnyTranslation) -> AnyTranslation:
         OPERATORS.update(dict.fromkeys(names, Operator(translation, types, settings, is_free)))
         return translation
 
