@@ -51,6 +51,12 @@ def depthwise(k: Builder, strip: Strip, line: Line) -> None:
     advance, strip_bytes = strip.pixels * strip.jump * line.column_pitch, strip.pixels * line.sums_pitch
 
     def prefetch(index: Value, channel: Value) -> None:
+        if max(line.column_pitch, line.sums_pitch) > line.channels * k.itemsize:  # a view, with gaps
+            for column in range(strip.pixels * strip.jump):
+                k.prefetch(ahead + (index * advance + channel) + column * line.column_pitch, level=2)
+            for pixel in range(strip.pixels):
+                k.prefetch(sums + (index * strip_bytes + channel) + (strip_bytes + pixel * line.sums_pitch))
+            return
         pixels = strip.pixels * line.prefetches
         coming = ahead + (index * (line.channels * k.itemsize) + channel) * pixels
         for offset in range(0, pixels * k.vector_bytes, _LINE):

@@ -21,6 +21,9 @@ from .panels import Panels
 # Each set is a step. With more, or with shorter lines, starting them costs what the sharing saves.
 MAX_SETS = 36
 MIN_PIXELS = 4
+# From beyond L2, pixels shorter than this, with gaps between them, took half as long again on Zen 3.
+_LONG_RUN_BYTES = 1024
+_CHOPPY = 1.6
 
 _PLAIN = Depthwise()
 
@@ -84,7 +87,10 @@ class DilatedDepthwise(Family):
         return _PLAIN.variants(_sets(node)[0].node, target)
 
     def estimate(self, node: ConvNode, plan: DepthwisePlan, target: Target) -> float:
-        return sum(_seconds(plain, plan, target) for *_, plain in _sets(node))
+        seconds = sum(_seconds(plain, plan, target) for *_, plain in _sets(node))
+        is_far = math.prod(node.input_shape) * node.dtype.itemsize > target.l2_bytes
+        is_choppy = is_far and node.in_channels * node.dtype.itemsize < _LONG_RUN_BYTES
+        return seconds * _CHOPPY if is_choppy else seconds
 
     def weight_format(self, node: ConvNode, plan: DepthwisePlan, target: Target) -> Panels:
         return _PLAIN.weight_format(node, plan, target)

@@ -24,7 +24,7 @@ NODES = {
     "1x1": cd.ConvNode((2, 9, 11, 5), (7, 5, 1, 1), channels_last=True, activation="relu"),
     "depthwise": cd.ConvNode((2, 7, 9, 11), (7, 1, 3, 3), groups=7, activation="relu"),
     "depthwise last": cd.ConvNode((2, 9, 11, 7), (7, 1, 3, 3), padding=1, groups=7, channels_last=True),
-    "dilated depthwise": cd.ConvNode((2, 9, 11, 7), (7, 1, 3, 3), 1, 1, 2, 7, channels_last=True),
+    "dilated depthwise": cd.ConvNode((2, 9, 11, 7), (7, 1, 3, 3), 1, 2, 2, 7, channels_last=True),
     "transposed": cd.ConvTransposeNode((2, 5, 6, 7), (5, 7, 3, 3), stride=2, activation="relu"),
     "product": cd.GemmNode(13, 19, 23, activation="relu", residual=True),
     "packed product": cd.GemmNode(13, 19, 23, is_rhs_constant=True),
