@@ -73,6 +73,9 @@ class Reference:
         # The shapes that a subgraph declares are never checked against what it computes.
         if node.subgraphs or not onnx.defs.has(node.proto.op_type, version, node.domain):
             return None
+        # Before opset 22, inference counts a last window of a pool that lies wholly in the padding.
+        if node.attributes.get("ceil_mode") and node.opset < 22:
+            return None
         types, data = {}, {}
         for name, tensor in zip(node.reads, operands, strict=True):
             types[name] = helper.make_tensor_type_proto(
@@ -82,7 +85,12 @@ class Reference:
                 data[name] = numpy_helper.from_array(tensor.array())
         schema = onnx.defs.get_schema(node.proto.op_type, version, node.domain)
         opsets = list(self._source.skeleton.opset_import)
-        inferred = shape_inference.infer_node_outputs(schema, node.proto, types, data, opset_imports=opsets)
+        try:
+            inferred = shape_inference.infer_node_outputs(
+                schema, node.proto, types, data, opset_imports=opsets
+            )
+        except shape_inference.InferenceError:
+            return None  # it refuses forms that exporters write, so only a failure to run counts
         results = []
         for name in filter(None, node.outputs):
             kind = inferred.get(name, onnx.TypeProto()).tensor_type
@@ -111,8 +119,7 @@ class Reference:
             with LOCK:  # a child that is forked in the middle of an import could never finish it
                 from onnx.reference import ReferenceEvaluator
 
-                from .corrections import CORRECTIONS
-                from .detection import DETECTION
+                from .replacements import REPLACEMENTS
 
             graph = onnx.GraphProto(node=[node.proto])
             graph.node[0].domain = node.domain
@@ -122,7 +129,5 @@ class Reference:
             opsets = self._source.opsets
             if node.operator == "DequantizeLinear":
                 opsets = opsets | {"": max(node.opset, 19)}  # the first one it has, which only added types
-            self._evaluators[node] = ReferenceEvaluator(
-                graph, opsets, functions, new_ops=CORRECTIONS + DETECTION
-            )
+            self._evaluators[node] = ReferenceEvaluator(graph, opsets, functions, new_ops=REPLACEMENTS)
         return self._evaluators[node]

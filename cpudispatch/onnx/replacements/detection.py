@@ -1,0 +1,149 @@
+"""NonMaxSuppression and RoiAlign, in which a detector would spend more time than in all its convolutions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..operators.registry import Call
+from .registry import check_shape, choice, replaces
+
+# Candidates that are judged together, and kept boxes that they meet at a time. A few matrices of
+# that size fit the second-level cache.
+BLOCK = 128
+RIVALS = 256
+
+
+@replaces("NonMaxSuppression")
+def non_max_suppression(
+    call: Call,
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    most: np.ndarray | None = None,
+    overlap_limit: np.ndarray | None = None,
+    score_limit: np.ndarray | None = None,
+) -> np.ndarray:
+    if scores.ndim != 3:
+        raise ValueError(f"scores must have 3 axes, got shape {scores.shape}")
+    check_shape("boxes", boxes, len(scores), scores.shape[2], 4)
+    # The candidates of all images and classes make one list, so that small classes share a block.
+    score_floor = _number(score_limit, None)
+    places = np.arange(scores.size) if score_floor is None else np.flatnonzero(scores > score_floor)
+    groups = places // scores.shape[2]
+    places = places[np.lexsort((-scores.ravel()[places], groups))]
+    chosen = np.array(np.unravel_index(places, scores.shape), np.int64)
+
+    first, second = boxes[chosen[0], chosen[2]].T.reshape(2, 2, -1)
+    if call.attribute("center_point_box"):
+        first, second = first - second / 2, first + second / 2
+    low, high = np.minimum(first, second), np.maximum(first, second)
+    corners = np.array([*low, *high, (high - low).prod(axis=0)])
+    return chosen.T[_suppress(corners, groups, _number(most, 0), _number(overlap_limit, 0))]
+
+
+def _number(given: np.ndarray | None, default: float | None) -> Any:
+    return default if given is None or given.size == 0 else given.flat[0]
+
+
+def _suppress(corners: np.ndarray, groups: np.ndarray, most: int, limit: float) -> np.ndarray:
+    """Which boxes to keep: up to `most` of each group, which no kept box before them overlaps too much.
+
+    `corners` has a column for each box. They are sorted by group, and within one from the best down.
+    """
+    is_kept = np.zeros(len(groups), bool)
+    start = 0
+    while start < len(groups):
+        # Only the block's first group can have begun before it.
+        begin, end = np.searchsorted(groups, [groups[start], groups[start] + 1])
+        earlier = begin + np.flatnonzero(is_kept[begin:start])
+        if len(earlier) >= most:
+            start = end
+            continue
+        block = np.arange(start, min(start + BLOCK, len(groups)))
+        for at in range(0, len(earlier), RIVALS):
+            is_hit = _overlap(corners, block, earlier[at : at + RIVALS], limit).any(axis=1)
+            block = block[~is_hit | (block >= end)]
+        beats = _overlap(corners, block, block, limit)
+        beats &= (block[:, None] < block) & (groups[block, None] == groups[block])
+        is_kept[block] = _unbeaten(beats)
+        start += BLOCK
+    kept = np.flatnonzero(is_kept)
+    ranks = np.arange(len(kept)) - np.searchsorted(groups[kept], groups[kept])
+    return kept[ranks < most]
+
+
+def _overlap(corners: np.ndarray, rows: np.ndarray, columns: np.ndarray, limit: float) -> np.ndarray:
+    """For each pair of boxes, whether their intersection over their union is above the limit."""
+    a, b = corners.take(rows, axis=1)[..., None], corners.take(columns, axis=1)[:, None]
+    sides = np.minimum(a[2:4], b[2:4])
+    sides -= np.maximum(a[:2], b[:2])
+    shared = sides[0] * sides[1]
+    return (sides[0] > 0) & (sides[1] > 0) & (shared / (a[4] + b[4] - shared) > limit)
+
+
+def _unbeaten(beats: np.ndarray) -> np.ndarray:
+    """The boxes that no unbeaten box beats. Only an earlier one can, so each round settles at least one."""
+    stands: Any = np.ones(len(beats), bool)
+    while not np.array_equal(stands, after := ~beats[stands].any(axis=0)):
+        stands = after
+    return stands
+
+
+@replaces("RoiAlign")
+def roi_align(call: Call, x: np.ndarray, regions: np.ndarray, images: np.ndarray) -> np.ndarray:
+    """Both modes can be done along one axis of a region and then along the other."""
+    pool = _average if choice(call, "mode", "avg", "max") == "avg" else _maximum
+    convention = choice(call, "coordinate_transformation_mode", "half_pixel", "output_half_pixel")
+    is_shifted = call.opset >= 16 and convention == "half_pixel"
+    bins = call.attribute("output_height", 1), call.attribute("output_width", 1)
+    check_shape("rois", regions, images.size, 4)
+    if ((images < 0) | (images >= len(x))).any():
+        raise ValueError(f"a batch index is outside the input, which has {len(x)} images")
+
+    y = np.zeros((len(regions), x.shape[1], *bins), x.dtype)
+    for result, region, image in zip(y, regions * call.attribute("spatial_scale", 1.0), images, strict=True):
+        starts, extents = region[1::-1] - 0.5 * is_shifted, region[:1:-1] - region[1::-1]
+        extents = extents if is_shifted else np.maximum(extents, 1)
+        axes = zip(starts, extents, bins, strict=True)
+        down, across = (_positions(*axis, call.attribute("sampling_ratio", 0)) for axis in axes)
+        if down.size and across.size:
+            result[...] = pool(x[image], down, across)
+    return y
+
+
+def _positions(start: float, extent: float, bins: int, samples: int) -> np.ndarray:
+    """Where to sample along one axis, as (bins, samples)."""
+    samples = samples if samples > 0 else max(math.ceil(extent / bins), 0)
+    return (start + (np.arange(bins * samples) + 0.5) * extent / (bins * samples)).reshape(bins, samples)
+
+
+def _average(image: np.ndarray, down: np.ndarray, across: np.ndarray) -> np.ndarray:
+    (rows, left), (columns, right) = _averaging(down, image.shape[1]), _averaging(across, image.shape[2])
+    return left.astype(image.dtype) @ image[:, rows, columns] @ right.T.astype(image.dtype)
+
+
+def _averaging(positions: np.ndarray, length: int) -> tuple[slice, np.ndarray]:
+    """Along one axis: the part of the image that is read, and each bin's weights for it."""
+    inside = np.clip(positions, 0, length - 1)
+    first, stop = math.floor(inside.min()), math.ceil(inside.max()) + 1
+    weights = np.maximum(1 - np.abs(inside[..., None] - np.arange(first, stop)), 0)
+    weights[(positions < -1) | (positions > length)] = 0
+    return slice(first, stop), weights.mean(axis=1)
+
+
+def _maximum(image: np.ndarray, down: np.ndarray, across: np.ndarray) -> np.ndarray:
+    """ONNX takes the largest of the weighted pixels, without adding up the four of a sample."""
+    (rows, left), (columns, right) = _neighbours(down, image.shape[1]), _neighbours(across, image.shape[2])
+    pixels = np.moveaxis(image, 0, -1)[rows[..., None, None], columns]
+    by_column = (pixels * left[..., None, None, None].astype(image.dtype)).max(axis=1)
+    return np.moveaxis((by_column * right[..., None].astype(image.dtype)).max(axis=2), -1, 0)
+
+
+def _neighbours(positions: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Along one axis: the pixels on either side of each bin's samples, and their weights."""
+    past, below = np.modf(np.clip(positions, 0, length - 1))
+    counts = (positions >= -1) & (positions <= length)
+    pixels = np.hstack([below, np.minimum(below + 1, length - 1)]).astype(np.intp)
+    return pixels, np.hstack([(1 - past) * counts, past * counts])

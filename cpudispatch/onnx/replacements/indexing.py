@@ -1,0 +1,85 @@
+"""Operators that find positions in an array, or read and write it at given ones."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ..operators.registry import Call, normal_axes
+from .registry import check_shape, choice, replaces
+
+_REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+@replaces("TopK")
+def top_k(call: Call, x: np.ndarray, count: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Among equals the lower index comes first. A NaN is larger than any finite number."""
+    (axis,) = normal_axes([call.attribute("axis", -1)], x.ndim)
+    k = call.attribute("k") if count is None else count.item()
+    if not 0 <= k <= x.shape[axis]:
+        raise ValueError(f"k must be from 0 to {x.shape[axis]}, got {k}")
+    keys = np.moveaxis(x, axis, -1)
+    if call.attribute("largest", 1):
+        keys = np.fmax(-keys, -np.inf) if x.dtype.kind == "f" else ~keys  # not every integer has a negative
+    indices = np.empty((*keys.shape[:-1], k), np.int64)
+    if indices.size:
+        indices = _smallest(keys.reshape(-1, x.shape[axis]), k).reshape(indices.shape)
+    indices = np.moveaxis(indices, -1, axis)
+    return np.take_along_axis(x, indices, axis), indices
+
+
+def _smallest(keys: np.ndarray, k: int) -> np.ndarray:
+    """The columns of each row's `k` smallest, in order. Only those and their equals are sorted."""
+    limits = np.partition(keys, k - 1)[:, k - 1, None]
+    rows, columns = np.divmod(np.flatnonzero(~(keys > limits)), keys.shape[1])
+    order = np.lexsort((keys[rows, columns], rows))
+    starts = np.searchsorted(rows, np.arange(len(keys)))
+    return columns[order[starts[:, None] + np.arange(k)]]
+
+
+@replaces("Hardmax")
+def hardmax(call: Call, x: np.ndarray) -> np.ndarray:
+    """Before opset 13 it ran over all axes from `axis` on."""
+    (axis,) = normal_axes([call.attribute("axis", 1 if call.opset < 13 else -1)], x.ndim)
+    rows = x.reshape(*x.shape[:axis], math.prod(x.shape[axis:])) if call.opset < 13 else x
+    y = np.zeros(rows.shape, x.dtype)
+    if y.size:
+        np.put_along_axis(y, rows.argmax(axis, keepdims=True), 1, axis)
+    return y.reshape(x.shape)
+
+
+@replaces("GatherND")
+def gather_nd(call: Call, data: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    batch = np.indices(indices.shape[:-1], sparse=True)[: call.attribute("batch_dims", 0)]
+    return np.asarray(data[(*batch, *np.moveaxis(indices, -1, 0))], data.dtype)
+
+
+@replaces("ScatterND")
+def scatter_nd(call: Call, data: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
+    check_shape("updates", updates, *indices.shape[:-1], *data.shape[indices.shape[-1] :])
+    if indices.shape[-1] == 0:  # each update is for the whole array
+        return _scatter(call, data[None], (np.zeros(indices.shape[:-1], np.intp),), updates)[0, ...]
+    return _scatter(call, data, tuple(np.moveaxis(indices, -1, 0)), updates)
+
+
+@replaces("ScatterElements", "Scatter")
+def scatter_elements(call: Call, data: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
+    (axis,) = normal_axes([call.attribute("axis", 0)], data.ndim)
+    if indices.ndim != data.ndim:
+        raise ValueError(f"indices must have {data.ndim} axes, got shape {indices.shape}")
+    check_shape("updates", updates, *indices.shape)
+    places = np.indices(indices.shape, sparse=True)
+    return _scatter(call, data, (*places[:axis], indices, *places[axis + 1 :]), updates)
+
+
+def _scatter(call: Call, data: np.ndarray, places: tuple[np.ndarray, ...], updates: np.ndarray) -> np.ndarray:
+    reduction = choice(call, "reduction", "none", *_REDUCTIONS)
+    y = data.copy()
+    if reduction == "none":
+        y[places] = updates
+    else:
+        # `at` is several times faster on one axis than on more.
+        flat_places = np.arange(y.size).reshape(y.shape)[places]
+        _REDUCTIONS[reduction].at(y.reshape(-1), flat_places.ravel(), updates.ravel())
+    return y

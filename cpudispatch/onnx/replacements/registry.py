@@ -1,0 +1,64 @@
+"""The list of replacements, and the adapter that makes one from a plain function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from onnx.reference.op_run import OpRun
+
+from ...dtypes import is_half
+from ..operators.registry import Call
+from ..source import SourceNode
+
+Function = Callable[..., Any]
+
+REPLACEMENTS: list[type[OpRun]] = []
+
+
+class _Adapter(OpRun):
+    op_domain = ""
+    function: Function
+
+    def __init__(self, onnx_node: Any, run_params: dict[str, Any]) -> None:
+        super().__init__(onnx_node, run_params)
+        self._call = Call(SourceNode(onnx_node, run_params["opsets"][""]), ())
+
+    def _run(self, *inputs: Any, **_: Any) -> tuple[Any, ...]:
+        # Half-precision nodes compute in float32, as the native ones do.
+        dtype = inputs[0].dtype
+        wide = np.dtype(np.float32) if is_half(dtype) else dtype
+        found = self.function(self._call, *(_retyped(array, dtype, wide) for array in inputs))
+        return tuple(_retyped(y, wide, dtype) for y in (found if isinstance(found, tuple) else [found]))
+
+
+def _retyped(array: np.ndarray | None, old: np.dtype, new: np.dtype) -> np.ndarray | None:
+    return array.astype(new, copy=False) if array is not None and array.dtype == old else array
+
+
+def replaces(*names: str) -> Callable[[Function], Function]:
+    """Register a function of a `Call`, for the attributes, and the input arrays. An omitted one is None.
+
+    It returns an array or a tuple of them, and must leave its inputs as they are.
+    """
+
+    def register(function: Function) -> Function:
+        REPLACEMENTS.extend(type(name, (_Adapter,), {"function": staticmethod(function)}) for name in names)
+        return function
+
+    return register
+
+
+def choice(call: Call, name: str, *allowed: str) -> str:
+    """An attribute that is one of some words. The first is the default."""
+    word = call.attribute(name, allowed[0])
+    if word not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(allowed)}, got {word!r}")
+    return word
+
+
+def check_shape(name: str, array: np.ndarray | None, *shape: int) -> None:
+    """NumPy would broadcast many a wrong shape in silence."""
+    if array is not None and array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
