@@ -150,6 +150,8 @@ def compare(name: str, path: Path, feed: Feed, threads: int, rounds: int) -> dic
         expected = contenders["onnxruntime"].outputs
         for library, contender in contenders.items():
             for output, truth in zip(contender.outputs, expected, strict=True):
+                if output.shape != truth.shape:
+                    raise click.ClickException(f"{library} gives {output.shape} for {truth.shape} on {name}")
                 error = np.abs(output - truth).max() / np.abs(truth).max()
                 if not error <= TOLERANCE.get(name, FLOAT_TOLERANCE):
                     raise click.ClickException(f"{library} differs from onnxruntime by {error:.2g} on {name}")

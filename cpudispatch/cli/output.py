@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import redirect_stdout
 from typing import Any, TypeVar
 
 import click
@@ -12,12 +13,23 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
-
 # Output that goes to a file or a pipe is never folded, so that it can be searched.
 _UNLIMITED_WIDTH = 10_000
 
 _Item = TypeVar("_Item")
+
+
+def _reserve_stdout(context: click.Context, _: click.Parameter, as_json: bool) -> bool:
+    """Beside JSON, anything else that is printed, such as the verbose log, goes to standard error."""
+    if as_json:
+        context.meta["json_file"] = sys.stdout
+        context.with_resource(redirect_stdout(sys.stderr))
+    return as_json
+
+
+json_option = click.option(
+    "--json", "as_json", is_flag=True, callback=_reserve_stdout, help="Print JSON instead of text."
+)
 
 
 def printable(text: object) -> str:
@@ -40,7 +52,7 @@ def print_text(text: object = "", style: str = "", stderr: bool = False) -> None
 
 def print_json(value: Any) -> None:
     """Print the one JSON document that is all of a command's standard output."""
-    click.echo(json.dumps(value, indent=2))
+    click.echo(json.dumps(value, indent=2), click.get_current_context().meta["json_file"])
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:

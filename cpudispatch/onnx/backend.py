@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from . import extra  # noqa: F401
+
+# isort: split
 import numpy as np
 import onnx
 from onnx import helper

@@ -14,6 +14,8 @@ assert "select_impl" in pydoc.render_doc(cd)
 assert matmul([[2.0, 3.0]], [[4.0], [5.0]]) == 23
 with pytest.raises(cd.Error, match=re.escape("pip install 'cpudispatch[onnx]'")):
     cd.load("model.onnx")
+with pytest.raises(ImportError, match=re.escape("pip install 'cpudispatch[onnx]'")):
+    import cpudispatch.onnx.backend
 with pytest.raises(cd.Error, match=re.escape("pip install 'cpudispatch[bfloat16]'")):
     cd.GemmNode(2, 2, 2, dtype="bfloat16")
 """

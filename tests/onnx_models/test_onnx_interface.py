@@ -457,6 +457,12 @@ class TestCommand:
         nodes = json.loads(capsys.readouterr().out)["profile"]["nodes"]
         assert [{"name": "y", "operator": "Relu"}] in [node["fused"] for node in nodes]
 
+    def test_the_verbose_log_stays_out_of_json(self, capsys, monkeypatch):
+        monkeypatch.setenv("CPUDISPATCH_VERBOSE", "1")
+        assert self.run("net.onnx", "x.npy", "--json") == 0
+        out, err = capsys.readouterr()
+        assert json.loads(out) and "convolution" in err
+
     @pytest.mark.parametrize(
         "arguments",
         [
