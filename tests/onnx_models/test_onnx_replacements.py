@@ -177,6 +177,14 @@ def test_stft_also_of_a_signal_that_shape_inference_refuses(last_axis, onesided)
         s.check(s.node("Relu", s.node("STFT", signal, 5, *frame, onesided=onesided)), native=False)
 
 
+def test_the_faint_bins_of_a_steady_signal_have_a_phase():
+    s = Sketch(opset=17)
+    window = np.hanning(21)[:-1].astype(np.float32)
+    signal = np.linspace(0.01, 0.9, 50, dtype=np.float32)[:, None].repeat(20, axis=1)
+    (spectra,) = ours(s, s.node("STFT", s.input(signal), 5, window))
+    assert spectra.any(axis=-1).all()
+
+
 @pytest.mark.parametrize("reduction", ["none", "add", "mul", "max", "min"])
 def test_scatters(reduction):
     s = Sketch(opset=18)
@@ -249,6 +257,33 @@ def test_a_loop_of_no_turns_gives_the_declared_type():
     for turns in (0, 3):
         feed = {"turns": np.array(turns), "x": np.array([4, 7])}
         assert_close(cd.load(model).run(None, feed), peer(model).run(None, feed))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "z = Softmax(x)",
+        "z = LogSoftmax <axis = -2> (x)",
+        "z = BatchNormalization <momentum = 0.9, epsilon = 0.5> (x, w, w, w, w)",
+        "u = Unsqueeze <axes = [3, 0, 1]> (x)  z = Squeeze <axes = [3, 0]> (u)",
+    ],
+)
+def test_old_opsets_keep_their_meaning_in_a_loop(body):
+    text = f"""(int64 turns, float[2, 3, 4] x) => (y) {{
+        y = Loop(turns, "") <body = body (int64 i, bool c) => (bool d, z) {{ d = Identity(c)  {body} }}> }}"""
+    model = parse(text, 11, w=[1.0, 2.0, 3.0])
+    feed = {"turns": np.array(2), "x": Sketch().normal(2, 3, 4)}
+    assert_close(cd.load(model).run(None, feed), peer(model).run(None, feed))
+
+
+@pytest.mark.parametrize("position", [-3, -1, 0, 2, 3])
+def test_unbind_and_insert_as_pytorch_writes_them(position):
+    s = Sketch()
+    rows = s.node("SplitToSequence", s.input(s.normal(2, 3, 4)), 1, axis=-2, keepdims=0)
+    extra = s.input(s.normal(2, 4))
+    longer = s.node("SequenceInsert", rows, extra, position)
+    single = s.node("SequenceInsert", s.node("SequenceEmpty"), extra, 0)
+    s.check(*(s.node("ConcatFromSequence", item, axis=0) for item in (rows, longer, single)), native=False)
 
 
 def zeros(*shape):

@@ -3,7 +3,18 @@
 The reference takes the classes in `REPLACEMENTS` in place of its own, by name, in subgraphs too.
 """
 
-from . import control, detection, indexing, pools, recurrent, sampling, scalars, spectra  # noqa: F401
+from . import (  # noqa: F401
+    control,
+    detection,
+    indexing,
+    old_opsets,
+    pools,
+    recurrent,
+    sampling,
+    scalars,
+    sequences,
+    spectra,
+)
 from .registry import REPLACEMENTS
 
 __all__ = ["REPLACEMENTS"]

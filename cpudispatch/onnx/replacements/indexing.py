@@ -74,12 +74,19 @@ def scatter_elements(call: Call, data: np.ndarray, indices: np.ndarray, updates:
 
 
 def _scatter(call: Call, data: np.ndarray, places: tuple[np.ndarray, ...], updates: np.ndarray) -> np.ndarray:
-    reduction = choice(call, "reduction", "none", *_REDUCTIONS)
+    reduction = choice(call, "reduction", "none", "mean", *_REDUCTIONS)
     y = data.copy()
     if reduction == "none":
         y[places] = updates
-    else:
-        # `at` is several times faster on one axis than on more.
-        flat_places = np.arange(y.size).reshape(y.shape)[places]
-        _REDUCTIONS[reduction].at(y.reshape(-1), flat_places.ravel(), updates.ravel())
-    return y
+        return y
+    # `at` is several times faster on one axis than on more.
+    flat_places = np.arange(y.size).reshape(y.shape)[places].ravel()
+    if reduction != "mean":
+        _REDUCTIONS[reduction].at(y.reshape(-1), flat_places, updates.ravel())
+        return y
+    # The old value counts too. Integers are summed as Python's, which cannot overflow.
+    is_float = y.dtype.kind == "f"
+    totals = y.ravel().astype(np.float64 if is_float else object)
+    np.add.at(totals, flat_places, updates.ravel().astype(totals.dtype))
+    counts = np.bincount(flat_places, minlength=y.size) + 1
+    return (totals / counts if is_float else totals // counts).astype(y.dtype).reshape(y.shape)

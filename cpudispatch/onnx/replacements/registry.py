@@ -1,12 +1,14 @@
-"""The list of replacements, and the adapter that makes one from a plain function."""
+"""The list of replacements, and the adapters that make one from a plain function."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from onnx.reference.op_run import OpRun
+from onnx.reference.ops import load_op
 
 from ...dtypes import is_half
 from ..operators.registry import Call
@@ -25,16 +27,31 @@ class _Adapter(OpRun):
         super().__init__(onnx_node, run_params)
         self._call = Call(SourceNode(onnx_node, run_params["opsets"][""]), ())
 
+
+class _Replacement(_Adapter):
     def _run(self, *inputs: Any, **_: Any) -> tuple[Any, ...]:
         # Half-precision nodes compute in float32, as the native ones do.
         dtype = inputs[0].dtype
         wide = np.dtype(np.float32) if is_half(dtype) else dtype
         found = self.function(self._call, *(_retyped(array, dtype, wide) for array in inputs))
-        return tuple(_retyped(y, wide, dtype) for y in (found if isinstance(found, tuple) else [found]))
+        return tuple(_retyped(y, wide, dtype) for y in _several(found))
+
+
+class _Amendment(_Adapter):
+    def __init__(self, onnx_node: Any, run_params: dict[str, Any]) -> None:
+        super().__init__(onnx_node, run_params)
+        self._original = load_op("", self.op_type, self._call.opset)(onnx_node, run_params)
+
+    def _run(self, *inputs: Any, **_: Any) -> tuple[Any, ...]:
+        return _several(self.function(self._call, self._original.run, *inputs))
 
 
 def _retyped(array: np.ndarray | None, old: np.dtype, new: np.dtype) -> np.ndarray | None:
     return array.astype(new, copy=False) if array is not None and array.dtype == old else array
+
+
+def _several(found: Any) -> tuple[Any, ...]:
+    return found if isinstance(found, tuple) else (found,)
 
 
 def replaces(*names: str) -> Callable[[Function], Function]:
@@ -42,12 +59,17 @@ def replaces(*names: str) -> Callable[[Function], Function]:
 
     It returns an array or a tuple of them, and must leave its inputs as they are.
     """
+    return partial(_register, _Replacement, names)
 
-    def register(function: Function) -> Function:
-        REPLACEMENTS.extend(type(name, (_Adapter,), {"function": staticmethod(function)}) for name in names)
-        return function
 
-    return register
+def amends(*names: str) -> Callable[[Function], Function]:
+    """As `replaces`, for an operator that is mostly right. The original comes before the inputs."""
+    return partial(_register, _Amendment, names)
+
+
+def _register(adapter: type[_Adapter], names: Sequence[str], function: Function) -> Function:
+    REPLACEMENTS.extend(type(name, (adapter,), {"function": staticmethod(function)}) for name in names)
+    return function
 
 
 def choice(call: Call, name: str, *allowed: str) -> str:

@@ -23,7 +23,9 @@ def stft(
     is_complex, is_onesided = signal.shape[2:] == (2,), call.attribute("onesided", 1)
     if is_complex and is_onesided:
         raise ValueError("the transform of a complex signal cannot be onesided")
-    samples = signal[..., 0] + 1j * signal[..., 1] if is_complex else signal.reshape(signal.shape[:2])
+    # In float32 the faint bins of a steady signal round to 0 + 0i, and a phase made by Div and Atan is NaN.
+    wide = signal.astype(np.float64)
+    samples = wide[..., 0] + 1j * wide[..., 1] if is_complex else wide.reshape(signal.shape[:2])
 
     step, length = frame_step.item(), signal.shape[1] if window is None else window.size
     length = length if frame_length is None else frame_length.item()

@@ -1,0 +1,41 @@
+"""Native operators whose older meaning the reference misses. It meets them in the bodies of loops."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..operators.registry import Call, normal_axes
+from .registry import Function, amends
+
+
+@amends("Softmax", "LogSoftmax")
+def softmax(call: Call, original: Function, x: np.ndarray) -> Any:
+    """Before opset 13 they ran over all axes from `axis` on."""
+    if call.opset >= 13 or x.size == 0:
+        return original(x)
+    (first,) = normal_axes([call.attribute("axis", 1)], x.ndim)
+    axes = tuple(range(first, x.ndim))
+    shifted = x - x.max(axes, keepdims=True)
+    powers = np.exp(shifted)
+    total = powers.sum(axes, keepdims=True)
+    return powers / total if call.node.operator == "Softmax" else shifted - np.log(total)
+
+
+@amends("BatchNormalization")
+def batch_normalization(call: Call, original: Function, x: np.ndarray, *statistics: np.ndarray) -> Any:
+    """Before opset 14 only further outputs meant training. The original trains if it sees `momentum`."""
+    if not 7 <= call.opset < 14 or any(call.node.outputs[1:]) or not call.attribute("spatial", 1):
+        return original(x, *statistics)
+    scale, bias, mean, variance = (array.reshape(-1, *[1] * (x.ndim - 2)) for array in statistics)
+    return (x - mean) * (scale / np.sqrt(variance + call.attribute("epsilon", 1e-5))) + bias
+
+
+@amends("Squeeze", "Unsqueeze")
+def squeeze(call: Call, original: Function, x: np.ndarray, *axes: np.ndarray) -> Any:
+    """While the axes were an attribute, the original needs them sorted."""
+    if not call.attribute("axes"):
+        return original(x, *axes)
+    change: Function = np.squeeze if call.node.operator == "Squeeze" else np.expand_dims
+    return change(x, tuple(call.attribute("axes")))
