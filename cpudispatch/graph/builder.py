@@ -111,7 +111,7 @@ class GraphBuilder:
             if positions and not (0 <= positions[0] < length and 0 <= positions[-1] < length):
                 raise ValueError(f"positions {positions[0]} to {positions[-1]} are outside shape {x.shape}")
         if x.constant:
-            return derived(_pick, tuple(map(len, chosen)), x.dtype, x, tuple(chosen))
+            return derived(pick, tuple(map(len, chosen)), x.dtype, x, tuple(chosen))
         starts = tuple(positions.start if positions else 0 for positions in chosen)
         steps = tuple(positions.step if len(positions) > 1 else 1 for positions in chosen)
         return self._add(ops.Slice, tuple(map(len, chosen)), x.dtype, x=x, starts=starts, steps=steps)
@@ -206,7 +206,8 @@ class GraphBuilder:
         return y
 
 
-def _pick(array: np.ndarray, ranges: tuple[range, ...]) -> np.ndarray:
+def pick(array: np.ndarray, ranges: tuple[range, ...]) -> np.ndarray:
+    """The view of these positions along each axis."""
     stops = [None if positions.stop < 0 and positions else positions.stop for positions in ranges]
     return array[tuple(slice(r.start, stop, r.step) for r, stop in zip(ranges, stops, strict=True))]
 

@@ -227,7 +227,9 @@ class Model:
             values = {name: _dense(values[name]) for name in stage.live}
             depth += 1
         outputs = {name: stage.value(name, values) for name in self._outputs}
-        return {name: value if name in fresh else copy.deepcopy(value) for name, value in outputs.items()}
+        return {
+            name: value if name in fresh else copy.deepcopy(_dense(value)) for name, value in outputs.items()
+        }
 
 
 def _trim(plans: OrderedDict[Hashable, _Ready]) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,9 @@ _RANDOM = {"Bernoulli", "Dropout", "Multinomial"} | {
 }
 # Before these opsets an operator meant something else, which the reference does not know.
 _REDEFINED_IN = {"Softmax": 13, "LogSoftmax": 13, "Resize": 11, "Upsample": 11, "PRelu": 7}
+
+Runner = Callable[[dict[str, Any]], Any]
+"""From the values that a node reads, by name, to the list of its named outputs."""
 
 
 def is_plain(value: Any) -> bool:
@@ -43,7 +47,7 @@ class Reference:
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._evaluators: dict[SourceNode, Any] = {}
+        self._runners: dict[SourceNode, Runner] = {}
         self._context = onnx.checker.C.CheckerContext()
         self._context.ir_version = onnx.IR_VERSION
         self._context.opset_imports = source.opsets
@@ -64,7 +68,7 @@ class Reference:
     def run(self, node: SourceNode, values: Sequence[Any]) -> list[Any]:
         """The node's named outputs, from the values of `node.reads`."""
         with node.blamed(), np.errstate(all="ignore"):
-            results = self._evaluator(node).run(None, dict(zip(node.reads, values, strict=True)))
+            results = self._runner(node)(dict(zip(node.reads, values, strict=True)))
         return [np.asarray(result) if isinstance(result, np.generic) else result for result in results]
 
     def infer(self, node: SourceNode, operands: Sequence[Tensor]) -> list[Tensor] | None:
@@ -106,28 +110,38 @@ class Reference:
         if node.domain not in self._source.opsets:
             return False
         try:
-            self._evaluator(node)
+            self._runner(node)
         except NotImplementedError as error:
             if node.subgraphs:
                 raise ValueError(f"its subgraph cannot run: {error}") from None
             return False
         return True
 
-    def _evaluator(self, node: SourceNode) -> Any:
-        if node not in self._evaluators:
-            # Importing it takes as long as loading a small model, and many models never need it.
-            with LOCK:  # a child that is forked in the middle of an import could never finish it
-                from onnx.reference import ReferenceEvaluator
+    def _runner(self, node: SourceNode) -> Runner:
+        if node not in self._runners:
+            self._runners[node] = self._new_runner(node)
+        return self._runners[node]
 
-                from .replacements import REPLACEMENTS
+    def _new_runner(self, node: SourceNode) -> Runner:
+        # Importing it takes as long as loading a small model, and many models never need it.
+        with LOCK:  # a child that is forked in the middle of an import could never finish it
+            from onnx.reference import ReferenceEvaluator
 
-            graph = onnx.GraphProto(node=[node.proto])
-            graph.node[0].domain = node.domain
-            # Without declared types, an operator that is defined as a function is expanded when it runs.
-            graph.output.extend(onnx.ValueInfoProto(name=name) for name in filter(None, node.outputs))
-            functions = list(self._source.skeleton.functions)
-            opsets = self._source.opsets
-            if node.operator == "DequantizeLinear":
-                opsets = opsets | {"": max(node.opset, 19)}  # the first one it has, which only added types
-            self._evaluators[node] = ReferenceEvaluator(graph, opsets, functions, new_ops=REPLACEMENTS)
-        return self._evaluators[node]
+            from .replacements import REPLACEMENTS, direct
+
+        if function := direct(node):
+            return partial(_run_directly, node, function)
+        graph = onnx.GraphProto(node=[node.proto])
+        graph.node[0].domain = node.domain
+        # Without declared types, an operator that is defined as a function is expanded when it runs.
+        graph.output.extend(onnx.ValueInfoProto(name=name) for name in filter(None, node.outputs))
+        functions = list(self._source.skeleton.functions)
+        opsets = self._source.opsets
+        if node.operator == "DequantizeLinear":
+            opsets = opsets | {"": max(node.opset, 19)}  # the first one it has, which only added types
+        return partial(ReferenceEvaluator(graph, opsets, functions, new_ops=REPLACEMENTS).run, None)
+
+
+def _run_directly(node: SourceNode, function: Callable[..., Any], values: dict[str, Any]) -> list[Any]:
+    results = function(*map(values.get, node.inputs))
+    return [result for name, result in zip(node.outputs, results, strict=False) if name]

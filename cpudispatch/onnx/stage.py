@@ -23,6 +23,7 @@ from .branches import inline_branch
 from .operators import OPERATORS, Translator
 from .reference import MAX_SIZE_LIST, Reference, can_fold, is_plain
 from .source import SourceNode
+from .unplanned import is_better_unplanned
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,8 @@ def specialise(todo: Remainder, values: Mapping[str, Any], wanted: Sequence[str]
         node = walk.pending.popleft()
         with node.blamed():
             walk.visit(node)
+    if is_better_unplanned(walk.later):
+        walk.tail, walk.later, walk.postponed = walk.tail + walk.later, [], set()
 
     needed_later = dict.fromkeys([*wanted, *(name for node in walk.later for name in node.reads)])
     needed_now = dict.fromkeys([*wanted, *(name for node in walk.tail for name in node.reads)])

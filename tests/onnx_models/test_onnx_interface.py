@@ -274,6 +274,25 @@ def test_shapes_may_depend_on_the_data():
     assert {row.operator: row.impl for row in model.profile({"x": np.float32([4])})}["Sqrt"].startswith("jit")
 
 
+def test_the_end_of_a_detector_is_not_planned_for_each_number_of_boxes():
+    text = """(float[50, 4] boxes, float[50] scores) => (corners, best, area) {
+        is_likely = Greater(scores, limit)  rows = NonZero(is_likely)  columns = Transpose(rows)
+        likely = GatherND(scores, columns)  found = GatherND(boxes, columns)
+        count = Shape(likely)  k = Min(count, most)  best, order = TopK(likely, k)
+        kept = Gather(found, order)  flipped = Slice(kept, last, first, one, last)
+        cells = Reshape(flipped, pairs)  corners = Flatten(cells)  area = Mul(corners, corners)
+    }"""
+    proto = parse(text, limit=0.0, most=[7], last=[-1], first=[-99], one=[1], pairs=[-1, 2, 2])
+    model, session = cd.load(proto), peer(proto)
+    for count in (0, 1, 5, 30):
+        scores = RANDOM.permutation(count - 0.5 - np.arange(50, dtype=np.float32)).astype(np.float32)
+        feed = {"boxes": RANDOM.standard_normal((50, 4), np.float32), "scores": scores}
+        outputs = model.run(None, feed)
+        assert_close(outputs, session.run(None, feed))
+        assert len(outputs[1]) == min(count, 7) and all(y.flags.c_contiguous for y in outputs)
+    assert [row.operator for row in model.explain() if row.impl != "ref_any"] == ["Greater"]
+
+
 def test_a_shape_may_be_an_input():
     model = cd.load(parse("(float[6] x, int64[2] s) => (y) { y = Reshape(x, s) }"))
     for shape in ((2, 3), (3, 2), (2, 3)):

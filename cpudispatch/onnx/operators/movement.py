@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy as np
 
 from ...graph.builder import GraphBuilder
 from ...graph.limits import check_table_rows
-from ...graph.tensors import Tensor, constant, literal
+from ...graph.tensors import Shape, Tensor, constant, literal
 from .registry import STORABLE, Call, Declined, normal_axes, operator, same_type
 
 
@@ -38,20 +39,28 @@ def size(g: GraphBuilder, call: Call) -> Tensor:
 
 @operator("Reshape", types=STORABLE, settings=(1,))
 def reshape(g: GraphBuilder, call: Call) -> Tensor:
-    x, wanted = call.x, call.required_setting(1, "shape")
-    sizes = list(wanted)
+    return g.reshape(call.x, reshaped_sizes(call, call.x.shape, call.required_setting(1, "shape")))
+
+
+def reshaped_sizes(call: Call, old: Shape, wanted: Sequence[int]) -> list[int]:
+    sizes, count = list(wanted), math.prod(old)
     if not call.attribute("allowzero"):
-        sizes = [x.shape[axis] if size == 0 and axis < x.ndim else size for axis, size in enumerate(sizes)]
-    if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0 and x.size % known == 0:
-        sizes[sizes.index(-1)] = x.size // known
-    return g.reshape(x, sizes)
+        sizes = [old[axis] if size == 0 and axis < len(old) else size for axis, size in enumerate(sizes)]
+    if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0 and count % known == 0:
+        sizes[sizes.index(-1)] = count // known
+    return sizes
 
 
 @operator("Flatten", types=STORABLE)
 def flatten(g: GraphBuilder, call: Call) -> Tensor:
-    x = call.x
-    axis = x.ndim if call.attribute("axis", 1) == x.ndim else call.axis(1)
-    return g.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+    return g.reshape(call.x, flattened_shape(call, call.x.shape))
+
+
+def flattened_shape(call: Call, old: Shape) -> Shape:
+    axis = call.attribute("axis", 1)
+    if axis != len(old):
+        (axis,) = normal_axes([axis], len(old))
+    return math.prod(old[:axis]), math.prod(old[axis:])
 
 
 @operator("Squeeze", types=STORABLE, settings=(1,))
@@ -142,16 +151,22 @@ def split(g: GraphBuilder, call: Call) -> list[Tensor]:
 
 @operator("Slice", types=STORABLE, settings=(1, 2, 3, 4))
 def slice_(g: GraphBuilder, call: Call) -> Tensor:
-    x, starts, ends = call.x, call.required_setting(1, "starts"), call.required_setting(2, "ends")
-    axes = normal_axes(call.setting(3, "axes") or range(len(starts)), x.ndim)
-    steps = call.setting(4) or [1] * len(starts)
+    starts, ends = call.required_setting(1, "starts"), call.required_setting(2, "ends")
+    return g.slice(call.x, slice_ranges(call.x.shape, starts, ends, call.setting(3, "axes"), call.setting(4)))
+
+
+def slice_ranges(
+    sizes: Shape, starts: list[int], ends: list[int], axes: list[int] | None, steps: list[int] | None
+) -> dict[int, range]:
+    axes = normal_axes(axes or range(len(starts)), len(sizes))
+    steps = steps or [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
         raise ValueError(f"starts {starts}, ends {ends}, axes {axes} and steps {steps} do not make a slice")
     ranges = {}
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         # Unlike Python, ONNX moves a start before the beginning onto it, in either direction.
-        ranges[axis] = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
-    return g.slice(x, ranges)
+        ranges[axis] = range(sizes[axis])[max(start, -sizes[axis]) : end : step]
+    return ranges
 
 
 @operator("Gather", types=STORABLE)

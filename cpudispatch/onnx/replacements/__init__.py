@@ -7,6 +7,7 @@ from . import (  # noqa: F401
     control,
     detection,
     indexing,
+    movement,
     old_opsets,
     pools,
     recurrent,
@@ -15,6 +16,6 @@ from . import (  # noqa: F401
     sequences,
     spectra,
 )
-from .registry import REPLACEMENTS
+from .registry import REPLACEMENTS, direct
 
-__all__ = ["REPLACEMENTS"]
+__all__ = ["REPLACEMENTS", "direct"]

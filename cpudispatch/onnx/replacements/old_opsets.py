@@ -30,12 +30,3 @@ def batch_normalization(call: Call, original: Function, x: np.ndarray, *statisti
         return original(x, *statistics)
     scale, bias, mean, variance = (array.reshape(-1, *[1] * (x.ndim - 2)) for array in statistics)
     return (x - mean) * (scale / np.sqrt(variance + call.attribute("epsilon", 1e-5))) + bias
-
-
-@amends("Squeeze", "Unsqueeze")
-def squeeze(call: Call, original: Function, x: np.ndarray, *axes: np.ndarray) -> Any:
-    """While the axes were an attribute, the original needs them sorted."""
-    if not call.attribute("axes"):
-        return original(x, *axes)
-    change: Function = np.squeeze if call.node.operator == "Squeeze" else np.expand_dims
-    return change(x, tuple(call.attribute("axes")))

@@ -11,7 +11,7 @@ from onnx.reference.op_run import OpRun
 from onnx.reference.ops import load_op
 
 from ...dtypes import is_half
-from ..operators.registry import Call
+from ..operators.registry import FLOAT32, Call
 from ..source import SourceNode
 
 Function = Callable[..., Any]
@@ -30,11 +30,7 @@ class _Adapter(OpRun):
 
 class _Replacement(_Adapter):
     def _run(self, *inputs: Any, **_: Any) -> tuple[Any, ...]:
-        # Half-precision nodes compute in float32, as the native ones do.
-        dtype = inputs[0].dtype
-        wide = np.dtype(np.float32) if is_half(dtype) else dtype
-        found = self.function(self._call, *(_retyped(array, dtype, wide) for array in inputs))
-        return tuple(_retyped(y, wide, dtype) for y in _several(found))
+        return _apply(self.function, self._call, *inputs)
 
 
 class _Amendment(_Adapter):
@@ -44,6 +40,23 @@ class _Amendment(_Adapter):
 
     def _run(self, *inputs: Any, **_: Any) -> tuple[Any, ...]:
         return _several(self.function(self._call, self._original.run, *inputs))
+
+
+def _apply(function: Function, call: Call, *inputs: Any) -> tuple[Any, ...]:
+    dtype = inputs[0].dtype
+    if not is_half(dtype):
+        return _several(function(call, *inputs))
+    # Half-precision nodes compute in float32, as the native ones do.
+    found = function(call, *(_retyped(array, dtype, FLOAT32) for array in inputs))
+    return tuple(_retyped(y, FLOAT32, dtype) for y in _several(found))
+
+
+def direct(node: SourceNode) -> Callable[..., tuple[Any, ...]] | None:
+    """The node's replacement as a function of its inputs, without an evaluator's tens of microseconds."""
+    for kind in REPLACEMENTS:
+        if kind.__name__ == node.operator and issubclass(kind, _Replacement):
+            return partial(_apply, kind.function, Call(node, ()))
+    return None
 
 
 def _retyped(array: np.ndarray | None, old: np.dtype, new: np.dtype) -> np.ndarray | None:
