@@ -61,7 +61,8 @@ class Lowering:
         self.graph = graph
         self.options = options
         self.select = cache(options.select)  # a network repeats its layers
-        self.isa = usable_isas(options.max_isa)[0]
+        self.isas = usable_isas(options.max_isa)  # the best first
+        self.isa = self.isas[0]
         self.schedule = Schedule(graph.outputs)
         self._views = {
             tensor: _whole(Buffer(tensor.nbytes, argument=number), tensor)
@@ -182,7 +183,7 @@ class Lowering:
         return (
             "ref_any"
             if isinstance(launch, PythonCall)
-            else format_impl_name(ImplDescType.jit | self.isa.flag)
+            else format_impl_name(ImplDescType.jit | launch.isa.flag)
         )
 
 
