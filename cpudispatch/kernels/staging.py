@@ -79,15 +79,21 @@ def takes(node: ConvNode, strides: Strides) -> bool:
     return all(_view_strides(node, given) for given in (strides.x, strides.y) if given)
 
 
+def _taken(node: ConvNode, given: tuple[int, ...]) -> Extents:
+    strides = _view_strides(node, given)
+    assert strides is not None
+    return strides
+
+
 def input_strides(node: ConvNode, views: Strides) -> Extents:
-    if views.x and (strides := _view_strides(node, views.x)):
-        return strides
+    if views.x:
+        return _taken(node, views.x)
     return array_strides(node, [axis.size for axis in axes_of(node)], node.in_channels, node.dtype.itemsize)
 
 
 def output_strides(node: ConvNode, views: Strides) -> Extents:
-    if views.y and (strides := _view_strides(node, views.y)):
-        return strides
+    if views.y:
+        return _taken(node, views.y)
     extents = [axis.out for axis in axes_of(node)]
     return array_strides(node, extents, node.out_channels, node.output_dtype.itemsize)
 

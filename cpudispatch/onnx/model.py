@@ -30,6 +30,7 @@ from .reader import read, sorted_nodes
 from .reference import Reference, is_plain
 from .source import Source, SourceNode, ValueInfo, describe
 from .stage import Folder, Remainder, Stage, specialise
+from .unplanned import is_worth_a_plan
 
 # Plans kept for each stage: enough for every length of a sentence, as long as they stay small. The weights
 # and the arena are the model's, and do not count. A few are kept whatever their size.
@@ -217,12 +218,8 @@ class Model:
             values.update(zip(stage.outputs, arrays, strict=True))
             fresh.update(stage.outputs)
             for node in stage.tail:
-                start = time.perf_counter()
-                results = self._reference.run(node, [stage.value(name, values) for name in node.reads])
-                values.update(zip(filter(None, node.outputs), results, strict=True))
-                if timings is not None:
-                    timings.append(replace(_reference_row(node), seconds=time.perf_counter() - start))
-            if not stage.remainder.nodes:
+                self._run_in_numpy(stage, node, values, timings)
+            if not stage.remainder.nodes or self._finish_unplanned(stage, values, timings):
                 break
             values = {name: _dense(values[name]) for name in stage.live}
             depth += 1
@@ -230,6 +227,31 @@ class Model:
         return {
             name: value if name in fresh else copy.deepcopy(_dense(value)) for name, value in outputs.items()
         }
+
+    def _finish_unplanned(self, stage: Stage, values: dict[str, Any], timings: list[Row] | None) -> bool:
+        """Add the values of all remaining nodes, if those are light and stay small. Otherwise add none."""
+        if not stage.remainder.is_light:
+            return False
+        trial = dict(values)
+        rows: list[Row] = []
+        for node in stage.remainder.nodes:
+            results = self._run_in_numpy(stage, node, trial, None if timings is None else rows)
+            if any(map(is_worth_a_plan, results)):
+                return False
+        values.update(trial)
+        if timings is not None:
+            timings += rows
+        return True
+
+    def _run_in_numpy(
+        self, stage: Stage, node: SourceNode, values: dict[str, Any], timings: list[Row] | None
+    ) -> list[Any]:
+        start = time.perf_counter()
+        results = self._reference.run(node, [stage.value(name, values) for name in node.reads])
+        values.update(zip(filter(None, node.outputs), results, strict=True))
+        if timings is not None:
+            timings.append(replace(_reference_row(node), seconds=time.perf_counter() - start))
+        return results
 
 
 def _trim(plans: OrderedDict[Hashable, _Ready]) -> None:

@@ -23,7 +23,7 @@ from .branches import inline_branch
 from .operators import OPERATORS, Translator
 from .reference import MAX_SIZE_LIST, Reference, can_fold, is_plain
 from .source import SourceNode
-from .unplanned import is_better_unplanned
+from .unplanned import are_light
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,12 @@ class Remainder:
     constants: Mapping[str, Tensor]
     # Values that set a shape, such as Reshape's second input. A plan is made for their contents.
     settings: frozenset[str]
+    is_light: bool  # whether to try running the nodes without a plan
 
     @classmethod
     def of(cls, nodes: Sequence[SourceNode], constants: Mapping[str, Tensor]) -> Remainder:
-        return cls(tuple(nodes), constants, frozenset(name for node in nodes for name in _settings(node)))
+        settings = frozenset(name for node in nodes for name in _settings(node))
+        return cls(tuple(nodes), constants, settings, are_light(nodes))
 
     def is_setting(self, name: str, value: np.ndarray) -> bool:
         return name in self.settings and value.size <= MAX_SIZE_LIST
@@ -126,8 +128,6 @@ def specialise(todo: Remainder, values: Mapping[str, Any], wanted: Sequence[str]
         node = walk.pending.popleft()
         with node.blamed():
             walk.visit(node)
-    if is_better_unplanned(walk.later):
-        walk.tail, walk.later, walk.postponed = walk.tail + walk.later, [], set()
 
     needed_later = dict.fromkeys([*wanted, *(name for node in walk.later for name in node.reads)])
     needed_now = dict.fromkeys([*wanted, *(name for node in walk.tail for name in node.reads)])

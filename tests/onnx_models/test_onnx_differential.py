@@ -91,7 +91,7 @@ def upsampling_conv(s):
     strides = s.ints(1, 3, rank)
     weights = s.normal(inputs, outputs, *np.multiply(strides, s.ints(1, 3, rank)))
     extra = [int(s.random.integers(step)) for step in strides]
-    x = s.shuffled_input(s.normal(s.pick(1, 2), inputs, *s.ints(5, 9, rank)))
+    x = s.shuffled_input(s.normal(s.pick(1, 2), inputs, *s.ints(9, [60, 30, 14][rank - 1], rank)))
     geometry = {"strides": strides, "pads": s.ints(0, 2, 2 * rank), "output_padding": extra}
     y = s.node("ConvTranspose", x, weights, *s.pick([], [s.normal(outputs)]), **geometry)
     return s.node(s.pick("Relu", "Neg", "LeakyRelu"), y)

@@ -290,7 +290,43 @@ def test_the_end_of_a_detector_is_not_planned_for_each_number_of_boxes():
         outputs = model.run(None, feed)
         assert_close(outputs, session.run(None, feed))
         assert len(outputs[1]) == min(count, 7) and all(y.flags.c_contiguous for y in outputs)
-    assert [row.operator for row in model.explain() if row.impl != "ref_any"] == ["Greater"]
+    assert [row.operator for row in model.profile(feed) if row.impl != "ref_any"] == ["Greater"]
+
+
+def after_a_choice(s, x):
+    """The rows of `x` behind a shape that depends on data, and more nodes than are always planned."""
+    y = s.node("Compress", s.input(x), s.input(np.ones(len(x), bool)), axis=0)
+    for _ in range(10):
+        y = s.node("Neg", y)
+    return y
+
+
+@pytest.mark.parametrize(("rows", "is_planned"), [(10, False), (1000, True)])
+def test_large_tensors_behind_a_choice_are_planned(rows, is_planned):
+    s = Sketch()
+    model = run_both(s.model(after_a_choice(s, s.normal(rows, 100))), s.feed)
+    assert {row.impl == "ref_any" for row in model.profile(s.feed) if row.operator == "Neg"} == {
+        not is_planned
+    }
+
+
+@pytest.mark.parametrize(
+    ("misuse", "cause"),
+    [
+        (lambda s, x: s.node("Split", x, [1, 1], axis=1, outputs=2)[0], "cannot split"),
+        (lambda s, x: s.node("Tile", x, [2]), "repeats"),
+        (lambda s, x: s.node("Concat", x, np.ones((3, 4), np.int64), axis=0), "float32"),
+        (lambda s, x: s.node("Reshape", x, [-2, 4]), "cannot reshape"),
+        (lambda s, x: s.node("Gather", x, [True]), "int32 or int64"),
+        (lambda s, x: s.node("Gather", x, [3]), "out of bounds"),
+        (lambda s, x: s.node("Where", x, x, x), "must be bool"),
+    ],
+)
+def test_an_unplanned_node_refuses_what_a_planned_one_does(misuse, cause):
+    s = Sketch()
+    model = cd.load(s.model(misuse(s, after_a_choice(s, s.normal(3, 4)))))
+    with pytest.raises(cd.onnx.ModelError, match=cause):
+        model.run(None, s.feed)
 
 
 def test_a_shape_may_be_an_input():

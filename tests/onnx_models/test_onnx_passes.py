@@ -136,8 +136,17 @@ def test_the_parts_of_a_join_are_computed_in_their_places(s):
         s.node("Resize", small, "", [1.0, 1, 3, 3], mode="linear"),
     )
     report = s.check(s.node("Conv", s.node("Concat", *halves, *parts, axis=1), s.normal(8, 40, 1, 1)))
-    assert [row.impl for row in report if row.operator in ("Split", "Concat")] == ["view", "view"]
+    assert [row.impl for row in report if row.operator in ("Split", "Concat")] == ["view"] * 3
     assert sum(row.impl == "reorder" for row in report) == 2
+
+
+@pytest.fixture
+def two_threads():
+    """With dozens, a small layer has too few blocks for Winograd."""
+    before = cd.get_num_threads()
+    cd.set_num_threads(2)
+    yield
+    cd.set_num_threads(before)
 
 
 def strided_layer(s, x):
@@ -147,7 +156,7 @@ def strided_layer(s, x):
 @pytest.mark.parametrize(
     ("options", "is_split"), [({}, True), ({"strict": True}, False), ({"priority": ["jit_uni"]}, False)]
 )
-def test_a_wide_layer_of_stride_2_takes_winograd_where_that_is_allowed(s, options, is_split):
+def test_a_wide_layer_of_stride_2_takes_winograd_where_that_is_allowed(s, options, is_split, two_threads):
     report = s.check(
         s.node("Relu", batch_norm(s, strided_layer(s, s.normal(1, 128, 120, 120)), 64)), **options
     )
@@ -155,6 +164,12 @@ def test_a_wide_layer_of_stride_2_takes_winograd_where_that_is_allowed(s, option
     assert row.impl.endswith("winograd") == is_split
     assert (row.shape, row.flops) == ((1, 64, 60, 60), 2 * 64 * 128 * 9 * 3600)
     assert computing(report) == ["Conv BatchNormalization Relu"]
+    assert sum(row.impl == "reorder" for row in report) == 2 * is_split
+
+
+def test_a_float64_product_is_really_divided(s):
+    product = s.node("MatMul", s.input(np.float64([[49]])), s.input(np.float64([[1]])))
+    s.check(s.node("Floor", s.node("Div", product, np.float64(49))), tolerance=0)
 
 
 def test_phases_keep_a_nan_to_the_windows_that_hold_it(s):

@@ -16,7 +16,7 @@ from ...nodes import Node
 from .. import sweep
 from ..graph import Graph
 from ..launches import Dispatch, Launch, PythonCall
-from ..ops import Op
+from ..ops import Op, Slice
 from ..options import Options
 from ..report import Row
 from ..tensors import Tensor, derived
@@ -73,9 +73,8 @@ class Lowering:
         self._launches: list[tuple[Launch, Row | None]] = []  # of the operation at hand
         self._flags = Buffer(0, argument=len(graph.inputs) + len(graph.outputs))
         self._name = ""
-        self._row_of: dict[
-            int, tuple[int, int]
-        ] = {}  # by an origin's id: its row, and its heaviest part's flops
+        # Each node's row, and the flops of its largest part. By its origin's id, since names may repeat.
+        self._row_of: dict[int, tuple[int, int]] = {}
 
     def finish(self) -> Schedule:
         for op in self.graph.ops(Op):
@@ -167,6 +166,8 @@ class Lowering:
         """A node that became several operations has one row, with the implementation that does the most."""
         rows, (origin, *fused) = self.schedule.rows, op.origins
         number, heaviest = self._row_of.get(id(origin), (len(rows), -1))
+        if isinstance(op, Slice) and heaviest < 0:
+            number = len(rows)  # each piece of a Split has a shape of its own
         if number == len(rows):
             rows.append(Row(*origin, "view", None))
         row, flops = rows[number], sum(item.node.flops for item in launches if isinstance(item, Dispatch))

@@ -32,6 +32,9 @@ def _conv(lowering: Lowering, op: ops.Conv) -> View:
     place = None if op.residual else lowering.joins.place(op.y, order)
     y = place if place and takes("y", place) else View.allocate(op.y.shape, op.y.dtype, order)
     residual = lowering.dense(lowering.view(op.residual), order).transposed(order) if op.residual else None
+    crop = lowering.graph.producer(op.x, ops.Slice)
+    if crop and node.channels_last and x.strides[1] != x.dtype.itemsize and _is_shared_crop(crop):
+        x = lowering.dense(lowering.view(crop.x), order).sliced(crop.starts, op.x.shape, crop.steps)
     x = x if takes("x", x) else lowering.dense(x, order)
     parameters = [] if node.constant_weights else filter(None, (op.weights, op.bias))
     changing = [lowering.dense(lowering.view(item)) for item in parameters]
@@ -39,6 +42,11 @@ def _conv(lowering: Lowering, op: ops.Conv) -> View:
     operands = (x.transposed(order), changing, y.transposed(order), residual, quantisation)
     lowering.launch(Dispatch(node, impl, op.weights, op.bias, *operands))
     return y
+
+
+def _is_shared_crop(crop: ops.Slice) -> bool:
+    """Whether to reorder the whole image once, as for the parts of a split layer, and not each crop of it."""
+    return crop.x.shape[:2] == crop.y.shape[:2] and crop.x.size <= 8 * crop.y.size
 
 
 @lowers(ops.MatMul)

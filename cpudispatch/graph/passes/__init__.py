@@ -30,7 +30,7 @@ def optimise(graph: Graph, options: Options) -> None:
     # These leave sums of layers, whose last takes the activation.
     split_sparse_taps(graph)
     split_input_phases(graph, options)
-    # Here the layer comes first, so it must have its activation already.
+    # Merging puts a crop after the layer, which no activation could cross, so those are fused first.
     fuse_activations(graph)
     merge_output_phases(graph)
     fuse_residuals(graph)

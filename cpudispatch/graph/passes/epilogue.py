@@ -33,7 +33,7 @@ def fuse_activations(graph: Graph) -> None:
             graph.fuse([layer, op], replace(layer, activation=activation))
         elif activation:
             graph.fuse([layer], replace(layer, activation=activation, origins=layer.origins + op.origins))
-            graph.fuse([last, op], last, credits=False)
+            graph.fuse([last, op], last, credits=False)  # which drops the activation
 
 
 def _has_epilogue(layer: Layer) -> bool:

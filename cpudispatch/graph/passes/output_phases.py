@@ -17,6 +17,9 @@ from ..graph import Graph
 from ..ops import Conv, Op
 from ..tensors import derived
 
+# The outputs that padding crops are computed too. On a small image they would cost more than is saved.
+MAX_SURPLUS = 1.3
+
 
 def merge_output_phases(graph: Graph) -> None:
     for conv in graph.ops(Conv):
@@ -34,7 +37,13 @@ def _is_candidate(conv: Conv) -> bool:
         and not any(taps % step for taps, step in zip(conv.weights.shape[2:], conv.stride, strict=True))
         # Outputs past the last input's reach would have no window.
         and all(extra <= after for extra, (_, after) in zip(conv.output_padding, conv.padding, strict=True))
+        and _uncropped_pixels(conv) <= MAX_SURPLUS * math.prod(conv.y.shape[2:])
     )
+
+
+def _uncropped_pixels(conv: Conv) -> int:
+    axes = zip(conv.x.shape[2:], conv.weights.shape[2:], conv.stride, strict=True)
+    return math.prod((size - 1) * step + taps for size, taps, step in axes)
 
 
 def _as_convolution(conv: Conv) -> list[Op]:

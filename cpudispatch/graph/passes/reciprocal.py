@@ -1,4 +1,4 @@
-"""Multiplies a product by the reciprocal of the constant that divides it, as attention's scores are divided.
+"""Multiplies a float32 product by the reciprocal of a constant that divides it, as in attention.
 
 That is faster, and it is how ONNX Runtime rounds, on which a quantised model's later values hang.
 """
@@ -15,6 +15,8 @@ from .matching import next_step
 
 def multiply_by_reciprocals(graph: Graph) -> None:
     for product in graph.ops(MatMul):
+        if product.y.dtype != np.float32:
+            continue
         step = next_step(graph, product.y, "div")
         divisor = step[1].scalar() if step else None
         tiny = np.finfo(np.float32).tiny

@@ -48,6 +48,8 @@ def reshaped_sizes(call: Call, old: Shape, wanted: Sequence[int]) -> list[int]:
         sizes = [old[axis] if size == 0 and axis < len(old) else size for axis, size in enumerate(sizes)]
     if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0 and count % known == 0:
         sizes[sizes.index(-1)] = count // known
+    if math.prod(sizes) != count or min(sizes, default=0) < 0:
+        raise ValueError(f"cannot reshape {old} to {tuple(sizes)}")
     return sizes
 
 
@@ -137,16 +139,19 @@ def concat(g: GraphBuilder, call: Call) -> Tensor:
 
 @operator("Split", types=STORABLE, settings=(1,))
 def split(g: GraphBuilder, call: Call) -> list[Tensor]:
-    x, axis, count = call.x, call.axis(0), len(call.node.outputs)
-    length = x.shape[axis]
-    sizes = call.setting(1, "split")
+    axis = call.axis(0)
+    ranges = split_ranges(call, call.x.shape, axis, call.setting(1, "split"))
+    return [g.slice(call.x, {axis: positions}) for positions in ranges]
+
+
+def split_ranges(call: Call, old: Shape, axis: int, sizes: list[int] | None) -> list[range]:
+    length, count = old[axis], len(call.node.outputs)
     if not sizes:
         part = -(-length // count)
         sizes = [part] * (count - 1) + [length - part * (count - 1)]
     if len(sizes) != count or sum(sizes) != length or min(sizes) < 0:
-        raise ValueError(f"cannot split axis {axis} of shape {x.shape} into {count} parts of sizes {sizes}")
-    ends = accumulate(sizes)
-    return [g.slice(x, {axis: range(end - size, end)}) for size, end in zip(sizes, ends, strict=True)]
+        raise ValueError(f"cannot split axis {axis} of shape {old} into {count} parts of sizes {sizes}")
+    return [range(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
 @operator("Slice", types=STORABLE, settings=(1, 2, 3, 4))

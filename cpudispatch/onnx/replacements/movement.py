@@ -1,6 +1,6 @@
 """The small operators that a detector's end is mostly made of.
 
-Here they cost a few microseconds each, and also take empty arrays, unsorted axes and any bounds of a slice.
+Here they cost a few microseconds each, and take and refuse what their native forms do.
 """
 
 from __future__ import annotations
@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from ...graph.builder import pick
-from ..operators.movement import flattened_shape, reshaped_sizes, slice_ranges
-from ..operators.registry import Call
-from .registry import replaces
+from ..operators.movement import flattened_shape, reshaped_sizes, slice_ranges, split_ranges
+from ..operators.registry import Call, normal_axes
+from .registry import Function, amends, check_shape, replaces
 
 
 def _setting(call: Call, given: np.ndarray | None, attribute: str) -> Any:
@@ -53,6 +53,8 @@ def transpose(call: Call, x: np.ndarray) -> np.ndarray:
 
 @replaces("Gather")
 def gather(call: Call, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    if indices.dtype not in (np.int32, np.int64):
+        raise ValueError(f"indices must be int32 or int64, got {indices.dtype}")
     return np.asarray(x.take(indices, call.attribute("axis", 0)), x.dtype)
 
 
@@ -62,6 +64,33 @@ def slice_(call: Call, x: np.ndarray, *given: np.ndarray | None) -> np.ndarray:
     bounds = [_setting(call, array, name) for name, array in zip_longest(names, given)]
     ranges = slice_ranges(x.shape, *bounds)
     return pick(x, tuple(ranges.get(axis, range(length)) for axis, length in enumerate(x.shape)))
+
+
+@replaces("Split")
+def split(call: Call, x: np.ndarray, sizes: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
+    (axis,) = normal_axes([call.attribute("axis", 0)], x.ndim)
+    ranges = split_ranges(call, x.shape, axis, _setting(call, sizes, "split"))
+    return tuple(np.split(x, [positions.start for positions in ranges[1:]], axis))
+
+
+@replaces("Concat")
+def concat(call: Call, *parts: np.ndarray) -> np.ndarray:
+    is_text = parts[0].dtype.kind in "OUST"  # whose types differ by their length
+    return np.concatenate(parts, call.attribute("axis", 1), casting="same_kind" if is_text else "no")
+
+
+@amends("Tile")
+def tile(call: Call, original: Function, x: np.ndarray, repeats: np.ndarray, *axis: np.ndarray) -> Any:
+    if call.opset >= 6:
+        check_shape("repeats", repeats, x.ndim)
+    return original(x, repeats, *axis)
+
+
+@amends("Where")
+def where(call: Call, original: Function, condition: np.ndarray, *choices: np.ndarray) -> Any:
+    if condition.dtype != bool:
+        raise ValueError(f"the condition must be bool, got {condition.dtype}")
+    return original(condition, *choices)
 
 
 @replaces("NonZero")
