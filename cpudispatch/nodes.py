@@ -215,17 +215,19 @@ class ConvNode(_Convolution):
         for axis, size in enumerate(self.input_size):
             taps, step = self.kernel_size[axis], strides[axis]
             span = (taps - 1) * dilations[axis] + 1
-            pair = pads[axis] if pads else _split(max((-(-size // step) - 1) * step + span - size, 0))
+            same = max((-(-size // step) - 1) * step + span - size, 0)
+            pair = pads[axis] if pads else _split(same)
             padded = size + pair[0] + pair[1]
-            if span > padded and (pads or size):  # "same" keeps an empty axis empty
+            # "same" keeps an empty axis empty. So do its numbers, by which a node is copied and written down.
+            stays_empty = size == 0 and padded == same
+            if span > padded and not stays_empty:
                 raise ArgumentError(
                     f"the kernel is larger than the padded input on spatial axis {axis}: weight_shape "
                     f"{self.weight_shape} with dilation {dilations} spans {span}, but input_shape "
                     f"{self.input_shape} with padding {pair} has {padded}"
                 )
-            axes.append(
-                ((padded - span) // step + 1 if pads or size else 0, pair, dilations[axis] if taps > 1 else 1)
-            )
+            outputs = 0 if stays_empty else (padded - span) // step + 1
+            axes.append((outputs, pair, dilations[axis] if taps > 1 else 1))
 
         types = self._set_types(dtype, weight_dtype, "weight_dtype", activation)
         self._finish(axes, strides, self.weight_shape[0], types, residual, strict, constant_weights)

@@ -80,6 +80,8 @@ def random_convolution(layer, rng, options, kind):
     kernel = layer.choice([[1, 2, 3, 3, 5, 7, 24], [1, 2, 3, 3, 4, 5, 7], [1, 2, 3]][rank - 1], rank)
     kernel = pick(layer, [kernel, kernel, kernel, [1] * rank, [3] * rank])
     stride, dilation = (layer.choice([1, 2, 2, 3, 5], rank) if layer.random() < 0.3 else 1 for _ in range(2))
+    if inputs == outputs == 1 and layer.random() < 0.3:  # or dilated depthwise layers would be too rare
+        stride, dilation = 1, [1] * (rank - 1) + [2]
     padding = pick(rng, [0, 1, "same", rng.choice([0, 0, 1, 2, 3, 9 if rank < 3 else 4], (rank, 2))])
     size = [extent(rng, [400, 36, 9][rank - 1]) for _ in range(rank)]
     batch, channels_last = extent(rng, pick(rng, [1, 1, 3, 9])), rng.random() < 0.5

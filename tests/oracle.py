@@ -31,7 +31,7 @@ def convolve(node, x, w, bias=None, residual=None):
     with np.errstate(all="ignore"):
         for tap in itertools.product(*map(range, w.shape[2:])):
             spans = zip(tap, node.dilation, node.stride, node.output_size, strict=True)
-            seen = x[:, *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in spans)]
+            seen = x[:, *(slice(t * d, t * d + n * s, s) for t, d, s, n in spans)]
             seen = seen.reshape(*seen.shape[:-1], node.groups, inputs)
             weights = w[:, :, *tap].reshape(node.groups, outputs, inputs)
             y += np.einsum("...gi,goi->...go", seen, weights, optimize=node.groups == 1)

@@ -128,3 +128,10 @@ def test_result_and_sum_types(types):
     a, b, result, total = map(as_dtype, types.split())
     assert result_dtype(a, b) == result_dtype(b, a) == result
     assert sum_dtype(a, b) == total
+
+
+@pytest.mark.parametrize(("taps", "stride"), [(1, 1), (3, 1), (4, 2), (2, 3)])
+def test_an_empty_axis_with_same_padding_can_be_copied(taps, stride):
+    node = ConvNode((1, 2, 0, 5), (3, 2, taps, 1), stride, "same")
+    assert node.output_size[0] == 0
+    assert dataclasses.replace(node, activation="relu").output_shape == node.output_shape

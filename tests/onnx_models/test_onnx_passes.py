@@ -2,6 +2,7 @@
 
 import math
 
+import fences
 import numpy as np
 import pytest
 from onnx_support import Sketch, computing
@@ -177,6 +178,24 @@ def test_phases_keep_a_nan_to_the_windows_that_hold_it(s):
     x[0, 3, 7, 10] = x[0, 0, 20, 39] = np.nan
     up = s.node("ConvTranspose", s.input(x), s.normal(128, 3, 4, 4), strides=[2, 2], pads=[1] * 4)
     s.check(strided_layer(s, x), up)
+
+
+@pytest.mark.parametrize("priority", ["jit_uni", "jit_uni_winograd", "jit_uni_dw", None])
+@pytest.mark.parametrize(("at_end", "start"), [(False, 0), (True, 5)])
+def test_a_layer_reads_only_the_channels_of_its_view(s, priority, at_end, start):
+    """The other channels are NaN, and the array lies against an unmapped page."""
+    x = np.full((1, 18, 19, 24), np.nan, np.float32)
+    x[..., start : start + 19] = s.normal(1, 18, 19, 19)
+    view = s.node("Slice", s.node("Transpose", s.input(x), perm=[0, 3, 1, 2]), [start], [start + 19], [1])
+    outputs = [
+        s.node("Conv", view, s.normal(9, 19, 1, 1)),
+        s.node("Conv", view, s.normal(9, 19, 3, 3)),
+        s.node("Conv", view, s.normal(19, 1, 3, 3), group=19, pads=[1] * 4),
+        s.node("Conv", view, s.normal(19, 1, 5, 5), group=19, pads=[4] * 4, dilations=[2, 2]),
+    ]
+    s.feed = {name: fences.copy(x, at_end=at_end) for name in s.feed}
+    report = s.check(*outputs, priority=priority)
+    assert sum(row.impl == "reorder" for row in report) == len(outputs)
 
 
 def test_a_transposed_convolution_runs_as_one_ordinary_one(s):
