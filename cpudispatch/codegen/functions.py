@@ -14,8 +14,8 @@ from .vector import Builder
 _LN2_HIGH = 355 / 512
 _LN2_LOW = -2.1219444005469058e-4
 
-# Minimax polynomials for float32, constant term first, as Norbert Juffa published them. ONNX Runtime has the
-# same, so Softmax and GELU round as they do there, and a quantised model takes the same steps.
+# Minimax polynomials for float32, constant term first. The coefficients are those of ONNX Runtime's Softmax
+# and Erf, so that we round as it does, and a quantised model takes the same steps.
 _EXP_NEAR = (1, 1, 0.49999985, 0.16666472, 0.041669536, 0.0083731245, 0.0013780594)  # within ±ln(2) / 2
 # erf(z) = z + z * P(z * z)
 _ERF_NEAR = (0.128379151, -0.376124859, 0.112818025, -2.67667342e-2, 4.99339588e-3, -5.99104969e-4)

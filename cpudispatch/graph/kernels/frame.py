@@ -71,9 +71,7 @@ class Rows:
             totals = [combine(a, b) for a, b in zip(totals[::2], totals[1::2], strict=True)]
         return k.across(totals[0], combine)
 
-    def sum_by_lane(
-        self, load: Callable[[Value], Value], add: Callable[[Value, Value], Value] = Value.__add__
-    ) -> Value:
+    def sum_by_lane(self, load: Callable[[Value], Value], add: Callable[[Value, Value], Value]) -> Value:
         """Partial sums in the plainest order: element i goes to lane i % lanes, after all before it."""
         k = self.k
         if self.width < k.lanes:

@@ -63,6 +63,7 @@ def _total(
     is_long: bool,
     distances: Sequence[int] = (8, 4, 2, 1),
 ) -> Value:
+    """A row's sum, in every lane. `add(total, x)` may square x, and `distances` order the lanes' sums."""
     k = rows.k
     if not is_long:
         return k.across(rows.sum_by_lane(load, add), Value.__add__, distances)

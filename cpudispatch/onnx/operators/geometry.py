@@ -48,3 +48,21 @@ def window_padding(call: Call, sizes: Sequence[int], span: Sequence[int], stride
         for size, reach, step in zip(sizes, span, stride, strict=True)
     ]
     return tuple(share_out(total, extra_at_end=mode == "SAME_UPPER") for total in totals)
+
+
+def rounds_up(call: Call) -> bool:
+    return bool(call.attribute("ceil_mode")) and not auto_pad(call).startswith("SAME")
+
+
+def pool_outputs(call: Call, size: int, span: int, step: int, padding: tuple[int, int]) -> int:
+    """The number of windows along one axis."""
+    room = size + sum(padding) - span
+    outputs = (-(-room // step) if rounds_up(call) else room // step) + 1
+    # Rounding up never adds a window that would start in the padding at the end.
+    if rounds_up(call) and (outputs - 1) * step >= size + padding[0]:
+        outputs -= 1
+    if outputs < 1:
+        raise ValueError(
+            f"kernel_shape {call.attribute('kernel_shape')} is larger than a padded axis of {size}"
+        )
+    return outputs

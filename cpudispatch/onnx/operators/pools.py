@@ -19,22 +19,15 @@ def pool(g: GraphBuilder, call: Call) -> Tensor:
     dilation = geometry.per_axis(call, "dilations", rank, 1)
     spans = geometry.spans(kernel, dilation)
     padding = geometry.window_padding(call, x.shape[2:], spans, stride)
-    rounds_up = call.attribute("ceil_mode") and not geometry.auto_pad(call).startswith("SAME")
     count_padding = bool(call.attribute("count_include_pad"))
     # Without pads, ONNX defines another divisor for a last, dilated window than ONNX Runtime uses.
-    if rounds_up and count_padding and max(dilation) > 1 and call.attribute("pads") is None:
+    if geometry.rounds_up(call) and count_padding and max(dilation) > 1 and call.attribute("pads") is None:
         raise Declined
 
     taps = {}
     for axis, length in enumerate(x.shape[2:]):
         step, pair = stride[axis], padding[axis]
-        room = length + sum(pair) - spans[axis]
-        outputs = (-(-room // step) if rounds_up else room // step) + 1
-        # Rounding up never adds a window that would start in the padding at the end.
-        if rounds_up and (outputs - 1) * step >= length + pair[0]:
-            outputs -= 1
-        if outputs < 1:
-            raise ValueError(f"kernel_shape {list(kernel)} is larger than the padded input {x.shape}")
+        outputs = geometry.pool_outputs(call, length, spans[axis], step, pair)
         check_table_rows(outputs)
         if (kernel[axis], step, pair) != (1, 1, (0, 0)):
             along = pool_taps(

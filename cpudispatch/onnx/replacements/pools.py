@@ -41,16 +41,9 @@ def _windows(call: Call, sizes: tuple[int, ...]) -> list[tuple[int, list[tuple[s
     )
     spans = geometry.spans(kernel, dilation)
     padding = geometry.window_padding(call, sizes, spans, stride)
-    rounds_up = call.attribute("ceil_mode") and not geometry.auto_pad(call).startswith("SAME")
     axes = []
     for size, span, step, gap, (before, after) in zip(sizes, spans, stride, dilation, padding, strict=True):
-        room = before + size + after - span
-        outputs = room // step + 1
-        # Rounding up never adds a window that would start in the padding at the end.
-        if rounds_up and room % step and outputs * step < before + size:
-            outputs += 1
-        if outputs < 1:
-            raise ValueError(f"kernel_shape {list(kernel)} is larger than the padded input {sizes}")
+        outputs = geometry.pool_outputs(call, size, span, step, (before, after))
         taps = []
         for offset in range(-before, min(span - before, size), gap):
             first, last = max(-(offset // step), 0), min((size - 1 - offset) // step, outputs - 1)
