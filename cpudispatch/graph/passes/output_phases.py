@@ -8,7 +8,6 @@ algorithm.
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -54,9 +53,16 @@ def _as_convolution(conv: Conv) -> list[Op]:
     weights = derived(_by_phase, (channels, inputs, *taps), conv.weights.dtype, conv.weights, stride)
     bias = conv.bias and derived(np.tile, (channels,), conv.bias.dtype, conv.bias, math.prod(stride))
     padding, ones = tuple((count - 1, count - 1) for count in taps), (1,) * rank
-    y = g.conv(conv.x, weights, bias, stride=ones, padding=padding, dilation=ones, groups=1)
-    assert isinstance(layer := g.ops[-1], Conv)
-    g.ops[-1] = replace(layer, activation=conv.activation)
+    y = g.conv(
+        conv.x,
+        weights,
+        bias,
+        stride=ones,
+        padding=padding,
+        dilation=ones,
+        groups=1,
+        activation=conv.activation,
+    )
 
     images, _, *cells = y.shape
     y = g.reshape(y, (images, *stride, outputs, *cells))
