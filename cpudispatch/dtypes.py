@@ -67,3 +67,8 @@ def sum_dtype(a: np.dtype, b: np.dtype) -> np.dtype:
     """The type that products are added up in: the result's, but float32 for the 16-bit floats."""
     result = result_dtype(a, b)
     return _FLOAT32 if is_half(result) else result
+
+
+def storage_type(itemsize: int) -> np.dtype:
+    """A type in which elements of this size are moved unchanged. AVX shuffles floats, and no integers."""
+    return np.dtype(f"f{itemsize}" if itemsize >= 4 else f"u{itemsize}")

@@ -11,6 +11,7 @@ from .impl_type import ImplDescType
 _MACHINE = platform.machine().lower()
 IS_X86 = _MACHINE in ("x86_64", "amd64")
 IS_ARM = _MACHINE in ("aarch64", "arm64")
+CACHE_LINE = 64  # bytes
 
 
 @dataclass(frozen=True)

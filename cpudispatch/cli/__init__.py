@@ -10,7 +10,7 @@ import click
 
 from .. import __version__
 from ..errors import Error
-from .output import printable
+from ..text import printable
 
 COMMANDS = ("info", "parse", "explain", "bench", "tune", "run", "log", "cache")
 

@@ -9,7 +9,8 @@ from ..logs.events import Call
 from ..logs.findings import find, isa_of
 from ..logs.rebuild import flops_of, problem_name
 from ..logs.summary import HOW_TO_LOG, Executions, Summary, Tally, group, total, total_of
-from .output import print_table, print_text, printable
+from ..text import printable
+from .output import print_table, print_text
 
 Document = dict[str, Any]
 

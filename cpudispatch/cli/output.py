@@ -13,6 +13,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ..text import printable
+
 # Output that goes to a file or a pipe is never folded, so that it can be searched.
 _UNLIMITED_WIDTH = 10_000
 
@@ -30,11 +32,6 @@ def _reserve_stdout(context: click.Context, _: click.Parameter, as_json: bool) -
 json_option = click.option(
     "--json", "as_json", is_flag=True, callback=_reserve_stdout, help="Print JSON instead of text."
 )
-
-
-def printable(text: object) -> str:
-    """`text` with each control character, line breaks included, spelled out as Python would."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
 
 
 def console(stderr: bool = False) -> Console:

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..isa import CACHE_LINE
 from .compiler import Generator
 from .value import Value
 from .vector import Builder
 
 UNROLL = 4
-_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def brgemm(k: Builder, tile: Tile) -> None:
 
     def one_tile(entries: list[Value], ahead: Value) -> Value:
         for row in each_vector(c, entries):
-            for address in row[:: max(1, _LINE // k.vector_bytes)]:
+            for address in row[:: max(1, CACHE_LINE // k.vector_bytes)]:
                 k.prefetch(address)
         start = [k.splat(0) for _ in counts]
         with k.when(bias.differs(0), carry=start):
@@ -65,7 +65,7 @@ def brgemm(k: Builder, tile: Tile) -> None:
             if not is_ragged:
                 with k.loop(unrolled_depth * k.itemsize, step=UNROLL * k.itemsize, carry=state) as offset:
                     sums, weights, ahead = state
-                    for line in range(0, 2 * b_row, _LINE):
+                    for line in range(0, 2 * b_row, CACHE_LINE):
                         k.prefetch(ahead + line, level=2)
                     for u in range(UNROLL):
                         multiply(sums, sources, offset + u * k.itemsize, weights + u * b_row)

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
+from ..isa import CACHE_LINE
 from .brgemm import clip
 from .compiler import Generator
 from .value import Value
 from .vector import Builder
-
-_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -59,10 +58,10 @@ def depthwise(k: Builder, strip: Strip, line: Line) -> None:
             return
         pixels = strip.pixels * line.prefetches
         coming = ahead + (index * (line.channels * k.itemsize) + channel) * pixels
-        for offset in range(0, pixels * k.vector_bytes, _LINE):
+        for offset in range(0, pixels * k.vector_bytes, CACHE_LINE):
             k.prefetch(coming + offset, level=2)
         coming = sums + (index * strip_bytes + channel * strip.pixels)
-        for offset in range(0, strip.pixels * k.vector_bytes, _LINE):
+        for offset in range(0, strip.pixels * k.vector_bytes, CACHE_LINE):
             k.prefetch(coming + (strip_bytes + offset))
 
     def one_vector(index: Value, vector: Value, count: int) -> None:

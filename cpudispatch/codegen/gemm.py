@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..dtypes import is_bfloat16
+from ..isa import CACHE_LINE
 from . import dots
 from .brgemm import clip
 from .compiler import Generator
@@ -21,7 +22,6 @@ from .value import Value
 from .vector import Builder
 
 UNROLL = 4
-LINE = 64
 BAND = 8  # rows of an unpacked B that are read side by side: as many as a hardware prefetcher follows
 
 # In bytes. A step is one word along the depth. While a panel is at work the memory from `ahead` bytes past
@@ -184,7 +184,7 @@ def by_rows(k: Builder, tile: Tile) -> None:
         with k.loop(unrolled, step=UNROLL, carry=state) as i:
             sums, weights, ahead = state
             for line in range(tile.prefetch_lines):
-                k.prefetch(ahead + line * LINE, level=2)
+                k.prefetch(ahead + line * CACHE_LINE, level=2)
             for u in range(UNROLL):
                 offset = i * a_step + u * a_step
                 _add_step(k, tile, sums, [source + offset for source in sources], weights + u * b_step)
@@ -198,14 +198,14 @@ def by_rows(k: Builder, tile: Tile) -> None:
                 step = part * stream + i
                 weights = panel + step * b_step
                 for line in range(tile.prefetch_lines):
-                    k.prefetch(weights + distance + line * LINE, level=1)
+                    k.prefetch(weights + distance + line * CACHE_LINE, level=1)
                 _add_step(k, tile, state[0], [source + step * a_step for source in sources], weights)
         state[1] = panel + unrolled * b_step
 
     def one_tile(rows: list[Value], column: Value, weights: Value, ahead: Value) -> Value:
         if tile.panel_width:
             for places in block.places(block.c, rows, column):
-                for at in places[:: max(1, LINE // (k.lanes * tile.output_dtype.itemsize))]:
+                for at in places[:: max(1, CACHE_LINE // (k.lanes * tile.output_dtype.itemsize))]:
                     k.prefetch(at)
         a_row = block.stride("a_row")
         sources = [block.a + row * a_row for row in rows]

@@ -1,6 +1,6 @@
 """The passes before and after a product's kernel: packing 8-bit weights, and finishing the sums."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from llvmlite import ir
@@ -8,7 +8,7 @@ from llvmlite import ir
 from . import functions
 from .compiler import Generator
 from .value import INT32, Value
-from .vector import Builder
+from .vector import Builder, typed
 
 _BYTE = ir.IntType(8)
 _LONG_ACTIVATIONS = ("gelu", "sigmoid", "silu", "tanh")
@@ -105,7 +105,7 @@ def finish(k: Builder, what: Finish) -> None:
 
     def one_vector(k: Builder, row: Value, column: Value, count: int) -> None:
         if what.sum_dtype.kind == "i":
-            x = k.convert(centred(_in_integers(k), row, column, count), what.sum_dtype)
+            x = k.convert(centred(typed(k, "int32"), row, column, count), what.sum_dtype)
         else:
             x = k.load(sums + row * sums_row + column * k.itemsize, count)
         if what.has_scale:
@@ -133,10 +133,3 @@ def finish(k: Builder, what: Finish) -> None:
                 one_vector(k, row, column, k.lanes)
         with k.loop(columns, start=in_whole) as column:
             one_vector(k, row, column, 1)
-
-
-def _in_integers(k: Builder) -> Builder:
-    """A builder of the same function whose lanes are int32."""
-    integers = Builder(replace(k.isa, vector_bytes=k.vector_bytes), np.dtype(np.int32), "")
-    integers.module, integers.ir = k.module, k.ir
-    return integers

@@ -262,3 +262,12 @@ class Builder:
         for phi, value in zip(phis, values, strict=True):
             phi.add_incoming(value.raw, origin)
         return [self.wrap(phi) for phi in phis]
+
+
+def typed(k: Builder, dtype: np.dtype | str) -> Builder:
+    """The same kernel, with as many lanes of another type."""
+    twin = copy.copy(k)
+    twin.dtype = np.dtype(dtype)
+    twin.itemsize = twin.dtype.itemsize
+    twin.vector = ir.VectorType(element_type(twin.dtype), k.lanes)
+    return twin

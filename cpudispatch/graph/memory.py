@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ..runtime.memory import aligned
 from .views import Buffer
-
-CACHE_LINE = 64
 
 
 def assign_offsets(uses: Sequence[Sequence[Buffer]]) -> tuple[dict[Buffer, int], int]:
@@ -27,7 +26,7 @@ def assign_offsets(uses: Sequence[Sequence[Buffer]]) -> tuple[dict[Buffer, int],
     for buffer in sorted(lives, key=lambda buffer: -buffer.nbytes):
         birth, death = lives[buffer]
         during = taken[birth : death + 1]
-        size = -(-buffer.nbytes // CACHE_LINE) * CACHE_LINE
+        size = aligned(buffer.nbytes)
         offset = 0
         for start, end in sorted({extent for extents in during for extent in extents}):
             if offset + size <= start:

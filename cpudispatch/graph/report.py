@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..text import printable
 from .ops import Origin
 
 
@@ -70,7 +71,7 @@ class Report:
             times = [f"{(row.seconds or 0) * 1e3:.3f}", f"{row.gflops:.1f}" if row.gflops else ""]
             shape = "?" if row.shape is None else _shape_text(row.shape)
             cells = [row.name, row.operator, row.impl, shape, *times[: len(timed)]]
-            table.append([_printable(cell) for cell in (*cells, " ".join(o.operator for o in row.fused))])
+            table.append([printable(cell) for cell in (*cells, " ".join(o.operator for o in row.fused))])
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         justify = [str.rjust if heading in timed else str.ljust for heading in table[0]]
         lines = [
@@ -78,7 +79,7 @@ class Report:
             for cells in table
         ]
         inputs = ", ".join(f"{name} {_shape_text(shape)}" for name, shape in self.input_shapes.items())
-        return "\n".join([_printable(f"inputs: {inputs}"), *map(str.rstrip, lines), self._summary()])
+        return "\n".join([printable(f"inputs: {inputs}"), *map(str.rstrip, lines), self._summary()])
 
     @property
     def _is_timed(self) -> bool:
@@ -99,8 +100,3 @@ class Report:
 
 def _shape_text(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
-
-
-def _printable(text: str) -> str:
-    """Names come from a file, so they must not be able to steer a terminal."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

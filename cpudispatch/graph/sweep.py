@@ -10,6 +10,7 @@ import numpy as np
 
 from ..codegen import moves
 from ..codegen.compiler import Generator
+from ..dtypes import storage_type
 from ..isa import Isa
 from ..runtime.native import Record, call, ceil_div, fields, pointer, task
 from ..runtime.program import Step, resolve
@@ -164,8 +165,3 @@ def copy(source: View, target: View, isa: Isa) -> Sweep:
         views = [view.transposed([*outer, columns]) for view in views]
     dtype = storage_type(itemsize)
     return Sweep(moves.copy, isa, dtype, (dtype, dtype), views)
-
-
-def storage_type(itemsize: int) -> np.dtype:
-    """A type in which elements of this size are moved unchanged. AVX shuffles floats, and no integers."""
-    return np.dtype(f"f{itemsize}" if itemsize >= 4 else f"u{itemsize}")

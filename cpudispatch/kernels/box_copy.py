@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..codegen import moves
+from ..dtypes import storage_type
 from ..isa import Isa
 from ..runtime.native import Record, call, fields, pointer, task
 from ..runtime.program import Step, resolve
@@ -47,7 +48,7 @@ def copy_step(isa: Isa, itemsize: int, extents: Sequence[int], source: Place, ta
     unit_axis = np.array([[1], [0], [0]])
     if len(extents) < 6:
         table = np.hstack([*[unit_axis] * (5 - len(extents)), table[:, :-2], unit_axis, table[:, -2:]])
-    bits = np.dtype(f"f{itemsize}" if itemsize >= 4 else f"u{itemsize}")
+    bits = storage_type(itemsize)
     args = {
         "kernel": moves.copy(isa, bits, bits, bits),
         "source": source.ref,

@@ -71,9 +71,8 @@ class DilatedDepthwise(Family):
             return reason
         if min(node.dilation[-1], node.kernel_size[-1]) == 1 or math.prod(node.dilation) > MAX_SETS:
             return f"needs a small dilation along the last axis, got {node.dilation}"
-        if node.in_channels != node.out_channels or not node.dtype == node.output_dtype == staging.work_dtype(
-            node
-        ):
+        is_one_type = node.dtype == node.output_dtype == staging.work_dtype(node)
+        if node.in_channels != node.out_channels or not is_one_type:
             return "needs one output for each input, in the type that is summed in"
         sizes = zip(node.input_size, node.output_size, node.dilation, strict=True)
         if any(gap > 1 and min(size, out) < MIN_PIXELS * gap for size, out, gap in sizes):

@@ -9,9 +9,8 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from ..codegen import moves
+from ..dtypes import storage_type
 from ..runtime.memory import aligned
 from ..runtime.native import Record, call, fields, task
 from ..runtime.program import Step, resolve
@@ -50,7 +49,7 @@ class FullyConnected(Gemm):
         if not self._moves_input(node, plan, target):
             return super().steps(node, plan, target, operands)
         size = node.dtype.itemsize
-        bits = np.dtype(f"f{size}" if size >= 4 else f"u{size}")
+        bits = storage_type(size)
         moved = operands.workspace + super().workspace_bytes(node, plan, target)
         args = {
             "copy": moves.copy(target.isa, bits, bits, bits),

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..activation import activation_parts
 from ..codegen import gemm, gemm_passes, moves
-from ..isa import Isa
+from ..isa import CACHE_LINE, Isa
 from ..runtime.memory import aligned, odd_lines
 from ..runtime.native import ceil_div
 from ..runtime.program import Step
@@ -227,9 +227,9 @@ class Blocks:
             consumed = gemm.UNROLL * width * self.group * b_type.itemsize
             tiles = ceil_div(min(product.m, args["row_chunk"]), plan.tile_rows)
             strides |= {"ahead": plan.prefetch or strides["b_panel"], "ahead_step": ceil_div(consumed, tiles)}
-            lines = ceil_div(strides["ahead_step"], gemm.LINE)
+            lines = ceil_div(strides["ahead_step"], CACHE_LINE)
             if plan.streams > 1:
-                lines = ceil_div(consumed // gemm.UNROLL, gemm.LINE) if plan.prefetch else 0
+                lines = ceil_div(consumed // gemm.UNROLL, CACHE_LINE) if plan.prefetch else 0
             tile = replace(
                 tile, panel_width=width, group=self.group, prefetch_lines=lines, streams=plan.streams
             )

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..codegen import gemm_passes, moves
 from ..codegen.gemm import BAND
+from ..dtypes import storage_type
 from ..isa import Isa
 from ..runtime.memory import aligned
 from ..runtime.program import Step
@@ -32,7 +33,7 @@ def packing(
     if group > 1:
         copy = gemm_passes.interleave(isa, np.int32, group, flips)
     elif stored == b.dtype:
-        bits = np.dtype(f"f{stored.itemsize}" if stored.itemsize >= 4 else f"u{stored.itemsize}")
+        bits = storage_type(stored.itemsize)
         copy = moves.copy(isa, bits, bits, bits)
     else:
         copy = moves.copy(isa, stored, b.dtype, stored)

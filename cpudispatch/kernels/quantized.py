@@ -20,11 +20,13 @@ from ..runtime.native import Record, call, ceil_div, fields, task
 from ..runtime.program import Step, is_new, resolve
 from . import blocks, cost, staging
 from .blocks import BLOCKS, ZERO, close_output, has_new_shape, locate, open_output, stage
+from .depthwise import not_depthwise
 from .direct_driver import first_channel, list_rows
 from .family import Family, Key, Operands, Target, balanced, is_given
 from .gemm_rules import SELECTORS
 from .geometry import BlockPlan, axes_of, count_blocks, fit_block, patch_pixels
 from .quantized_weights import BytePanels
+from .tiles import TILE_BOUNDS
 
 _PATCH = np.dtype(np.int16)
 _SUM = np.dtype(np.int32)
@@ -97,11 +99,7 @@ class QuantizedPlan(BlockPlan):
     vectors: int  # of output channels in a register tile, and so in a panel
     chunk: int  # panels in an item
 
-    ALLOWED: ClassVar = BlockPlan.ALLOWED | {
-        "rows": range(1, 9),
-        "vectors": range(1, 5),
-        "chunk": range(1, 1 << 16),
-    }
+    ALLOWED: ClassVar = BlockPlan.ALLOWED | TILE_BOUNDS | {"chunk": range(1, 1 << 16)}
 
 
 class Quantized(Family):
@@ -244,9 +242,7 @@ class QuantizedDepthwise(Quantized):
     is_depthwise = True
 
     def decline(self, node: ConvNode, target: Target) -> str | None:
-        if node.weight_shape[1] != 1:
-            return f"needs one input channel in each group, got {node.weight_shape[1]}"
-        return super().decline(node, target)
+        return not_depthwise(node) or super().decline(node, target)
 
 
 def _describe(

@@ -224,9 +224,7 @@ class Model:
             values = {name: _dense(values[name]) for name in stage.live}
             depth += 1
         outputs = {name: stage.value(name, values) for name in self._outputs}
-        return {
-            name: value if name in fresh else copy.deepcopy(_dense(value)) for name, value in outputs.items()
-        }
+        return {name: value if name in fresh else _copied(value) for name, value in outputs.items()}
 
     def _finish_unplanned(self, stage: Stage, values: dict[str, Any], timings: list[Row] | None) -> bool:
         """Add the values of all remaining nodes, if those are light and stay small. Otherwise add none."""
@@ -278,6 +276,10 @@ def _reference_row(node: SourceNode) -> Row:
 def _dense(value: Any) -> Any:
     is_ready = not is_plain(value) or value.flags.c_contiguous
     return value if is_ready else value.copy()
+
+
+def _copied(value: Any) -> Any:
+    return value.copy() if is_plain(value) else copy.deepcopy(value)
 
 
 def _shapes(values: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:

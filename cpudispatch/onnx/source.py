@@ -12,6 +12,7 @@ import onnx
 from onnx import AttributeProto, helper, numpy_helper
 
 from ..graph.errors import ModelError
+from ..text import printable
 
 
 @dataclass(frozen=True)
@@ -139,5 +140,4 @@ def _attribute_value(attribute: AttributeProto) -> Any:
 
 def one_line(error: BaseException) -> str:
     """A library's message, cut to a length that can be read, and with no control character."""
-    text = " ".join(str(error).split())[:400] or type(error).__name__
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+    return printable(" ".join(str(error).split())[:400] or type(error).__name__)

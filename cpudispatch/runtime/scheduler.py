@@ -10,6 +10,7 @@ reported done, so a late worker never touches a call that is over.
 
 import numpy as np
 
+from ..isa import CACHE_LINE
 from .native import (
     Driver,
     Record,
@@ -29,7 +30,7 @@ from .native import (
 )
 from .system import ARRAY_DATA, TUPLE_ITEMS
 
-ALIGNMENT = 64
+ALIGNMENT = CACHE_LINE
 MEMO_BYTES = 64  # in front of each thread's scratch; see `program.is_new`
 # A thread's run is one word: the step's thread count, the run's start and its end, with these bits for each.
 _BITS = 26

@@ -10,16 +10,15 @@ from llvmlite import ir
 from ..codegen.compiler import Generator
 from ..codegen.vector import Builder
 from ..cpu import detect_cpu, host_features
-from ..isa import IS_X86, ISAS
+from ..isa import CACHE_LINE, IS_X86, ISAS
 
-_LINE_BYTES = 64
 _FLUSH = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 
 
 @Generator
 def _flush(k: Builder, intrinsic: str) -> None:
     start, size = k.arguments(pointers=1, integers=1)
-    with k.loop(size, step=_LINE_BYTES) as offset:
+    with k.loop(size, step=CACHE_LINE) as offset:
         k.intrinsic(intrinsic, ir.VoidType(), start + offset)
     k.intrinsic("llvm.x86.sse2.mfence", ir.VoidType())
 

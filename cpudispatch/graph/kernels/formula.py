@@ -9,10 +9,10 @@ import numpy as np
 from ...codegen import functions
 from ...codegen.compiler import Generator
 from ...codegen.value import Value, element_type
-from ...codegen.vector import Builder
+from ...codegen.vector import Builder, typed
 from ..ops import Term
 from . import scalar_functions
-from .frame import Rows, maximum, minimum, typed
+from .frame import Rows, maximum, minimum
 
 _BYTE = element_type(np.dtype(bool))
 

@@ -7,14 +7,13 @@ twice. Only a row shorter than a vector needs partial ones: `width` is then its 
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
 from llvmlite import ir
 
-from ...codegen.value import INT32, Value, element_type
+from ...codegen.value import INT32, Value
 from ...codegen.vector import Builder
 
 WORD = 8
@@ -89,15 +88,6 @@ class Rows:
     def lane(self) -> Value:
         """Each lane's number, as int32."""
         return self.k.wrap(ir.Constant(ir.VectorType(INT32, self.k.lanes), list(range(self.k.lanes))))
-
-
-def typed(k: Builder, dtype: np.dtype | str) -> Builder:
-    """The same kernel, with as many lanes of another type."""
-    twin = copy.copy(k)
-    twin.dtype = np.dtype(dtype)
-    twin.itemsize = twin.dtype.itemsize
-    twin.vector = ir.VectorType(element_type(twin.dtype), k.lanes)
-    return twin
 
 
 def narrowed(k: Builder, x: Value) -> Value:

@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 from ...codegen import functions
 from ...codegen.compiler import Generator
 from ...codegen.value import INDEX, INT32, Value
-from ...codegen.vector import Builder
+from ...codegen.vector import Builder, typed
 from . import scalar_functions
-from .frame import Rows, combiner, narrowed, typed
+from .frame import Rows, combiner, narrowed
 
 
 def _length(k: Builder, rows: Rows) -> Value:

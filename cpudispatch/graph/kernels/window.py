@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from ...codegen.compiler import Generator
 from ...codegen.value import Value
-from ...codegen.vector import Builder
-from .frame import WORD, Rows, combiner, narrowed, typed
+from ...codegen.vector import Builder, typed
+from ...isa import CACHE_LINE
+from .frame import WORD, Rows, combiner, narrowed
 
 # Vectors that go through the taps together, which hides the latency and shares the loops' cost.
 VECTORS = 4
 # Hardware does not foresee a walk over some of the channels, so the input is asked for this many taps ahead.
 PREFETCH_TAPS = 24
-_LINE = 64
 
 
 class _Axis(NamedTuple):
@@ -41,7 +41,7 @@ def window_rows(k: Builder, width: int, combine: str, axes: int, is_long: bool, 
     def visit(totals: list[Value], start: Value, window: Sequence[_Axis], weight: Value | None) -> None:
         if not window:
             for number, total in enumerate(totals):
-                if prefetches and number * k.vector_bytes % _LINE == 0:
+                if prefetches and number * k.vector_bytes % CACHE_LINE == 0:
                     k.prefetch(start + ahead + number * k.vector_bytes)
                 x = wide.load(start + number * k.vector_bytes, width, k.dtype)
                 totals[number] = reduce(total, x) if weight is None else k.fma(x, weight, total)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from ...dtypes import storage_type
 from .. import ops
 from ..kernels.gather import gather_rows
 from ..launches import PythonCall
-from ..sweep import loop_nest, storage_type
+from ..sweep import loop_nest
 from ..views import View
 from .context import Lowering, lowers
 

@@ -73,7 +73,7 @@ def quantize_dynamically(g: GraphBuilder, call: Call) -> list[Tensor]:
     # An input of zeros has no range, and gets the scale that ONNX Runtime gives it.
     scale = g.apply("where", g.apply("equal", low, high), 1, g.apply("div", g.apply("sub", high, low), 255))
     zero = g.apply("round", g.apply("clip", g.apply("div", g.apply("neg", low), scale), 0, 255))
-    zero_point = g.cast(zero, UINT8)
+    zero_point = g.cast(zero, UINT8)  # first, since a report shows the shape of a node's last operation
     return [_quantised(g, x, scale, zero, UINT8), scale, zero_point]
 
 

@@ -21,44 +21,44 @@ def _setting(call: Call, given: np.ndarray | None, attribute: str) -> Any:
     return call.attribute(attribute) if given is None else given.ravel().tolist()
 
 
-@replaces("Shape")
+@replaces("Shape", widens=False)
 def shape(call: Call, x: np.ndarray) -> np.ndarray:
     return np.array(x.shape[call.attribute("start", 0) : call.attribute("end")], np.int64)
 
 
-@replaces("Reshape")
+@replaces("Reshape", widens=False)
 def reshape(call: Call, x: np.ndarray, sizes: np.ndarray | None = None) -> np.ndarray:
     return x.reshape(reshaped_sizes(call, x.shape, _setting(call, sizes, "shape")))
 
 
-@replaces("Flatten")
+@replaces("Flatten", widens=False)
 def flatten(call: Call, x: np.ndarray) -> np.ndarray:
     return x.reshape(flattened_shape(call, x.shape))
 
 
-@replaces("Squeeze")
+@replaces("Squeeze", widens=False)
 def squeeze(call: Call, x: np.ndarray, axes: np.ndarray | None = None) -> np.ndarray:
     return x.squeeze(tuple(_setting(call, axes, "axes") or ()) or None)
 
 
-@replaces("Unsqueeze")
+@replaces("Unsqueeze", widens=False)
 def unsqueeze(call: Call, x: np.ndarray, axes: np.ndarray | None = None) -> np.ndarray:
     return np.expand_dims(x, _setting(call, axes, "axes"))
 
 
-@replaces("Transpose")
+@replaces("Transpose", widens=False)
 def transpose(call: Call, x: np.ndarray) -> np.ndarray:
     return x.transpose(call.attribute("perm") or None)
 
 
-@replaces("Gather")
+@replaces("Gather", widens=False)
 def gather(call: Call, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
     if indices.dtype not in (np.int32, np.int64):
         raise ValueError(f"indices must be int32 or int64, got {indices.dtype}")
     return np.asarray(x.take(indices, call.attribute("axis", 0)), x.dtype)
 
 
-@replaces("Slice")
+@replaces("Slice", widens=False)
 def slice_(call: Call, x: np.ndarray, *given: np.ndarray | None) -> np.ndarray:
     names = ("starts", "ends", "axes", "steps")
     bounds = [_setting(call, array, name) for name, array in zip_longest(names, given)]
@@ -66,7 +66,7 @@ def slice_(call: Call, x: np.ndarray, *given: np.ndarray | None) -> np.ndarray:
     return pick(x, tuple(ranges.get(axis, range(length)) for axis, length in enumerate(x.shape)))
 
 
-@replaces("Split")
+@replaces("Split", widens=False)
 def split(call: Call, x: np.ndarray, sizes: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
     (axis,) = normal_axes([call.attribute("axis", 0)], x.ndim)
     ranges = split_ranges(call, x.shape, axis, _setting(call, sizes, "split"))

@@ -29,8 +29,10 @@ class _Adapter(OpRun):
 
 
 class _Replacement(_Adapter):
+    widens: bool
+
     def _run(self, *inputs: Any, **_: Any) -> tuple[Any, ...]:
-        return _apply(self.function, self._call, *inputs)
+        return _apply(type(self), self._call, *inputs)
 
 
 class _Amendment(_Adapter):
@@ -42,9 +44,9 @@ class _Amendment(_Adapter):
         return _several(self.function(self._call, self._original.run, *inputs))
 
 
-def _apply(function: Function, call: Call, *inputs: Any) -> tuple[Any, ...]:
-    dtype = inputs[0].dtype
-    if not is_half(dtype):
+def _apply(kind: type[_Replacement], call: Call, *inputs: Any) -> tuple[Any, ...]:
+    function, dtype = kind.function, inputs[0].dtype
+    if not (kind.widens and is_half(dtype)):
         return _several(function(call, *inputs))
     # Half-precision nodes compute in float32, as the native ones do.
     found = function(call, *(_retyped(array, dtype, FLOAT32) for array in inputs))
@@ -55,7 +57,7 @@ def direct(node: SourceNode) -> Callable[..., tuple[Any, ...]] | None:
     """The node's replacement as a function of its inputs, without an evaluator's tens of microseconds."""
     for kind in REPLACEMENTS:
         if kind.__name__ == node.operator and issubclass(kind, _Replacement):
-            return partial(_apply, kind.function, Call(node, ()))
+            return partial(_apply, kind, Call(node, ()))
     return None
 
 
@@ -67,12 +69,13 @@ def _several(found: Any) -> tuple[Any, ...]:
     return found if isinstance(found, tuple) else (found,)
 
 
-def replaces(*names: str) -> Callable[[Function], Function]:
+def replaces(*names: str, widens: bool = True) -> Callable[[Function], Function]:
     """Register a function of a `Call`, for the attributes, and the input arrays. An omitted one is None.
 
-    It returns an array or a tuple of them, and must leave its inputs as they are.
+    It returns an array or a tuple of them, and must leave its inputs as they are. One that only moves
+    elements can say `widens=False`, and gets half-precision arrays unconverted.
     """
-    return partial(_register, _Replacement, names)
+    return partial(_register, _Replacement, names, widens=widens)
 
 
 def amends(*names: str) -> Callable[[Function], Function]:
@@ -80,8 +83,9 @@ def amends(*names: str) -> Callable[[Function], Function]:
     return partial(_register, _Amendment, names)
 
 
-def _register(adapter: type[_Adapter], names: Sequence[str], function: Function) -> Function:
-    REPLACEMENTS.extend(type(name, (adapter,), {"function": staticmethod(function)}) for name in names)
+def _register(adapter: type[_Adapter], names: Sequence[str], function: Function, **members: Any) -> Function:
+    members["function"] = staticmethod(function)
+    REPLACEMENTS.extend(type(name, (adapter,), members) for name in names)
     return function
 
 
