@@ -47,7 +47,7 @@ def test_every_case_of_a_native_operator_passes(cases):
         case for case in cases if [node.op_type in OPERATORS for node in case.model.graph.node] == [True]
     ]
     print(f"\n{len(native)} cases have a native operator")
-    assert len(native) > 500
+    assert len(native) > 700
     assert failures(native) == {}
 
 
@@ -62,4 +62,4 @@ def test_the_manual_lists_the_native_operators():
 def test_nearly_all_of_the_suite_passes(cases):
     failed = failures(cases)
     print(f"\n{len(cases) - len(failed)} of {len(cases)} cases pass", *failed.items(), sep="\n")
-    assert len(failed) < 0.02 * len(cases)
+    assert len(failed) < 0.01 * len(cases)
