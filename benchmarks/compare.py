@@ -14,7 +14,7 @@ from benchmarks.contenders import Settings
 from benchmarks.contest import Contest
 from benchmarks.results import SuiteResult
 from benchmarks.suites import SUITES, Case
-from cpudispatch.cpu import cpu_brand, detect_cpu
+from cpudispatch.machine.cpu import cpu_brand, detect_cpu
 
 
 def _describe_cpu() -> str:

@@ -15,8 +15,8 @@ from functools import partial
 import numpy as np
 
 import cpudispatch as cd
-from cpudispatch.kernels import gemm_rules
-from cpudispatch.kernels.gemm_problem import KERNEL_TYPES, Product
+from cpudispatch.kernels.gemm import rules as gemm_rules
+from cpudispatch.kernels.gemm.product import KERNEL_TYPES, Product
 
 TYPES = {"f32": ("float32", "float32"), "f16": ("float16", "float16"), "q8": ("uint8", "int8")}
 

@@ -198,7 +198,7 @@ def main(
     as_json: bool,
 ) -> None:
     """Time models: an .onnx file, minilm_int8, or one of the default ones."""
-    from cpudispatch.cpu import cpu_brand, detect_cpu
+    from cpudispatch.machine.cpu import cpu_brand, detect_cpu
 
     if unknown := [name for name in models if name not in (*MODELS, *MINILM) and not name.endswith(".onnx")]:
         raise click.UsageError(f"{unknown[0]!r} is no .onnx file, and none of {', '.join(MODELS)}")

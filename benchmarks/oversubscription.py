@@ -16,7 +16,7 @@ import numpy as np
 
 import cpudispatch as cd
 from cpudispatch.cli.output import print_table
-from cpudispatch.cpu import cpu_brand
+from cpudispatch.machine.cpu import cpu_brand
 
 PROCESSES_PER_CORE = 4
 LAYERS = {

@@ -18,7 +18,7 @@ from pathlib import Path
 import click
 
 from cpudispatch.cli.output import print_table
-from cpudispatch.cpu import cpu_brand, detect_cpu
+from cpudispatch.machine.cpu import cpu_brand, detect_cpu
 
 YARDSTICK = """
 import numba, numpy

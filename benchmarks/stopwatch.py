@@ -11,7 +11,7 @@ from time import perf_counter
 import numpy as np
 
 from benchmarks.contenders import Variant
-from cpudispatch.cpu import detect_cpu
+from cpudispatch.machine.cpu import detect_cpu
 
 BURST_SECONDS = 0.015
 # A call this long dwarfs the waking of a pool and the filling of a cache, so it needs no warm-up.

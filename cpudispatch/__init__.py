@@ -10,34 +10,34 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from . import integrations as _integrations
+from .base.locking import LOCK as _LOCK
+from .base.settings import get_num_threads, set_num_threads
 from .dispatch import remembered as _remembered
 from .errors import Error, UnsupportedError
 from .impl_type import ImplDescType, format_impl_name, parse_impl_name
-from .locking import LOCK as _LOCK
-from .nodes import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode
-from .settings import get_num_threads, set_num_threads
+from .problem.nodes import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode
 
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from . import logs as logs
     from . import onnx as onnx
-    from .config import show_config
-    from .cpu import detect_cpu
     from .dispatch.explanation import explain
     from .dispatch.impl import Impl
     from .dispatch.primitive import Primitive
     from .dispatch.ranking import rank_impls, select_impl
+    from .functional.config import show_config
     from .functional.convolution import conv, conv_transpose
     from .functional.products import linear, matmul, quantized_matmul
+    from .machine.cpu import detect_cpu
     from .onnx import load
     from .runtime.pool import get_flush_subnormals, set_flush_subnormals
     from .tuning.tuner import tune
 
 # These load LLVM or an extra, so they are imported when first used.
 _LAZY = {
-    "show_config": "config",
-    "detect_cpu": "cpu",
+    "show_config": "functional.config",
+    "detect_cpu": "machine.cpu",
     "explain": "dispatch.explanation",
     "Impl": "dispatch.impl",
     "Primitive": "dispatch.primitive",

@@ -26,9 +26,9 @@ import numpy as np
 from cases import Case, channel_axis, is_quantized
 
 import cpudispatch as cd
-from cpudispatch.cpu import usable_isas
 from cpudispatch.dispatch.impl import Impl
 from cpudispatch.dispatch.ranking import Ranking, target_for
+from cpudispatch.machine.cpu import usable_isas
 from cpudispatch.runtime import program, shortcut
 
 # (input, weights): how often

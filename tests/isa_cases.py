@@ -10,7 +10,7 @@ import numpy as np
 import oracle
 
 import cpudispatch as cd
-from cpudispatch.cpu import usable_isas
+from cpudispatch.machine.cpu import usable_isas
 
 _Q8 = {"dtype": "uint8", "weight_dtype": "int8"}
 

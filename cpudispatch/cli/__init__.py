@@ -9,8 +9,8 @@ from typing import NoReturn
 import click
 
 from .. import __version__
+from ..base.text import printable
 from ..errors import Error
-from ..text import printable
 
 COMMANDS = ("info", "parse", "explain", "bench", "tune", "run", "log", "cache")
 

@@ -8,14 +8,14 @@ from typing import Any
 import click
 import numpy as np
 
-from ..cpu import detect_cpu, usable_isas
+from ..base.dtypes import sum_dtype
+from ..base.settings import get_num_threads
 from ..dispatch.impl import Impl
 from ..dispatch.ranking import Ranking, parse_priority, rank_impls, select_impl
-from ..dtypes import sum_dtype
 from ..errors import ArgumentError, UnsupportedError
 from ..impl_type import format_impl_name
-from ..nodes import Node
-from ..settings import get_num_threads
+from ..machine.cpu import detect_cpu, usable_isas
+from ..problem.nodes import Node
 from ..tuning.peak import measure_peak
 from ..tuning.workload import Workload, fits_in_memory
 from .output import json_option, print_json, print_table, print_text, progress

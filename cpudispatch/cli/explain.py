@@ -2,8 +2,8 @@
 
 import click
 
-from ..descriptor import node_key
 from ..dispatch.explanation import explain
+from ..problem.descriptor import node_key
 from ..tuning.lookup import current_mode, forced_mode
 from .output import json_option, print_json, print_table, print_text
 from .problems import HELP, Options, is_descriptor, is_model, label, problem_options, read_problems

@@ -2,7 +2,7 @@
 
 import click
 
-from ..config import describe_config, format_config
+from ..functional.config import describe_config, format_config
 from .output import json_option, print_json, print_text
 
 

@@ -3,12 +3,12 @@
 import sys
 from contextlib import redirect_stdout
 
-from ..cpu import detect_cpu
-from ..descriptor import node_key
+from ..base.settings import get_num_threads
 from ..logs.rebuild import problem_name
 from ..logs.replay import Replay, replay
 from ..logs.summary import Summary, total_of
-from ..settings import get_num_threads
+from ..machine.cpu import detect_cpu
+from ..problem.descriptor import node_key
 from .log_report import Document, format_number
 from .output import print_table, print_text
 

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
+from ..base.text import printable
 from ..logs import events
 from ..logs.events import Call
 from ..logs.findings import find, isa_of
 from ..logs.rebuild import flops_of, problem_name
 from ..logs.summary import HOW_TO_LOG, Executions, Summary, Tally, group, total, total_of
-from ..text import printable
 from .output import print_table, print_text
 
 Document = dict[str, Any]

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..text import printable
+from ..base.text import printable
 
 # Output that goes to a file or a pipe is never folded, so that it can be searched.
 _UNLIMITED_WIDTH = 10_000

@@ -5,11 +5,11 @@ from typing import Any
 
 import click
 
-from .. import settings
-from ..cpu import detect_cpu
-from ..descriptor import node_key
+from ..base import settings
 from ..errors import ArgumentError
-from ..nodes import Node
+from ..machine.cpu import detect_cpu
+from ..problem.descriptor import node_key
+from ..problem.nodes import Node
 from ..tuning import shipped, table_making
 from ..tuning.lookup import forced_mode
 from ..tuning.search import Outcome

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..isa import CACHE_LINE
+from ..machine.isa import CACHE_LINE
 from .compiler import Generator
 from .value import Value
 from .vector import Builder

@@ -11,7 +11,7 @@ from pathlib import Path
 # `settings` imports this when it needs it. Here that happens under the lock that a fork waits for.
 import platformdirs  # noqa: F401
 
-from ..settings import cache_dir
+from ..base.settings import cache_dir
 
 MAX_BYTES = 128 << 20  # some 20,000 kernels
 _PRUNE_EVERY = 64  # writes, on average

@@ -13,9 +13,9 @@ import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
 
+from ..base.locking import LOCK
 from ..errors import UnsupportedError
-from ..isa import ISAS, Isa
-from ..locking import LOCK
+from ..machine.isa import ISAS, Isa
 from . import cache
 from .sources import source_digest
 from .vector import Builder

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..isa import CACHE_LINE
+from ..machine.isa import CACHE_LINE
 from .brgemm import clip
 from .compiler import Generator
 from .value import Value

@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 from llvmlite import ir
 
-from ..isa import Isa
+from ..machine.isa import Isa
 from .value import INT32, Value, element_type
 from .vector import Builder
 

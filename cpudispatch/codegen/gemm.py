@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..dtypes import is_bfloat16
-from ..isa import CACHE_LINE
+from ..base.dtypes import is_bfloat16
+from ..machine.isa import CACHE_LINE
 from . import dots
 from .brgemm import clip
 from .compiler import Generator

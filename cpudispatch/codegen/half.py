@@ -7,8 +7,8 @@ so the conversion is spelt out in integers.
 import numpy as np
 from llvmlite import ir
 
-from ..dtypes import is_bfloat16
-from ..isa import Isa
+from ..base.dtypes import is_bfloat16
+from ..machine.isa import Isa
 from .value import INT32, Value
 
 _INT16 = ir.IntType(16)

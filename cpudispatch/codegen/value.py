@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from ..dtypes import is_half
+from ..base.dtypes import is_half
 
 INDEX = ir.IntType(64)
 INT32 = ir.IntType(32)

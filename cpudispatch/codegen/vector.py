@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from ..dtypes import is_half
-from ..isa import Isa
+from ..base.dtypes import is_half
+from ..machine.isa import Isa
 from . import half
 from .value import INDEX, INT32, POINTER, Value, element_type
 

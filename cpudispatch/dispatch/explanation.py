@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..impl_type import format_impl_name
-from ..isa import ISAS
 from ..kernels.family import LAST_RESORT
-from ..nodes import Node
+from ..machine.isa import ISAS
+from ..problem.nodes import Node
 from .impl import Impl
 from .ranking import Priority, Ranking, parse_priority
 

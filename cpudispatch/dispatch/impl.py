@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import arrays
-from ..dtypes import sum_dtype
+from ..base import arrays
+from ..base.dtypes import sum_dtype
 from ..impl_type import ImplDescType, format_impl_name
 from ..kernels.family import Family, Operands, Plan, Target, WeightFormat
-from ..nodes import Node
+from ..problem.nodes import Node
 from ..runtime import memory
 from ..runtime.program import Program, Step, slot
 from . import quantization

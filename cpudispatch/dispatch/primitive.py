@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import arrays, settings, verbose
-from ..dtypes import sum_dtype
+from ..base import arrays, settings
+from ..base.dtypes import sum_dtype
 from ..errors import ArgumentError, ArgumentTypeError
 from ..kernels.family import Operands, Quantization, Strides
-from ..nodes import GemmNode
+from ..problem.nodes import GemmNode
 from ..runtime import memory
 from ..runtime.pool import flushed
 from ..runtime.program import WORKSPACE, Program, slot
 from ..runtime.shortcut import shortcut
-from . import quantization
+from . import quantization, verbose
 
 if TYPE_CHECKING:
     from .impl import Impl, Packed

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import arrays
-from ..activation import clip_bounds
-from ..dtypes import is_8bit
+from ..base import arrays
+from ..base.dtypes import is_8bit
 from ..errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from ..nodes import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode, Node
+from ..problem.activation import clip_bounds
+from ..problem.nodes import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode, Node
 
 NAMES = ("input_zero_point", "weight_zero_point", "scale")
 _INT32_MAX = 2**31 - 1

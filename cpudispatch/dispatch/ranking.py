@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
-from ..cpu import detect_cpu, usable_isas
+from ..base.settings import get_num_threads
 from ..errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ..impl_type import ImplDescType, format_impl_name, misspelling, parse_impl_name
-from ..isa import ISAS, Isa
 from ..kernels.family import Family, Key, Target
-from ..nodes import Node
-from ..settings import get_num_threads
+from ..machine.cpu import detect_cpu, usable_isas
+from ..machine.isa import ISAS, Isa
+from ..problem.nodes import Node
 from . import remembered
 from .impl import Impl
 from .registry import FAMILIES

@@ -1,18 +1,18 @@
 """The kernel families. Selection, tuning, the tests and the benchmarks all walk this one list."""
 
-from ..kernels import depthwise, direct_driver, rowwise, winograd_driver, winograd_weights
 from ..kernels.blas import Blas
-from ..kernels.conv_transpose import ConvTranspose
-from ..kernels.depthwise import Depthwise
-from ..kernels.depthwise_dilated import DilatedDepthwise
-from ..kernels.direct import Direct, Im2col, Pointwise
+from ..kernels.conv import depthwise, direct_driver, rowwise, winograd_driver, winograd_weights
+from ..kernels.conv.depthwise import Depthwise
+from ..kernels.conv.depthwise_dilated import DilatedDepthwise
+from ..kernels.conv.direct import Direct, Im2col, Pointwise
+from ..kernels.conv.quantized import Quantized, QuantizedDepthwise, QuantizedPointwise
+from ..kernels.conv.rowwise import Rowwise, RowwiseDepthwise
+from ..kernels.conv.transposed import ConvTranspose
+from ..kernels.conv.winograd import Winograd
 from ..kernels.fallback import Reference
 from ..kernels.family import Family
-from ..kernels.fully_connected import FullyConnected
-from ..kernels.gemm import Gemm
-from ..kernels.quantized import Quantized, QuantizedDepthwise, QuantizedPointwise
-from ..kernels.rowwise import Rowwise, RowwiseDepthwise
-from ..kernels.winograd import Winograd
+from ..kernels.gemm.fully_connected import FullyConnected
+from ..kernels.gemm.matmul import Gemm
 from ..runtime.native import compile_together
 from . import remembered
 

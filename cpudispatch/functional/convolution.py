@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import arrays, capacity
+from ..base import arrays
 from ..dispatch.primitive import Runner
 from ..dispatch.ranking import Name, demand_impl
-from ..nodes import ConvNode, ConvTransposeNode
+from ..machine import capacity
+from ..problem.nodes import ConvNode, ConvTransposeNode
 from .calls import remember
 
 _OPTIONS = (

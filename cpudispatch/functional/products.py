@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from .. import arrays, capacity
+from ..base import arrays
+from ..base.dtypes import as_dtype, is_8bit
 from ..dispatch import quantization
 from ..dispatch.primitive import Runner
 from ..dispatch.ranking import Name, demand_impl
-from ..dtypes import as_dtype, is_8bit
 from ..errors import ArgumentError, ArgumentTypeError
 from ..kernels.family import Strides
-from ..nodes import GemmNode
+from ..machine import capacity
+from ..problem.nodes import GemmNode
 from .calls import remember
 
 

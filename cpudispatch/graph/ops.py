@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..codegen.ops.formula import Term as Term
 from .tensors import Tensor
 
 
@@ -87,14 +88,6 @@ class Conv(Layer):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MatMul(Layer):
     """`x @ weights`. The weights are one matrix, or have the same batch axes as `x`."""
-
-
-class Term(NamedTuple):
-    """One line of a formula. Arguments count the operands first, then the earlier terms."""
-
-    function: str
-    arguments: tuple[int, ...]
-    dtype: str
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..dispatch.impl import Impl
 from ..dispatch.ranking import select_impl
-from ..nodes import GemmNode, Node
+from ..problem.nodes import GemmNode, Node
 
 
 @dataclass(frozen=True)

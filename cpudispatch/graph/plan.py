@@ -10,7 +10,9 @@ from itertools import groupby
 
 import numpy as np
 
-from .. import capacity, settings, verbose
+from ..base import settings
+from ..dispatch import verbose
+from ..machine import capacity
 from ..runtime import memory
 from ..runtime.program import Program
 from .errors import ModelError

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..nodes import ConvNode, ConvTransposeNode, GemmNode
+from ..problem.nodes import ConvNode, ConvTransposeNode, GemmNode
 from .ops import Conv, MatMul
 
 

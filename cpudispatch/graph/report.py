@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..text import printable
+from ..base.text import printable
 from .ops import Origin
 
 

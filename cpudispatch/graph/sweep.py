@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..base.dtypes import storage_type
 from ..codegen import moves
 from ..codegen.compiler import Generator
-from ..dtypes import storage_type
-from ..isa import Isa
+from ..machine.isa import Isa
 from ..runtime.native import Record, call, ceil_div, fields, pointer, task
 from ..runtime.program import Step, resolve
 from .views import Order, View

@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from ..locking import LOCK
+from ..base.locking import LOCK
 
 
 def connect_threadpoolctl() -> None:

@@ -15,8 +15,8 @@ from numba.core import errors, types
 from numba.extending import intrinsic, overload, register_jitable
 from numba.np.numpy_support import as_dtype
 
-from .. import settings
-from ..dtypes import result_dtype
+from ..base import settings
+from ..base.dtypes import result_dtype
 from ..functional import products
 from ..runtime.system import keep_for_ever
 from .numba_launch import (

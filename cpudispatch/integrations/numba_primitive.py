@@ -19,8 +19,8 @@ from numba.extending import (
     unbox,
 )
 
+from ..base.dtypes import is_half
 from ..dispatch.primitive import Primitive, Product
-from ..dtypes import is_half
 from ..runtime.system import keep_for_ever
 from .numba_launch import (
     Handle,

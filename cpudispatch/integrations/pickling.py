@@ -11,7 +11,7 @@ import numpy as np
 
 from ..dispatch.impl import Impl
 from ..dispatch.primitive import Primitive, Product
-from ..nodes import Node
+from ..problem.nodes import Node
 
 
 def select(node: Node, priority: list[str]) -> Impl:

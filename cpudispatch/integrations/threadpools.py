@@ -2,7 +2,8 @@
 
 import threadpoolctl
 
-from .. import __version__, settings
+from .. import __version__
+from ..base import settings
 
 
 class Controller(threadpoolctl.LibController):

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import sum_dtype
+from ..base.dtypes import sum_dtype
 from ..impl_type import ImplDescType
-from ..nodes import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode, Node
+from ..problem.nodes import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode, Node
 from .family import LAST_RESORT, Family, Key, Plan, Target
 from .reference import activate
 

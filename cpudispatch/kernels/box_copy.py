@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..base.dtypes import storage_type
 from ..codegen import moves
-from ..dtypes import storage_type
-from ..isa import Isa
+from ..machine.isa import Isa
 from ..runtime.native import Record, call, fields, pointer, task
 from ..runtime.program import Step, resolve
 from . import cost
+from .conv.geometry import dense_strides
 from .family import Ref
-from .geometry import dense_strides
 
 
 @task(fields("kernel source target source_offset target_offset table"))

@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from ..dtypes import is_8bit, sum_dtype
+from ..base.dtypes import is_8bit, sum_dtype
 from ..impl_type import ImplDescType
-from ..isa import Isa
-from ..nodes import ConvNode, ConvTransposeNode, Node
+from ..machine.isa import Isa
+from ..problem.nodes import ConvNode, ConvTransposeNode, Node
 from ..runtime.program import Step
 
 # Added to an estimate, in seconds, this means "only if nothing else can".

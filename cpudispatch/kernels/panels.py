@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..base.dtypes import is_half
 from ..codegen import moves
-from ..dtypes import is_half
-from ..isa import Isa
-from ..nodes import ConvNode
+from ..machine.isa import Isa
+from ..problem.nodes import ConvNode
 from ..runtime.native import Record, call, ceil_div, fields, task
 from ..runtime.program import Step, resolve
 from . import cost
+from .conv.staging import work_dtype
 from .family import Ref, balanced
-from .staging import work_dtype
 
 _STAGED_BYTES = 16 << 10  # of weights in one item, so that their second move stays in L1
 _ZERO = np.zeros(1, np.float64)

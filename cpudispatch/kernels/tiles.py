@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from ..isa import Isa
+from ..machine.isa import Isa
 from . import cost
 
 # Each row keeps its address in a general register, of which x86 has 15.

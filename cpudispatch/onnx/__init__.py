@@ -11,9 +11,9 @@ from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ..base.locking import LOCK
 from ..graph.errors import ModelError
-from ..locking import LOCK
-from ..nodes import Node
+from ..problem.nodes import Node
 
 if TYPE_CHECKING:
     from . import backend as backend

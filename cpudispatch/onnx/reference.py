@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper, shape_inference
 
+from ..base.locking import LOCK
 from ..errors import UnsupportedError
 from ..graph.tensors import Tensor
-from ..locking import LOCK
 from .source import Source, SourceNode, is_fixed, nested_nodes
 
 # Inference reads the values of inputs that hold sizes or axes, and those are short.

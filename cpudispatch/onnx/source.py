@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, helper, numpy_helper
 
+from ..base.text import printable
 from ..graph.errors import ModelError
-from ..text import printable
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import is_half
+from ..base.dtypes import is_half
 from ..graph.builder import GraphBuilder
 from ..graph.graph import Graph
 from ..graph.ops import Origin

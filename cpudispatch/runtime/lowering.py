@@ -12,7 +12,7 @@ from numba.core import cgutils, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
-from ..isa import IS_ARM, IS_X86
+from ..machine.isa import IS_ARM, IS_X86
 from . import native
 
 _INT = ir.IntType(64)

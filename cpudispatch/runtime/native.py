@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ..base.locking import LOCK
 from ..codegen import compiler
 from ..codegen.sources import file_digest
-from ..isa import ISAS
-from ..locking import LOCK
+from ..machine.isa import ISAS
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

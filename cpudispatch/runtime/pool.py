@@ -4,10 +4,10 @@ import os
 
 import numpy as np
 
-from .. import settings
-from ..arguments import as_bool
-from ..dtypes import is_bfloat16
-from ..locking import LOCK
+from ..base import settings
+from ..base.arguments import as_bool
+from ..base.dtypes import is_bfloat16
+from ..base.locking import LOCK
 from . import scheduler, system
 
 

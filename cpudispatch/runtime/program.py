@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import settings
+from ..base import settings
 from ..codegen.compiler import Code
 from ..errors import UnsupportedError
 from . import memory, scheduler

@@ -10,7 +10,7 @@ reported done, so a late worker never touches a call that is over.
 
 import numpy as np
 
-from ..isa import CACHE_LINE
+from ..machine.isa import CACHE_LINE
 from .native import (
     Driver,
     Record,

@@ -8,7 +8,7 @@ import ctypes
 import sys
 from typing import Any
 
-from ..isa import IS_X86
+from ..machine.isa import IS_X86
 
 # Where a tuple keeps its items and an array its data. Both are fixed by the binary interfaces.
 TUPLE_ITEMS = tuple.__basicsize__

@@ -9,8 +9,8 @@ from llvmlite import ir
 
 from ..codegen.compiler import Generator
 from ..codegen.vector import Builder
-from ..cpu import detect_cpu, host_features
-from ..isa import CACHE_LINE, IS_X86, ISAS
+from ..machine.cpu import detect_cpu, host_features
+from ..machine.isa import CACHE_LINE, IS_X86, ISAS
 
 _FLUSH = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..base.locking import LOCK
 from ..errors import ArgumentError
-from ..locking import LOCK
 
 VERSION = 1
 MAX_BYTES = 64 << 20  # about 200,000 entries

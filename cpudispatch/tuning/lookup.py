@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from .. import settings
-from ..cpu import detect_cpu
-from ..descriptor import node_key
+from ..base import settings
+from ..base.locking import LOCK
 from ..dispatch.remembered import Choice
 from ..errors import ArgumentError
 from ..kernels.family import Target
-from ..locking import LOCK
-from ..nodes import Node
+from ..machine.cpu import detect_cpu
+from ..problem.descriptor import node_key
+from ..problem.nodes import Node
 from . import shipped
 from .files import Entry, Key
 from .store import open_store

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..codegen.compiler import Generator
 from ..codegen.vector import Builder
-from ..isa import Isa
+from ..machine.isa import Isa
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 _ITERATIONS = 1 << 23  # some 20 ms, which dwarfs the start of a thread

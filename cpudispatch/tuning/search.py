@@ -16,7 +16,7 @@ from ..dispatch.impl import Impl
 from ..dispatch.primitive import Runner
 from ..dispatch.ranking import Ranking
 from ..kernels.family import LAST_RESORT
-from ..topology import usable_cores
+from ..machine.topology import usable_cores
 from .workload import Workload
 
 # Shares of the budget by which each phase ends. The rest is for saving the result.

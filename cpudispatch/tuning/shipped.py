@@ -10,8 +10,8 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from ..locking import LOCK
-from ..nodes import FullyConnectedNode, GemmNode, Node
+from ..base.locking import LOCK
+from ..problem.nodes import FullyConnectedNode, GemmNode, Node
 from . import files
 from .files import Entry, Key
 

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from importlib.metadata import version
 
-from .. import __version__, networks
-from ..cpu import cpu_brand, detect_cpu, usable_isas
+from .. import __version__
 from ..dispatch.ranking import target_for
-from ..nodes import GemmNode, Node
+from ..machine.cpu import cpu_brand, detect_cpu, usable_isas
+from ..problem import networks
+from ..problem.nodes import GemmNode, Node
 from . import files, shipped
 from .lookup import forced_mode, key_for
 from .search import Outcome

@@ -7,13 +7,13 @@ from dataclasses import asdict, replace
 from numbers import Real
 from typing import Any, overload
 
-from .. import settings
+from ..base import settings
 from ..dispatch import remembered
 from ..dispatch.impl import Impl
 from ..dispatch.ranking import Ranking, select_impl
 from ..errors import ArgumentError, ArgumentTypeError
 from ..kernels.family import LAST_RESORT
-from ..nodes import Node
+from ..problem.nodes import Node
 from .files import Entry, Key
 from .lookup import current_mode, forced_mode, key_for
 from .search import Outcome, Search

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ..base.dtypes import is_bfloat16, is_half
 from ..dispatch.impl import Impl, Packed
 from ..dispatch.primitive import Runner
-from ..dtypes import is_bfloat16, is_half
 from ..kernels import reference
-from ..nodes import GemmNode, Node
+from ..machine.topology import memory_bytes
+from ..problem.nodes import GemmNode, Node
 from ..runtime import memory
-from ..topology import memory_bytes
 from .eviction import evict
 
 # Operands repeat after this many elements, since drawing them all would take longer than timing them.

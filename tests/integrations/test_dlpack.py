@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import cpudispatch as cd
-from cpudispatch.arrays import as_array
+from cpudispatch.base.arrays import as_array
 
 
 class OnlyDLPack:

@@ -14,7 +14,7 @@ from samples import NODES, best_impls, check_every_impl, each_float_sample, each
 
 import cpudispatch as cd
 from cpudispatch.dispatch.registry import FAMILIES
-from cpudispatch.isa import IS_X86
+from cpudispatch.machine.isa import IS_X86
 
 each_layout = pytest.mark.parametrize("channels_last", [False, True])
 

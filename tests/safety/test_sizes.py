@@ -10,8 +10,8 @@ from cases import Case
 from samples import EIGHT_BIT, best_impls, each_sample, run_alone, sample
 
 import cpudispatch as cd
-from cpudispatch import capacity, topology
 from cpudispatch.codegen import compiler
+from cpudispatch.machine import capacity, topology
 
 needs_proc = pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux's /proc")
 

@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 import cpudispatch as cd
-from cpudispatch.descriptor import node_key, parse_key
 from cpudispatch.kernels import reference
+from cpudispatch.problem.descriptor import node_key, parse_key
 from cpudispatch.tuning import files, lookup, store
 
 NODE = cd.ConvNode((1, 9, 9, 8), (8, 8, 3, 3), padding=1, channels_last=True)

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cpudispatch as cd
-from cpudispatch.descriptor import parse_key
 from cpudispatch.dispatch.registry import FAMILIES
+from cpudispatch.problem.descriptor import parse_key
 from cpudispatch.tuning import files, shipped, table_making
 
 PACKAGE_FOLDER = shipped.FOLDER

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ...codegen.compiler import Generator
-from ...cpu import usable_isas
 from ...impl_type import ImplDescType, format_impl_name
-from ...nodes import Node
+from ...machine.cpu import usable_isas
+from ...problem.nodes import Node
 from .. import sweep
 from ..graph import Graph
 from ..launches import Dispatch, Launch, PythonCall

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ...dtypes import storage_type
+from ...base.dtypes import storage_type
+from ...codegen.ops.gather import gather_rows
 from .. import ops
-from ..kernels.gather import gather_rows
 from ..launches import PythonCall
 from ..sweep import loop_nest
 from ..views import View

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...codegen.ops.formula import formula_cost, formula_rows
+from ...codegen.ops.rows import layer_norm_rows, locate_rows, log_softmax_rows, reduce_rows, softmax_rows
+from ...codegen.ops.window import window_rows
 from .. import ops
 from ..builder import resized
-from ..kernels.formula import formula_cost, formula_rows
-from ..kernels.rows import layer_norm_rows, locate_rows, log_softmax_rows, reduce_rows, softmax_rows
-from ..kernels.window import window_rows
 from ..sweep import Sweep, loop_nest
 from ..tensors import Tensor, constant
 from ..views import Order, View, channels_last

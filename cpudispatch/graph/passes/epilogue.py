@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ...activation import NAMES, as_activation
 from ...errors import ArgumentError
+from ...problem.activation import NAMES, as_activation
 from ..graph import Graph
 from ..ops import Elementwise, Layer, Op, Reshape, Transpose
 from .matching import next_step

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...arguments import MAX_STEP
+from ...base.arguments import MAX_STEP
 from .registry import Call
 
 Padding = tuple[tuple[int, int], ...]

@@ -7,7 +7,7 @@ import math
 import numpy as np
 from onnx import helper
 
-from ...dtypes import is_8bit
+from ...base.dtypes import is_8bit
 from ...graph.builder import GraphBuilder
 from ...graph.tensors import Tensor, derived
 from .layers import convolution

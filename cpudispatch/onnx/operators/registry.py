@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ...dtypes import is_half
+from ...base.dtypes import is_half
 from ...graph.builder import GraphBuilder
 from ...graph.tensors import Tensor
 from ..source import SourceNode

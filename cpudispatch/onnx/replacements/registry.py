@@ -10,7 +10,7 @@ import numpy as np
 from onnx.reference.op_run import OpRun
 from onnx.reference.ops import load_op
 
-from ...dtypes import is_half
+from ...base.dtypes import is_half
 from ..operators.registry import FLOAT32, Call
 from ..source import SourceNode
 

@@ -1,0 +1,1 @@
+"""What every layer uses: argument checks, arrays, element types, settings and locks."""

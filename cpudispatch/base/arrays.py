@@ -1,0 +1,64 @@
+"""Users' arrays as the dense, native ndarrays that kernels need, checked before any native code runs."""
+
+from typing import Any
+
+import numpy as np
+
+from ..errors import ArgumentError, ArgumentTypeError
+from ..machine.capacity import contiguous
+from . import dlpack
+from .dtypes import as_dtype
+
+
+def as_array(value: Any, name: str) -> np.ndarray:
+    """`value` as a numeric ndarray, without a copy where it can be had. `name` is the argument's."""
+    if type(value) is np.ndarray:
+        return value
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+        value = dlpack.view_of(value, name)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ArgumentError(f"{name} is not an array: {error}") from None
+    as_dtype(array.dtype, f"the type of {name}")
+    return array
+
+
+def dense(value: Any, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """`value` in C order, of exactly this shape and type. Types that lose nothing are converted."""
+    array = as_array(value, name)
+    if array.shape != shape:
+        raise ArgumentError(f"{name} must have shape {shape}, got {array.shape}")
+    if array.dtype != dtype:
+        as_dtype(array.dtype, f"the type of {name}")
+        # A list has no type of its own, and NumPy would call it float64 or int64.
+        if not np.can_cast(array.dtype, dtype, "same_kind" if isinstance(value, list | tuple) else "safe"):
+            raise ArgumentTypeError(f"{name} must have type {dtype}, got {array.dtype}")
+    return contiguous(array, dtype, name)
+
+
+def converted(value: Any, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Like `dense`, for a bias or a residual: these take the result's type, even if that rounds them."""
+    array = as_array(value, name)
+    if array.dtype != dtype and array.shape == shape:
+        given = as_dtype(array.dtype, f"the type of {name}")
+        loses_imaginary = given.kind == "c" and dtype.kind != "c"
+        rounded = None if loses_imaginary else contiguous(array, dtype, name)
+        if rounded is None or (dtype.kind in "iub" and not np.array_equal(array, rounded)):
+            raise ArgumentTypeError(f"{name} must fit the type {dtype}, got {array.dtype}")
+        array = rounded
+    return dense(array, name, shape, dtype)
+
+
+def checked_out(out: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """The `out` argument as a writable ndarray of the result's shape and type."""
+    if not (hasattr(out, "__array__") or hasattr(out, "__dlpack__")) or np.isscalar(out):
+        raise ArgumentTypeError(f"out must be an array, got {type(out).__name__}")
+    array = as_array(out, "out")
+    if array.shape != shape:
+        raise ArgumentError(f"out must have shape {shape}, got {array.shape}")
+    if array.dtype != dtype and as_dtype(array.dtype, "the type of out") != dtype:
+        raise ArgumentTypeError(f"out must have type {dtype}, got {array.dtype}")
+    if not array.flags.writeable:
+        raise ArgumentError("out must be writable, got a read-only array")
+    return array

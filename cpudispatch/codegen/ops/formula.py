@@ -1,0 +1,117 @@
+"""The kernel of an elementwise formula. Its constants are operands, so only its structure is compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import functions
+from ..compiler import Generator
+from ..value import Value, element_type
+from ..vector import Builder, typed
+from . import scalar_functions
+from .frame import Rows, maximum, minimum
+
+_BYTE = element_type(np.dtype(bool))
+
+
+def _compare(k: Builder, relation: str, a: Value, b: Value) -> Value:
+    instruction = {"f": k.ir.fcmp_ordered, "i": k.ir.icmp_signed}.get(k.dtype.kind, k.ir.icmp_unsigned)
+    return k.wrap(instruction(relation, a.raw, b.raw))
+
+
+def _max(k: Builder, a: Value, b: Value) -> Value:
+    return maximum(k, a, b) if a.is_float else k.select(_compare(k, "<", a, b), b, a)
+
+
+def _min(k: Builder, a: Value, b: Value) -> Value:
+    return minimum(k, a, b) if a.is_float else k.select(_compare(k, "<", b, a), b, a)
+
+
+def _clip(k: Builder, x: Value, low: Value, high: Value) -> Value:
+    x = k.select(_compare(k, "<", x, low), low, x)
+    return k.select(_compare(k, ">", x, high), high, x)
+
+
+# Each takes a builder of the operands' type.
+_CHEAP: dict[str, Callable[..., Value]] = {
+    "add": lambda k, a, b: a + b,
+    "sub": lambda k, a, b: a - b,
+    "mul": lambda k, a, b: a * b,
+    "div": lambda k, a, b: a / b,
+    "neg": lambda k, x: -x,
+    "abs": lambda k, x: k.unary("fabs", x) if x.is_float else k.select(_compare(k, "<", x, x.like(0)), -x, x),
+    "sqrt": lambda k, x: k.unary("sqrt", x),
+    "max": _max,
+    "min": _min,
+    "clip": _clip,
+    "relu": lambda k, x: k.at_least(x, 0),
+    "leaky_relu": lambda k, x, slope: functions.activation(k, x, "leaky_relu", slope, slope),
+    "hardswish": lambda k, x: functions.activation(k, x, "hardswish", x, x),
+    "round": scalar_functions.nearest_even,
+    "floor": scalar_functions.floor,
+    "ceil": lambda k, x: -scalar_functions.floor(k, -x),
+    "less": lambda k, a, b: _compare(k, "<", a, b).cast("zext", _BYTE),
+    "less_equal": lambda k, a, b: _compare(k, "<=", a, b).cast("zext", _BYTE),
+    "equal": lambda k, a, b: _compare(k, "==", a, b).cast("zext", _BYTE),
+    "where": lambda k, condition, a, b: k.select(condition.differs(0), a, b),
+}
+_COSTLY: dict[str, Callable[..., Value]] = {
+    "exp": functions.exp,
+    "erf": functions.erf,
+    "gelu": functions.gelu,
+    "tanh": functions.tanh,
+    "sigmoid": functions.sigmoid,
+    "silu": lambda k, x: functions.activation(k, x, "silu", x, x),
+    "log": scalar_functions.log,
+    "expm1": scalar_functions.expm1,
+    "softplus": scalar_functions.softplus,
+}
+
+
+class Term(NamedTuple):
+    """One line of a formula. Arguments count the operands first, then the earlier terms."""
+
+    function: str
+    arguments: tuple[int, ...]
+    dtype: str
+
+
+def formula_cost(formula: Sequence[Term]) -> float:
+    """The time for an element, in copies of one."""
+    return 1 + sum(4 if term.function in _COSTLY else 0.25 for term in formula)
+
+
+@Generator
+def formula_rows(
+    k: Builder, width: int, formula: tuple[Term, ...], kinds: tuple[tuple[str, bool], ...]
+) -> None:
+    """`kinds` gives each input's type, and whether it is the same all along a row."""
+    rows = Rows(k, 1 + len(kinds), width)
+    builders = [typed(k, name) for name in (*(name for name, _ in kinds), *(term.dtype for term in formula))]
+    with rows.each_row() as (y, *inputs):
+        uniform = {
+            number: k.spread(k.read(address, builders[number].vector.element))
+            for number, address in enumerate(inputs)
+            if kinds[number][1]
+        }
+        with rows.each_vector() as at:
+            values = [
+                uniform[number] if number in uniform else _load_raw(builders[number], address, at, width)
+                for number, address in enumerate(inputs)
+            ]
+            for function, arguments, dtype in formula:
+                operands, builder = [values[number] for number in arguments], builders[arguments[-1]]
+                if function == "cast":
+                    values.append(scalar_functions.cast(k, operands[0], builder.dtype, np.dtype(dtype)))
+                else:
+                    values.append((_CHEAP | _COSTLY)[function](builder, *operands))
+            k.store(values[-1], y + at * builders[-1].itemsize, width)
+
+
+def _load_raw(k: Builder, row: Value, at: Value, width: int) -> Value:
+    """A 16-bit float stays as its bits, until the formula casts it."""
+    bits = k if k.itemsize != 2 else typed(k, "uint16")
+    return bits.load(row + at * k.itemsize, width)

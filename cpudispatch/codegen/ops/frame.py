@@ -1,0 +1,114 @@
+"""What all row kernels share: their arguments, and the ways to walk along a row.
+
+A kernel works on `rows` rows of `length` elements. Operand 0 is the result, which overlaps no other
+operand. So a row's last vector is simply moved back to end with the row, and computes some elements
+twice. Only a row shorter than a vector needs partial ones: `width` is then its length, else the lanes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from llvmlite import ir
+
+from ..value import INT32, Value
+from ..vector import Builder
+
+WORD = 8
+
+
+class Rows:
+    def __init__(self, k: Builder, operands: int, width: int) -> None:
+        self.k = k
+        self.width = width
+        starts, strides, self.parameters, self._count, self.length = k.arguments(3, 2)
+        self._starts = [k.load_pointer(starts + WORD * number) for number in range(operands)]
+        self._strides = [k.load_index(strides + WORD * number) for number in range(operands)]
+        self._spare = k.local(2 * k.vector_bytes)
+
+    def parameter(self, number: int) -> Value:
+        return self.k.load_index(self.parameters + WORD * number)
+
+    @contextmanager
+    def each_row(self) -> Iterator[list[Value]]:
+        """Gives each operand's address."""
+        with self.k.loop(self._count) as row:
+            yield [start + stride * row for start, stride in zip(self._starts, self._strides, strict=True)]
+
+    @contextmanager
+    def each_vector(self, start: Value | int = 0) -> Iterator[Value]:
+        """Gives the number of each vector's first element."""
+        k = self.k
+        if self.width < k.lanes:
+            yield k.index(0)
+            return
+        with k.loop(self.length, start=start, step=k.lanes) as at:
+            yield k.at_most(at, self.length - k.lanes)
+
+    def fold(
+        self,
+        load: Callable[[Value], Value],
+        combine: Callable[[Value, Value], Value],
+        neutral: Value,
+        chains: int = 4,
+    ) -> Value:
+        """Combine the whole row, each element once, into every lane. Several chains hide the latency."""
+        k, lane = self.k, self.lane()
+        if self.width < k.lanes:
+            return k.across(k.select(lane < self.width, load(k.index(0)), neutral), combine)
+        totals = [neutral] * chains
+        bulk = self.length & -(chains * k.lanes)
+        with k.loop(bulk, step=chains * k.lanes, carry=totals) as at:
+            totals[:] = [combine(total, load(at + chain * k.lanes)) for chain, total in enumerate(totals)]
+        with k.loop(self.length, start=bulk, step=k.lanes, carry=totals) as at:
+            moved = k.at_most(at, self.length - k.lanes)
+            is_new = lane >= k.spread((at - moved).cast("trunc", INT32))
+            totals[0] = combine(totals[0], k.select(is_new, load(moved), neutral))
+        while len(totals) > 1:
+            totals = [combine(a, b) for a, b in zip(totals[::2], totals[1::2], strict=True)]
+        return k.across(totals[0], combine)
+
+    def sum_by_lane(self, load: Callable[[Value], Value], add: Callable[[Value, Value], Value]) -> Value:
+        """Partial sums in the plainest order: element i goes to lane i % lanes, after all before it."""
+        k = self.k
+        if self.width < k.lanes:
+            return add(k.splat(0), k.select(self.lane() < self.width, load(k.index(0)), 0))
+        total, bulk = [k.splat(0)], self.length & -k.lanes
+        with k.loop(bulk, step=k.lanes, carry=total) as at:
+            total[0] = add(total[0], load(at))
+        with k.when(bulk < self.length, carry=total):
+            # The last vector ends with the row. A trip through memory moves its new elements to the front.
+            k.store(load(self.length - k.lanes), self._spare)
+            k.store(k.splat(0), self._spare + k.vector_bytes)
+            total[0] = add(total[0], k.load(self._spare + (bulk + k.lanes - self.length) * k.itemsize))
+        return total[0]
+
+    def lane(self) -> Value:
+        """Each lane's number, as int32."""
+        return self.k.wrap(ir.Constant(ir.VectorType(INT32, self.k.lanes), list(range(self.k.lanes))))
+
+
+def narrowed(k: Builder, x: Value) -> Value:
+    """A float vector, rounded to the kernel's type if it is wider."""
+    return x if x.raw.type == k.vector else x.cast("fptrunc", k.vector.element)
+
+
+def maximum(k: Builder, a: Value, b: Value) -> Value:
+    """NaN if either is."""
+    return k.select(b.differs(b), b, k.at_least(a, b))
+
+
+def minimum(k: Builder, a: Value, b: Value) -> Value:
+    """NaN if either is."""
+    return k.select(b.differs(b), b, k.at_most(a, b))
+
+
+def combiner(k: Builder, name: str) -> tuple[Callable[[Value, Value], Value], Value]:
+    """The function of a reduction, and the value that it leaves unchanged."""
+    if name == "max":
+        return lambda a, b: maximum(k, a, b), k.splat(-np.inf)
+    if name == "min":
+        return lambda a, b: minimum(k, a, b), k.splat(np.inf)
+    return lambda a, b: a + b, k.splat(0)

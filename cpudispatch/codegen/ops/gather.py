@@ -1,0 +1,29 @@
+"""The kernel that copies rows chosen by indices."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..compiler import Generator
+from ..value import INDEX, element_type
+from ..vector import Builder
+from .frame import Rows
+
+
+@Generator
+def gather_rows(k: Builder, width: int, index_type: str) -> None:
+    """The operands are the result, the input, the index, and a flag to raise if that is out of range.
+
+    The parameters are the length and the stride of the axis that is indexed.
+    """
+    rows = Rows(k, 4, width)
+    length, stride = rows.parameter(0), rows.parameter(1)
+    with rows.each_row() as (y, x, index_address, flag):
+        index = k.read(index_address, element_type(np.dtype(index_type))).cast("sext", INDEX)
+        index = k.select(index < 0, index + length, index)
+        is_inside = (index >= 0) & (index < length)
+        with k.when(~is_inside):
+            k.write(k.index(1), flag)
+        source = x + k.select(is_inside, index, 0) * stride
+        with rows.each_vector() as at:
+            k.store(k.load(source + at * k.itemsize, width), y + at * k.itemsize, width)

@@ -1,0 +1,141 @@
+"""Kernels that need a whole row before they can give any of it: reductions, Softmax and LayerNorm.
+
+Softmax and LayerNorm add up and round in the same order as ONNX Runtime. In a quantised model, a last bit of
+theirs can send a value to the other step, and that changes all that follow by far more than a last bit.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from .. import functions
+from ..compiler import Generator
+from ..value import INDEX, INT32, Value
+from ..vector import Builder, typed
+from . import scalar_functions
+from .frame import Rows, combiner, narrowed
+
+
+def _length(k: Builder, rows: Rows) -> Value:
+    return k.spread(rows.length.cast("sitofp", k.vector.element))
+
+
+def _summing(k: Builder, is_long: bool) -> Builder:
+    return typed(k, "float64") if is_long else k
+
+
+@Generator
+def reduce_rows(k: Builder, width: int, combine: str, is_long: bool) -> None:
+    """One number from each row. `is_long` adds up in float64."""
+    rows = Rows(k, 2, width)
+    wide = _summing(k, is_long)
+    with rows.each_row() as (y, x):
+        total = rows.fold(lambda at: wide.load(x + at * k.itemsize, width, k.dtype), *combiner(wide, combine))
+        k.store(narrowed(k, total / _length(wide, rows) if combine == "mean" else total), y, 1)
+
+
+@Generator
+def locate_rows(k: Builder, width: int, combine: str, last: bool) -> None:
+    """The int64 position of each row's extreme. As in NumPy, a NaN counts as one."""
+    rows = Rows(k, 2, width)
+    with rows.each_row() as (y, x):
+
+        def load(at: Value) -> Value:
+            return k.load(x + at * k.itemsize, width)
+
+        extreme = rows.fold(load, *combiner(k, combine), chains=1)
+        nowhere = rows.lane().like(-1 if last else 2**31 - 1)
+
+        def position(at: Value) -> Value:
+            value = load(at)
+            here = rows.lane() + k.spread(at.cast("trunc", INT32))
+            return k.select(value.equals(extreme) | value.differs(value), here, nowhere)
+
+        found = rows.fold(position, k.at_least if last else k.at_most, nowhere, chains=1)
+        k.write(k.shuffle(found, found, [0]).cast("sext", INDEX), y)
+
+
+def _total(
+    rows: Rows,
+    load: Callable[[Value], Value],
+    add: Callable[[Value, Value], Value],
+    is_long: bool,
+    distances: Sequence[int] = (8, 4, 2, 1),
+) -> Value:
+    """A row's sum, in every lane. `add(total, x)` may square x, and `distances` order the lanes' sums."""
+    k = rows.k
+    if not is_long:
+        return k.across(rows.sum_by_lane(load, add), Value.__add__, distances)
+    wide = typed(k, "float64")
+    total = rows.fold(lambda at: wide.convert(add(k.splat(0), load(at)), k.dtype), *combiner(wide, "sum"))
+    return narrowed(k, total)
+
+
+def _shifted(k: Builder, rows: Rows, x: Value) -> Callable[[Value], Value]:
+    """How to load the row less its maximum. A NaN may get lost in that maximum, but comes back in a sum."""
+    top = rows.fold(lambda at: k.load(x + at * k.itemsize, rows.width), k.at_least, k.splat(-math.inf))
+    return lambda at: k.load(x + at * k.itemsize, rows.width) - top
+
+
+@Generator
+def softmax_rows(k: Builder, width: int, is_long: bool) -> None:
+    rows = Rows(k, 2, width)
+    with rows.each_row() as (y, x):
+        shifted = _shifted(k, rows, x)
+
+        def exponential(at: Value) -> Value:
+            power = functions.exp_of_negative(k, shifted(at))
+            k.store(power, y + at * k.itemsize, width)
+            return power
+
+        factor = 1 / _total(rows, exponential, Value.__add__, is_long, distances=(8, 1, 2, 4))
+        # This pass works in place, so the last vector is read before its neighbour changes it.
+        end = rows.length - width
+        last = k.load(y + end * k.itemsize, width)
+        with k.loop(end, step=k.lanes) as at:
+            k.store(k.load(y + at * k.itemsize) * factor, y + at * k.itemsize)
+        k.store(last * factor, y + end * k.itemsize, width)
+
+
+@Generator
+def log_softmax_rows(k: Builder, width: int) -> None:
+    """The maximum's own 1 is kept out of the sum, so that a probability near 1 keeps its digits."""
+    rows = Rows(k, 2, width)
+    with rows.each_row() as (y, x):
+        shifted = _shifted(k, rows, x)
+
+        def smaller(at: Value) -> Value:
+            return k.select(shifted(at).equals(0), k.splat(0), functions.exp(k, shifted(at)))
+
+        ties = rows.fold(lambda at: k.select(shifted(at).equals(0), k.splat(1), 0), *combiner(k, "sum"))
+        logarithm = scalar_functions.log1p(k, rows.fold(smaller, *combiner(k, "sum"), chains=1) + (ties - 1))
+        with rows.each_vector() as at:
+            k.store(shifted(at) - logarithm, y + at * k.itemsize, width)
+
+
+@Generator
+def layer_norm_rows(k: Builder, width: int, is_long: bool, kinds: tuple[tuple[str, bool], ...]) -> None:
+    """`kinds` names each further operand, "scale" or "bias", and says whether it is uniform along a row.
+
+    The parameter is epsilon, as the bits of a float64.
+    """
+    rows = Rows(k, 2 + len(kinds), width)
+    wide = typed(k, "float64")
+    epsilon = narrowed(k, wide.broadcast(rows.parameters))
+    with rows.each_row() as (y, x, *affine):
+        total = rows.fold(lambda at: wide.load(x + at * k.itemsize, width, k.dtype), *combiner(wide, "sum"))
+        mean = narrowed(k, total / _length(wide, rows))
+
+        def centred(at: Value) -> Value:
+            return k.load(x + at * k.itemsize, width) - mean
+
+        squares = _total(rows, centred, lambda total, x: k.fma(x, x, total), is_long)
+        factor = 1 / k.unary("sqrt", squares / _length(k, rows) + epsilon)
+        with rows.each_vector() as at:
+            given = {
+                name: k.broadcast(address) if is_uniform else k.load(address + at * k.itemsize, width)
+                for (name, is_uniform), address in zip(kinds, affine, strict=True)
+            }
+            result = k.fma(centred(at) * factor, given.get("scale", 1), given.get("bias", 0))
+            k.store(result, y + at * k.itemsize, width)

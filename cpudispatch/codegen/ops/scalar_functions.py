@@ -1,0 +1,90 @@
+"""The elementwise functions that formulas need beyond those of a layer's epilogue."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from llvmlite import ir
+
+from ...base.dtypes import is_half
+from .. import functions, half
+from ..value import Value, element_type
+from ..vector import Builder
+
+
+def _log_of_ratio(k: Builder, s: Value) -> Value:
+    """log((1 + s) / (1 - s)), for s of at most a third."""
+    square = s * s
+    terms = 8 if k.itemsize == 4 else 17
+    series = k.splat(2 / (2 * terms - 1))
+    for power in reversed(range(terms - 1)):
+        series = k.fma(series, square, 2 / (2 * power + 1))
+    return s * series
+
+
+def log(k: Builder, x: Value) -> Value:
+    limits, integer = np.finfo(k.dtype), ir.IntType(8 * k.itemsize)
+    is_subnormal = x < float(limits.tiny)
+    bits = k.select(is_subnormal, x * 2.0**limits.nmant, x).cast("bitcast", integer)
+    # x = 2**exponent * mantissa, with the mantissa between the roots of a half and of 2.
+    exponent = (bits - k.splat(math.sqrt(0.5)).cast("bitcast", integer)) >> limits.nmant
+    mantissa = (bits - (exponent << limits.nmant)).cast("bitcast", k.vector.element)
+    power = k.select(is_subnormal, exponent - limits.nmant, exponent).cast("sitofp", k.vector.element)
+    result = k.fma(power, math.log(2), _log_of_ratio(k, (mantissa - 1) / (mantissa + 1)))
+    result = k.select(x < math.inf, result, x)
+    return k.select(x > 0, result, k.select(x.equals(0), k.splat(-math.inf), math.nan))
+
+
+def log1p(k: Builder, x: Value) -> Value:
+    """For x that is not negative."""
+    return k.select(x < 1, _log_of_ratio(k, x / (x + 2)), log(k, x + 1))
+
+
+def softplus(k: Builder, x: Value) -> Value:
+    small = functions.exp(k, -k.unary("fabs", x))
+    return k.at_least(x, 0) + _log_of_ratio(k, small / (small + 2))
+
+
+def expm1(k: Builder, x: Value) -> Value:
+    """For x that is not positive."""
+    t = functions.tanh(k, x * 0.5)
+    return (t + t) / (1 - t)
+
+
+def nearest_even(k: Builder, x: Value) -> Value:
+    """By addition, since a baseline x86 has no instruction for rounding."""
+    whole = 2.0 ** np.finfo(k.dtype).nmant  # from here on every float is an integer
+    size = k.unary("fabs", x)
+    rounded = k.select(size < whole, size + whole - whole, size)
+    return k.copy_sign(rounded, x)
+
+
+def floor(k: Builder, x: Value) -> Value:
+    rounded = nearest_even(k, x)
+    return k.select(rounded > x, rounded - 1, rounded)
+
+
+def cast(k: Builder, x: Value, source: np.dtype, target: np.dtype) -> Value:
+    """As C converts. A 16-bit float is converted to and from float32 only."""
+    element = element_type(target)
+    if is_half(source):
+        return half.widen(x, source, k.isa)
+    if is_half(target):
+        return half.narrow(x, target, k.isa)
+    if target.kind == "b":
+        return x.differs(0).cast("zext", element)
+    if source.kind == "f" and target.kind == "f":
+        return x.cast("fpext" if target.itemsize > source.itemsize else "fptrunc", element)
+    if target.kind == "f":
+        return x.cast("sitofp" if source.kind == "i" else "uitofp", element)
+    if source.kind == "f":
+        if target == np.uint64:
+            return x.cast("fptoui", element)
+        # Through a signed type that holds every value, so that one out of range wraps.
+        source = np.dtype(np.int32 if np.can_cast(target, np.int32) else np.int64)
+        x = x.cast("fptosi", element_type(source))
+    if target.itemsize == source.itemsize:
+        return x
+    extension = "sext" if source.kind == "i" else "zext"
+    return x.cast("trunc" if target.itemsize < source.itemsize else extension, element)

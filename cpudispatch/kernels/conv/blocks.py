@@ -1,0 +1,195 @@
+"""Drivers' helpers for one block of a convolution: bringing its input in, and taking its output out.
+
+Kernels read a *patch* and write *sums*, both in the type and layout that suit them. Where the caller's
+arrays already are like that, patch and sums are those arrays. Otherwise they are in the thread's scratch, and
+padding, layout and type change on the way, while the block is in cache. `staging` fills in the record.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from ...runtime.native import Record, call, ceil_div, fields, helper, record_at
+from ...runtime.program import is_new, resolve
+
+Box = tuple[int, int, int, int]  # image, depth, height, width
+
+# A patch has `(outputs - 1) * jump + span` elements, `step` inputs apart. The last four are strides.
+AXIS = fields("size out block blocks unit stride before step jump span x y patch sums")
+# A copy kernel, and the order in which it takes height, width and channels.
+MOVE = fields("kernel order")
+# A patch is staged in pieces, each from a shifted origin.
+PIECE = fields("d h w offset")
+BLOCKS = fields(
+    "x y bias residual is_planar reads_in_place writes_in_place pieces piece_count zero clears_whole "
+    "activate constants bounds patch_offset sums_offset addend_offset",
+    n=AXIS,
+    d=AXIS,
+    h=AXIS,
+    w=AXIS,
+    c=AXIS,
+    load=MOVE,
+    clear=MOVE,
+    load_residual=MOVE,
+    store=MOVE,
+)
+_PIECE_BYTES = PIECE.itemsize
+
+HWC, HCW, CHW = range(3)
+
+# Given a literal 0, Numba would compile a helper a second time.
+ZERO: Any = np.int64(0)
+
+
+@helper
+def locate(g: Record, block: int) -> tuple[Box, Box]:
+    """Where a block starts in the output, and its extents."""
+    w, block = block % g.w.blocks * g.w.block, block // g.w.blocks
+    h, block = block % g.h.blocks * g.h.block, block // g.h.blocks
+    d, n = block % g.d.blocks * g.d.block, block // g.d.blocks * g.n.block
+    images, depth = min(g.n.block, g.n.out - n), min(g.d.block, g.d.out - d)
+    return (n, d, h, w), (images, depth, min(g.h.block, g.h.out - h), min(g.w.block, g.w.out - w))
+
+
+@helper
+def has_new_shape(g: Record, count: Box, scratch: int) -> bool:
+    """Whether tables that this thread made for its last block's extents are out of date."""
+    shape = (count[0] < g.n.block) + 2 * (count[1] < g.d.block) + 4 * (count[2] < g.h.block)
+    return is_new(scratch, 1, shape + 8 * (count[3] < g.w.block))
+
+
+@helper
+def window(axis: Record, start: int, count: int, shift: int) -> tuple[int, int, int, int]:
+    """Along one axis: the patch's first input, its extent, and the range of it that is not padding."""
+    origin = start * axis.stride - axis.before + shift
+    extent = (ceil_div(count, axis.unit) * axis.unit - 1) * axis.jump + axis.span
+    low = min(ceil_div(max(0, -origin), axis.step), extent)
+    high = min(ceil_div(max(0, axis.size - origin), axis.step), extent)
+    return origin, extent, low, max(low, high)
+
+
+@helper
+def _move(
+    how: Record, source: int, target: int, box: tuple[int, int, int], of: tuple[int, ...], to: tuple[int, ...]
+) -> None:
+    """Copy (height, width, channels) from the strides `of` to the strides `to`, in runs as long as can be."""
+    h, w, c = box
+    if h == 0 or w == 0:
+        return
+    if of[0] == w * of[1] and to[0] == w * to[1]:
+        h, w = 1, h * w
+    if how.order == HCW:
+        call(how.kernel, source, target, h, c, w, of[0], of[2], of[1], to[0], to[2], to[1])
+    elif how.order == CHW:
+        call(how.kernel, source, target, c, h, w, of[2], of[0], of[1], to[2], to[0], to[1])
+    elif of[1] == c * of[2] and to[1] == c * to[2]:
+        call(how.kernel, source, target, 1, h, w * c, 0, of[0], of[2], 0, to[0], to[2])
+    else:
+        call(how.kernel, source, target, h, w, c, of[0], of[1], of[2], to[0], to[1], to[2])
+
+
+@helper
+def stage(g: Record, frame: int, start: Box, count: Box, first: int, channels: int, scratch: int) -> None:
+    """Fill the patch with a block's input, from channel `first` on."""
+    if g.reads_in_place:
+        return
+    of = (g.h.x * g.h.step, g.w.x * g.w.step, g.c.x)
+    to = (g.h.patch, g.w.patch, g.c.patch)
+    for index in range(g.piece_count):
+        piece = record_at(g.pieces + index * _PIECE_BYTES, PIECE)
+        d0, depth, front, back = window(g.d, start[1], count[1], piece.d)
+        h0, height, top, bottom = window(g.h, start[2], count[2], piece.h)
+        w0, width, left, right = window(g.w, start[3], count[3], piece.w)
+        corner = resolve(frame, g.x) + first * g.c.x + h0 * g.h.x + w0 * g.w.x + top * of[0] + left * of[1]
+        lines = bottom - top
+        margins = (
+            (0, 0, top, width),
+            (bottom, 0, height - bottom, width),
+            (top, 0, lines, left),
+            (top, right, lines, width - right),
+        )
+        for image in range(count[0] * depth):
+            n, d = image // depth, image % depth
+            plane = scratch + g.patch_offset + piece.offset + n * g.n.patch + d * g.d.patch
+            is_inside = front <= d < back
+            if g.clears_whole or not is_inside:
+                _move(g.clear, resolve(frame, g.zero), plane, (height, width, channels), (0, 0, 0), to)
+            else:
+                for h, w, down, across in margins:
+                    _move(
+                        g.clear,
+                        resolve(frame, g.zero),
+                        plane + h * to[0] + w * to[1],
+                        (down, across, channels),
+                        (0, 0, 0),
+                        to,
+                    )
+            if is_inside:
+                source = corner + (start[0] + n) * g.n.x + (d0 + d * g.d.step) * g.d.x
+                _move(
+                    g.load,
+                    source,
+                    plane + top * to[0] + left * to[1],
+                    (lines, right - left, channels),
+                    of,
+                    to,
+                )
+
+
+@helper
+def patch_address(g: Record, frame: int, start: Box, scratch: int) -> int:
+    """Where the patch begins. In place, that may be in padding, which the kernel must not read."""
+    if not g.reads_in_place:
+        return scratch + g.patch_offset
+    address = resolve(frame, g.x) + start[0] * g.n.x + (start[1] * g.d.stride - g.d.before) * g.d.x
+    return (
+        address + (start[2] * g.h.stride - g.h.before) * g.h.x + (start[3] * g.w.stride - g.w.before) * g.w.x
+    )
+
+
+@helper
+def _output_offset(g: Record, start: Box, first: int) -> int:
+    return start[0] * g.n.y + start[1] * g.d.y + start[2] * g.h.y + start[3] * g.w.y + first * g.c.y
+
+
+@helper
+def open_output(
+    g: Record, frame: int, start: Box, count: Box, first: int, channels: int, scratch: int
+) -> tuple[int, int]:
+    """The addresses of a block's sums from channel `first` on, and of its residual, laid out alike, or 0."""
+    offset = _output_offset(g, start, first)
+    residual = resolve(frame, g.residual) + offset if g.residual else 0
+    if g.writes_in_place:
+        return resolve(frame, g.y) + offset, residual
+    if residual:
+        for n in range(count[0]):
+            for d in range(count[1]):
+                source = residual + n * g.n.y + d * g.d.y
+                target = scratch + g.addend_offset + n * g.n.sums + d * g.d.sums
+                of, to = (g.h.y, g.w.y, g.c.y), (g.h.sums, g.w.sums, g.c.sums)
+                _move(g.load_residual, source, target, (count[2], count[3], channels), of, to)
+        residual = scratch + g.addend_offset
+    return scratch + g.sums_offset, residual
+
+
+@helper
+def close_output(g: Record, frame: int, start: Box, count: Box, first: int, channels: int, sums: int) -> None:
+    """Apply an activation that kernels do not have, and store the sums if they are not in place."""
+    y = resolve(frame, g.y) + _output_offset(g, start, first)
+    for n in range(count[0]):
+        for d in range(count[1]):
+            plane = sums + n * g.n.sums + d * g.d.sums
+            for h in range(count[2] if g.activate else 0):
+                if not g.is_planar:
+                    call(g.activate, plane + h * g.h.sums, g.constants, count[3], channels, g.w.sums)
+                else:
+                    call(g.activate, plane + h * g.h.sums, g.constants, channels, count[3], g.c.sums)
+            if not g.writes_in_place:
+                of, to = (g.h.sums, g.w.sums, g.c.sums), (g.h.y, g.w.y, g.c.y)
+                _move(g.store, plane, y + n * g.n.y + d * g.d.y, (count[2], count[3], channels), of, to)
+
+
+@helper
+def moved(address: int, offset: int) -> int:
+    """`address + offset`, but an absent operand stays absent."""
+    return address + offset if address else 0

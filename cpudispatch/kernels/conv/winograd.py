@@ -1,0 +1,285 @@
+"""Winograd convolution: fewer multiplications for stride 1, for larger weights and more rounding."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from ...codegen.brgemm import UNROLL, Tile, brgemm
+from ...codegen.toom_cook import PAIRS
+from ...codegen.winograd import Filter, from_planes, to_planes
+from ...impl_type import ImplDescType
+from ...problem.nodes import ConvNode
+from ...runtime.memory import odd_lines
+from ...runtime.program import Step
+from .. import cost
+from ..family import FEATURES, Family, Key, Operands, Strides, Target, balanced
+from ..panels import Panels
+from ..tiles import TILE_BOUNDS, best_tile, register_tiles, tile_misfit
+from . import staging
+from .geometry import BlockPlan, Extents, axes_of, count_blocks, fit_block
+from .winograd_driver import WORK, convolve
+from .winograd_weights import TransformedPanels
+
+_MARGIN = 1.1  # in a near tie, the more accurate direct convolution wins
+
+
+@dataclass(frozen=True)
+class WinogradPlan(BlockPlan):
+    points: int  # along each transformed axis: 4 is F(2, 3), 6 is F(4, 3) or F(2, 5)
+    rows: int  # tiles in a register tile
+    vectors: int  # of output channels in a register tile, and so in a panel
+    chunk: int  # panels in an item
+
+    ALLOWED: ClassVar = BlockPlan.ALLOWED | TILE_BOUNDS | {"points": tuple(PAIRS), "chunk": range(1, 1 << 16)}
+
+
+class _Tiling(NamedTuple):
+    filter: Filter
+    outputs: tuple[int, ...]  # of one tile, along height and width
+    units: Extents  # the outputs that a set of interleaved tiles covers
+
+    def round_up(self, block: Extents) -> Extents:
+        return tuple(-(-size // unit) * unit for size, unit in zip(block, self.units, strict=True))
+
+    def count(self, block: Extents) -> int:
+        return math.prod(self.round_up(block)) // math.prod(self.outputs)
+
+
+@lru_cache(maxsize=64)
+def _tiling(node: ConvNode, points: int) -> _Tiling:
+    _, _, h, w = axes_of(node)
+    shape = Filter((points if h.kernel > 1 else 1, points if w.kernel > 1 else 1), (h.kernel, w.kernel))
+    outputs = tuple(size - taps + 1 for size, taps in zip(shape.points, shape.taps, strict=True))
+    units = [count * axis.dilation if count > 1 else 1 for count, axis in zip(outputs, (h, w), strict=True)]
+    return _Tiling(shape, outputs, (1, 1, *units))
+
+
+@lru_cache(maxsize=64)
+def _sizes(node: ConvNode) -> list[int]:
+    """The numbers of points that give at least two outputs, and keep the error within its bound."""
+    _, d, h, w = axes_of(node)
+    sizes = [points for points in PAIRS if points > max(h.kernel, w.kernel)]
+    if staging.work_dtype(node).itemsize == 8:
+        return sizes
+    # The error grows with the root of a plane's reduction. These lengths keep it near half the bound.
+    longest = {4: math.inf, 6: 4096, 8: {1: 4096, 2: 16, 3: 32, 4: 32}.get(min(h.kernel, w.kernel), 128)}
+    return [points for points in sizes if node.weight_shape[1] * d.kernel <= longest[points]]
+
+
+class _Memory(NamedTuple):
+    """One block's arrays in scratch, in bytes."""
+
+    patch: staging.Layout
+    data_bytes: int  # of one tile in one plane
+    data_pitch: int
+    data_plane: int
+    products_pitch: int
+    products_plane: int
+
+
+@lru_cache(maxsize=64)
+def _memory(node: ConvNode, plan: WinogradPlan, target: Target) -> _Memory:
+    axes, tiling, vector_bytes = axes_of(node), _tiling(node, plan.points), target.isa.vector_bytes
+    block, itemsize = tiling.round_up(plan.block(axes)), staging.work_dtype(node).itemsize
+    data_bytes = -(-node.in_channels * itemsize // vector_bytes) * vector_bytes
+    extents = tuple(axis.patch(size) for axis, size in zip(axes, block, strict=True))
+    tiles, data_pitch = tiling.count(block), staging.spread(data_bytes)
+    per_group = -(-node.out_channels // node.groups * itemsize // (plan.vectors * vector_bytes))
+    products_pitch = staging.spread(min(plan.chunk, per_group) * plan.vectors * vector_bytes)
+    data_plane = odd_lines(tiles // block[1] * extents[1] * data_pitch)
+    patch = staging.interleaved(extents, data_pitch, itemsize)
+    return _Memory(
+        patch, data_bytes, data_pitch, data_plane, products_pitch, odd_lines(tiles * products_pitch)
+    )
+
+
+class Winograd(Family):
+    name = "winograd"
+    flags = ImplDescType.jit | ImplDescType.winograd
+    key = Key(frozenset({"ConvNode"}), features=FEATURES - {"strict", "stride"})
+    plan_type = WinogradPlan
+
+    def decline(self, node: ConvNode, target: Target) -> str | None:
+        if not 2 <= max(node.kernel_size[-2:]) < max(PAIRS):
+            return f"needs a kernel of 2 to {max(PAIRS) - 1} taps along its last axes, got {node.kernel_size}"
+        if not _sizes(node):
+            return f"would round too much with {node.weight_shape[1]} inputs and a {node.kernel_size} kernel"
+        if node.groups > 1 and node.weight_shape[1] == 1:
+            return "needs more than one input channel in each group"
+        # Only dilation makes the smallest block large.
+        return self.misfit(node, self._smallest(node), target) if max(node.dilation) > 1 else None
+
+    def _smallest(self, node: ConvNode) -> WinogradPlan:
+        points = _sizes(node)[0]
+        return WinogradPlan.of(
+            tuple(min(unit, 1 << 19) for unit in _tiling(node, points).units), points, 4, 1, 1
+        )
+
+    def plans(self, node: ConvNode, target: Target) -> list[WinogradPlan]:
+        return self._fitting(node, target, self._plans(node, target, (16, 32, 64), (64,), is_thorough=False))
+
+    def variants(self, node: ConvNode, target: Target) -> list[WinogradPlan]:
+        plans = self._plans(
+            node, target, (6, 12, 18, 24, 32, 48, 64, 100), (32, 64, 128, 256), is_thorough=True
+        )
+        return self._fitting(node, target, plans)
+
+    def _fitting(self, node: ConvNode, target: Target, plans: Iterator[WinogradPlan]) -> list[WinogradPlan]:
+        fitting = [plan for plan in dict.fromkeys(plans) if self.misfit(node, plan, target) is None]
+        return fitting or [self._smallest(node)]
+
+    def _plans(
+        self,
+        node: ConvNode,
+        target: Target,
+        tile_counts: tuple[int, ...],
+        chunk_channels: tuple[int, ...],
+        *,
+        is_thorough: bool,
+    ) -> Iterator[WinogradPlan]:
+        axes, isa = axes_of(node), target.isa
+        lanes, outputs = isa.lanes(staging.work_dtype(node)), node.out_channels // node.groups
+        for points in _sizes(node):
+            tiling = _tiling(node, points)
+            # Fewer points win only where the weights are the cost, and there a block should be large.
+            for most in (
+                tile_counts if is_thorough or points >= min(6, _sizes(node)[-1]) else tile_counts[-1:]
+            ):
+                block = fit_block(axes, most * math.prod(tiling.outputs), tiling.units)
+                count = tiling.count(block)
+                shapes = (
+                    register_tiles(isa, count)[1:] if is_thorough else [best_tile(isa, count, outputs, lanes)]
+                )
+                for rows, vectors in shapes:
+                    panels = -(-outputs // (vectors * lanes))
+                    for channels in chunk_channels:
+                        yield WinogradPlan.of(
+                            block, points, rows, vectors, balanced(panels, channels // (vectors * lanes))
+                        )
+
+    def misfit(self, node: ConvNode, plan: WinogradPlan, target: Target) -> str | None:
+        if plan.points not in _sizes(node):
+            return f"{plan.points} points do not suit a kernel of {node.kernel_size}"
+        memory, planes = _memory(node, plan, target), math.prod(_tiling(node, plan.points).filter.points)
+        size = memory.patch.nbytes + planes * (memory.data_plane + 3 * memory.products_plane)
+        return tile_misfit(target.isa, plan.rows, plan.vectors) or staging.scratch_misfit(node, size)
+
+    def estimate(self, node: ConvNode, plan: WinogradPlan, target: Target) -> float:
+        weights = self.weight_format(node, plan, target)
+        cycles, items = self._work(node, plan, target, weights)
+        return _MARGIN * cost.on_threads(cycles, items, node, cost.packing(weights.nbytes), target)
+
+    def _work(
+        self, node: ConvNode, plan: WinogradPlan, target: Target, weights: TransformedPanels
+    ) -> tuple[float, int]:
+        """Cycles on one thread, and the number of items."""
+        axes, tiling, memory = axes_of(node), _tiling(node, plan.points), _memory(node, plan, target)
+        block, planes, plain = plan.block(axes), weights.planes, weights.plain
+        lanes, blocks = target.isa.lanes(plain.work_dtype), count_blocks(axes, block)
+        chunks = node.groups * -(-plain.per_group // plan.chunk)
+        tiles = -(-tiling.count(tuple(axis.out for axis in axes)) // blocks)
+        share = tiles / tiling.count(block)
+
+        product = cost.product(
+            target.isa,
+            plan.rows,
+            plan.vectors,
+            tiles,
+            plain.outputs,
+            lanes,
+            node.weight_shape[1],
+            axes[1].kernel,
+        )
+        cycles = cost.overlapped(
+            node.groups * planes * product, cost.stream(weights.planes_bytes, weights.planes_bytes, target)
+        )
+        data, products = planes * memory.data_plane * share, planes * memory.products_plane * share
+        per_vector = cost.TRANSFORM * (1 if target.isa.has_fma else 1.5) / target.isa.vector_bytes
+        patch = memory.patch.nbytes * share / plain.work_dtype.itemsize
+        inputs = data * per_vector + cost.move(
+            patch, node.in_channels, lanes, transposes=not node.channels_last
+        )
+        cycles += inputs * max(1, min(target.threads, blocks * chunks) / blocks)
+        cycles += chunks * (products * per_vector + tiles * 2 * cost.CALL + cost.ITEM)
+        # What L2 cannot hold is written to L3 and read back.
+        spilt = max(0.0, 1 - 0.7 * target.l2_bytes / (data + products))
+        # What the threads' share of L3 cannot hold either goes all the way to memory.
+        held = (data + products + memory.patch.nbytes) * min(target.threads, blocks * chunks)
+        spilt *= 1 + 10 * max(0.0, 1 - target.l3_bytes / 6 / max(1, held))
+        cycles += spilt * cost.SPILL * (data * (1 + chunks / node.groups / 2) + products * chunks)
+        if not staging.can_write_in_place(node):
+            cycles += cost.move(
+                math.prod(block) * share * node.out_channels,
+                node.out_channels,
+                lanes,
+                transposes=not node.channels_last,
+            )
+        return cycles * blocks, max(1, blocks * chunks)
+
+    def weight_format(self, node: ConvNode, plan: WinogradPlan, target: Target) -> TransformedPanels:
+        width = plan.vectors * target.isa.lanes(staging.work_dtype(node))
+        return TransformedPanels(Panels.of(node, target.isa, width), _tiling(node, plan.points).filter)
+
+    def takes(self, node: ConvNode, strides: Strides) -> bool:
+        return staging.takes(node, strides)
+
+    def steps(self, node: ConvNode, plan: WinogradPlan, target: Target, operands: Operands) -> list[Step]:
+        axes, tiling, memory = axes_of(node), _tiling(node, plan.points), _memory(node, plan, target)
+        isa, weights, scratch = target.isa, self.weight_format(node, plan, target), staging.Scratch()
+        block, plain, dtype = plan.block(axes), weights.plain, weights.plain.work_dtype
+        tiles, lanes = tiling.count(block), isa.lanes(dtype)
+        sums = staging.interleaved_sums(
+            node, operands.strides, block, min(plain.outputs, plan.chunk * plain.width)
+        )
+        direct_taps = staging.tap_offsets(axes, memory.patch.strides)
+
+        def kernel(columns: int) -> object:
+            return brgemm(isa, dtype, Tile(plan.rows, columns, plain.width, dtype))
+
+        args = {
+            "blocks": staging.describe(
+                node, isa, operands, scratch, block, memory.patch, sums, units=tiling.units
+            ),
+            "h": {"outputs": tiling.outputs[0], "dilation": tiling.units[2] // tiling.outputs[0]},
+            "w": {"outputs": tiling.outputs[1], "dilation": tiling.units[3] // tiling.outputs[1]},
+            "weights": operands.weights,
+            "kernel": kernel(min(plain.width, plain.outputs)),
+            "last_kernel": kernel(plain.outputs - (plain.per_group - 1) * plain.width),
+            "to_planes": to_planes(isa, dtype, tiling.filter, "data"),
+            "from_planes": from_planes(isa, dtype, tiling.filter, lanes),
+            "from_planes_tail": from_planes(isa, dtype, tiling.filter, plain.outputs % lanes or lanes),
+            "rows": np.outer(np.arange(tiles, dtype=np.int64), [memory.data_pitch, memory.products_pitch]),
+            "direct_taps": direct_taps,
+            "direct_tap_count": len(direct_taps),
+            "direct_panel_bytes": plain.panel_bytes,
+            "planes": weights.planes,
+            "planes_offset": weights.planes_offset,
+            "panel_bytes": weights.panel_bytes,
+            "ahead_step": -(-UNROLL * plain.row_bytes // max(2, tiles // plan.rows)),
+            "groups": node.groups,
+            "inputs": node.weight_shape[1],
+            "outputs": plain.outputs,
+            "width": plain.width,
+            "lanes": lanes,
+            "per_group": plain.per_group,
+            "chunk": plan.chunk,
+            "itemsize": dtype.itemsize,
+            "depth_taps": axes[1].kernel,
+            "depth_dilation": axes[1].dilation,
+            "taps_offset": scratch.take(8 * axes[1].kernel),
+            "redo_offset": scratch.take(16 * math.prod(tiling.outputs)),
+            "work_offset": scratch.take(WORK.itemsize),
+            "data_offset": scratch.take(weights.planes * memory.data_plane),
+            "data_bytes": memory.data_bytes,
+            "data_pitch": memory.data_pitch,
+            "data_plane": memory.data_plane,
+            "products_offset": scratch.take(weights.planes * memory.products_plane),
+            "products_pitch": memory.products_pitch,
+            "products_plane": memory.products_plane,
+        }
+        cycles, items = self._work(node, plan, target, weights)
+        return [Step(convolve, args, items, cost.seconds(cycles), scratch.size)]

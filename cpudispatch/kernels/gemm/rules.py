@@ -1,0 +1,189 @@
+"""Which kernel type a product gets, and in what tiles and chunks.
+
+After Arm Compute Library's GEMM kernel selection: each instruction set has a selector, with one rule for
+each class of types over `(m, n, k, is_rhs_constant)`. The limits are the sizes at which the kernel types
+changed places in `python -m benchmarks.gemm_rules`; docs/matrix-products.md says on which CPU.
+"""
+
+from dataclasses import dataclass
+from math import prod
+
+from ...codegen.gemm import BAND
+from ...machine.isa import Isa
+from ...runtime.native import ceil_div
+from ..family import Target, balanced
+from .product import KERNEL_TYPES, NATIVE, RESHAPED, RESHAPED_ONLY_RHS, GemmPlan, Product
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The choice for one class of types. Each limit is the last size at which packing does not pay."""
+
+    native_rows: int  # rows of A that share a right side that changes
+    native_size: int  # multiplications in one small product
+    unpacked_columns: int  # columns of B that share a row of A
+    unpacked_rows: int  # rows of A, however many columns share them
+    tile: tuple[int, int]  # (rows, vectors) of a large product: the fastest whose sums stay in registers
+
+    def __call__(self, m: int, n: int, k: int, is_rhs_constant: bool) -> tuple[str, str]:
+        """The kernel type, and the clause that chose it."""
+        if n == 1:
+            return NATIVE, "n = 1"
+        if not is_rhs_constant and m <= self.native_rows:
+            return NATIVE, f"m <= {self.native_rows} and the right side changes"
+        if not is_rhs_constant and m * n * k <= self.native_size:
+            return NATIVE, f"m*n*k <= {self.native_size} and the right side changes"
+        if m <= self.unpacked_rows:
+            return RESHAPED_ONLY_RHS, f"m <= {self.unpacked_rows}"
+        if n <= self.unpacked_columns:
+            return RESHAPED_ONLY_RHS, f"n <= {self.unpacked_columns}"
+        return RESHAPED, f"m > {self.unpacked_rows} and n > {max(1, self.unpacked_columns)}"
+
+
+SELECTORS: dict[str, dict[str, Rule]] = {
+    "avx2": {
+        "f32": Rule(8, 96**3, 512, 8, (6, 2)),
+        "f16": Rule(3, 32**3, 0, 1, (6, 2)),
+        "q8": Rule(2, 16**3, 0, 1, (6, 2)),
+    },
+    "avx": {
+        "f32": Rule(4, 64**3, 512, 2, (5, 2)),
+        "f16": Rule(1, 4**3, 0, 1, (5, 2)),
+        "q8": Rule(1, 4**3, 0, 1, (3, 3)),
+    },
+    "sse42": {
+        "f32": Rule(4, 64**3, 1024, 12, (3, 3)),
+        "f16": Rule(1, 4**3, 0, 1, (3, 3)),
+        "q8": Rule(1, 4**3, 0, 1, (3, 3)),
+    },
+    "uni": {
+        "f32": Rule(4, 96**3, 1024, 12, (3, 3)),
+        "f16": Rule(1, 4**3, 0, 1, (3, 3)),
+        "q8": Rule(1, 4**3, 0, 1, (3, 3)),
+    },
+    # These two have not been timed. They have avx2's limits, and tiles for their 32 registers.
+    "avx512": {
+        "f32": Rule(8, 96**3, 512, 8, (6, 4)),
+        "f16": Rule(3, 32**3, 0, 1, (6, 4)),
+        "q8": Rule(2, 16**3, 0, 1, (5, 4)),
+    },
+    "asimd": {
+        "f32": Rule(8, 96**3, 512, 8, (5, 4)),
+        "f16": Rule(3, 32**3, 0, 1, (5, 4)),
+        "q8": Rule(2, 16**3, 0, 1, (5, 3)),
+    },
+}
+
+# For estimates, which only decide whether threads are worth waking: a core's clock, and its memory's speed.
+_CYCLES_PER_SECOND = 3e9
+_BYTES_PER_SECOND = 30e9
+_SECONDS_PER_MATRIX = 40e-9
+
+
+def choose(product: Product, isa: Isa) -> tuple[str, str]:
+    """The kernel type for a product, and why."""
+    rule = SELECTORS[isa.name][product.type_class]
+    kernel, clause = rule(product.m, product.n, product.k, product.is_rhs_constant)
+    reason = f"the {isa.name} selector's {product.type_class} rule chose {kernel}, since {clause}"
+    is_small = product.m > rule.native_rows and product.n > 1
+    if kernel == NATIVE and is_small and product.takes_dot_products:
+        # Each dot product ends in a sum across lanes, which for more rows costs more than packing.
+        kernel = RESHAPED_ONLY_RHS if product.type_class == "f32" else RESHAPED
+        reason += f"; but the right side is transposed, so it is {kernel}"
+    while obstacle := product.obstacle(kernel, isa):
+        kernel = KERNEL_TYPES[KERNEL_TYPES.index(kernel) + 1]
+        reason += f"; but {obstacle}, so it is {kernel}"
+    return kernel, reason
+
+
+def seconds_on_one_thread(product: Product, isa: Isa) -> float:
+    """A rough time: the multiplications, or the operands' way from memory if that is longer."""
+    m, n, k, lanes = product.m, product.n, product.k, isa.lanes(product.sum_dtype)
+    per_cycle = lanes * (2 if isa.has_fma else 1.5) * (1.5 if product.is_quantized else 1)
+    compute = m * (n if n == 1 else max(n, lanes)) * k / per_cycle / _CYCLES_PER_SECOND
+    size = (
+        m * k * product.a.dtype.itemsize + k * n * product.b.dtype.itemsize + m * n * product.y.dtype.itemsize
+    )
+    return prod(product.batch) * (max(compute, size / _BYTES_PER_SECOND) + _SECONDS_PER_MATRIX)
+
+
+def widest_tile(product: Product, isa: Isa, rows: int) -> int:
+    """How many vectors wide a tile of so many rows can be, up to where more would gain nothing.
+
+    Beside the sums go the tile's shorter side, one vector of its longer side, and perhaps a product.
+    """
+    is_fused = isa.has_vnni if product.is_quantized else isa.has_fma
+    spare = isa.registers - (1 if is_fused else 2)
+    useful = range(8 if rows == 1 else 4, 1, -1)
+    return next((vectors for vectors in useful if rows * vectors + min(rows, vectors) <= spare), 1)
+
+
+def _tile(product: Product, kernel: str, isa: Isa) -> tuple[int, int]:
+    m, n, lanes = max(1, product.m), product.n, isa.lanes(product.sum_dtype)
+    if kernel == NATIVE and product.takes_dot_products:
+        rows = balanced(m, 8 if n == 1 else 3 if isa.registers < 32 else 4)
+        return rows, max(1, min(n, widest_tile(product, isa, rows)))
+    rows, vectors = SELECTORS[isa.name][product.type_class].tile
+    if m <= 2 * rows and balanced(m, rows) < rows:
+        rows = balanced(m, rows)
+        vectors = max(vectors, widest_tile(product, isa, rows))
+    elif product.k <= 16 and product.type_class == "f32" and widest_tile(product, isa, 3) > vectors:
+        # So shallow a tile is mostly its stores, and a low, wide one has the fewest addresses to work out.
+        rows, vectors = (3, widest_tile(product, isa, 3)) if n >= 4 * lanes else (rows, vectors)
+    vectors = balanced(ceil_div(n, lanes), vectors)
+    if vectors == 1 and m >= 8:
+        rows = 8
+    return rows, vectors * lanes
+
+
+def plan_for(product: Product, kernel: str, target: Target, tile: tuple[int, int] | None = None) -> GemmPlan:
+    """The chunks that suit a kernel type and a tile of (rows, columns), or the tile that suits it too."""
+    isa = product.kernel_isa(target.isa)
+    rows, width = tile or _tile(product, kernel, isa)
+    m, n, k = max(1, product.m), max(1, product.n), product.k
+    size = 2 if product.is_quantized else product.sum_dtype.itemsize  # of an element of packed A
+    room = min(target.l2_bytes // 2, 512 << 10)  # for the operand that is used again and again
+    columns, prefetch, streams = 8192, 0, 1
+
+    if kernel == NATIVE and product.takes_dot_products:
+        depth = 32768 if m <= rows or n <= width else 4096 // size
+        height = room // (min(max(k, 1), depth) * size)
+    elif kernel == NATIVE:
+        # A large B is read along its rows, a few at a time, while the sums wait in cache.
+        is_streamed = n * k * product.b.dtype.itemsize > room // 4 and n > 2 * width
+        depth, height = BAND if is_streamed else 512, 48
+        if is_streamed and m == 1 and k >= 8 * BAND and tile is None:
+            width = 2 * isa.lanes(product.sum_dtype)  # a band of one row is 4% faster in short steps
+    elif product.is_rhs_constant and m <= 2 * rows:
+        depth, height = 32768 if m <= rows else 4096, 2 * rows
+        if m <= rows and n * k * product.b.dtype.itemsize > target.l2_bytes:
+            # Each weight is used once. Four streams drew 25 GB/s from memory where one drew 16, but with
+            # more rows their inputs and addresses crowd each other out.
+            prefetch, streams = (0, 4) if m <= 2 else (1024, 2) if m <= 4 else (2048, 1)
+    else:
+        # A right side that changes is packed a chunk at a time, which stays in L3.
+        # A narrow one has room for more depth, which spares a pass over the sums.
+        changing_depth = 512 if n <= 32 else 384
+        depth = 3072 // size if product.is_rhs_constant else changing_depth * max(1, 4 // size)
+        columns = columns if product.is_rhs_constant else 1024
+        chunk = balanced(k, depth, 4)
+        height = room // (chunk * size)
+        if product.b.dtype == product.sum_dtype:
+            height = min(height, 60)  # enough to hide the weights' way from memory, and half of L2 stays free
+        if chunk * size <= 256:
+            # With so little depth the time goes into writing C, which is fastest along its rows.
+            # Four tiles are enough to share the widening of 16-bit weights.
+            height = rows * (4 if product.type_class == "f16" else 2)
+        elif n <= width and kernel == RESHAPED:
+            height = 2 * rows  # packed rows are used once, so they need not leave L1
+
+    return GemmPlan(
+        kernel=kernel,
+        tile_rows=rows,
+        tile_columns=width,
+        row_chunk=balanced(m, min(height, 1008), rows),
+        column_chunk=balanced(n, min(columns, 8192), width),
+        depth_chunk=balanced(k, depth, 4),
+        prefetch=prefetch,
+        streams=streams,
+    )

@@ -1,0 +1,53 @@
+"""Refusing an array that cannot fit in memory.
+
+Systems grant more memory than they have, and a container's limit is not checked when memory is asked for.
+So the allocation succeeds, and the process is killed later, while it fills the array.
+"""
+
+import math
+import mmap
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import ArgumentError
+from . import topology
+
+# Asking the system takes about as long as filling a megabyte, so smaller arrays are just allocated.
+CHECKED_BYTES = 64 << 20
+
+
+class TooLargeError(ArgumentError, MemoryError):
+    """An array does not fit in memory."""
+
+
+def _bytes_in_use() -> int:
+    """What this process holds that is not backed by a file. 0 where the system does not say."""
+    try:
+        _, resident, of_files, *_ = map(int, Path("/proc/self/statm").read_bytes().split())
+    except OSError:
+        return 0
+    return (resident - of_files) * mmap.PAGESIZE
+
+
+def allocate(size: int, what: str) -> np.ndarray:
+    """`size` bytes with anything in them, or an error that names `what` they were for."""
+    room = topology.memory_bytes() - _bytes_in_use() if size >= CHECKED_BYTES else math.inf
+    if size > room:
+        reason = f"this process has room for {max(room, 0) / 1e9:,.1f} GB"
+    else:
+        try:
+            return np.empty(size, np.uint8)
+        except MemoryError:
+            reason = "the system refuses that"
+    raise TooLargeError(f"{what} needs {size / 1e9:,.1f} GB of memory, but {reason}")
+
+
+def contiguous(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+    """`array` in C order and of this type. A broadcast view can stand for far more memory than it takes."""
+    size = array.size * dtype.itemsize
+    if size < CHECKED_BYTES or (array.dtype == dtype and array.flags.c_contiguous):
+        return np.asarray(array, dtype, "C")
+    copy = np.ndarray(array.shape, dtype, allocate(size, f"a dense copy of {name} of shape {array.shape}"))
+    np.copyto(copy, array, "unsafe")
+    return copy

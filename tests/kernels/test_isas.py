@@ -1,0 +1,134 @@
+"""Every instruction set on any host: emulated CPUs, stand-ins with the same vectors, and real assembly."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections import namedtuple
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from unittest import mock
+
+import isa_cases
+import numpy as np
+import pytest
+
+from cpudispatch.codegen.compiler import Generator
+from cpudispatch.dispatch.registry import FAMILIES
+from cpudispatch.machine.cpu import usable_isas
+from cpudispatch.machine.isa import IS_X86, ISAS
+
+NATIVE_FAMILIES = sorted(family.name for family in FAMILIES if family.is_native)
+VECTOR_ISAS = ["sse42", "avx", "avx2", "avx512", "asimd"]
+
+# For each: the multiplication that its float kernels must use, and what must appear in no kernel.
+INSTRUCTIONS = {
+    "sse42": (r"\tmulp[sd]\t.*%xmm", r"\n\tv[a-z]|%[yz]mm"),
+    "avx": (r"\tvmulp[sd]\t.*%ymm", r"\tvfn?m(add|sub)|\tvpbroadcast|\tvcvtph2ps|%zmm"),
+    "avx2": (r"\tvfmadd\d+p[sd]\t.*%ymm", r"%zmm|%k[0-7]"),
+    "avx512": (r"\tvfmadd\d+p[sd]\t.*%zmm", r"\tvpdp"),
+    "asimd": (r"\tfmla\tv\d+\.(4s|2d)", r"\t[su]dot\t|\bz\d+\."),
+}
+PRODUCT_GENERATORS = {"brgemm", "convolve", "by_rows", "by_columns", "depthwise", "rowwise"}
+MULTIPLICATION = re.compile(r"\t(v?mulp[sd]|vfmadd\d+p[sd]|fmla|v?pmaddwd|[su]?mlal?2?)\t")
+# A vector written to the stack. Reading one back costs no more than reading an operand.
+SPILL = re.compile(r"%[xyz]mm\d+, -?\d*\(%rsp\)|\tst(r|p|ur)\tq\d+.*\[sp")
+
+Listing = namedtuple("Listing", "generator dtype details text")
+
+
+def run_cases(*emulator, **variables):
+    # The first of these would make OpenBLAS use instructions that the emulated CPU lacks.
+    environment = {name: value for name, value in os.environ.items() if name != "OPENBLAS_CORETYPE"}
+    environment |= {"PYTHONPATH": str(Path(__file__).parents[2]), **variables}
+    command = [*emulator, sys.executable, isa_cases.__file__]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.skipif(not (IS_X86 and shutil.which("qemu-x86_64")), reason="needs x86 and Debian's qemu-user")
+@pytest.mark.parametrize(("cpu", "isa"), [("Nehalem", "sse42"), ("SandyBridge", "avx"), ("Haswell", "avx2")])
+def test_an_emulated_cpu_chooses_its_instruction_set_and_gets_right_results(cpu, isa):
+    run_cases(CPUDISPATCH_MAX_ISA=isa)  # fills the cache, since compiling under qemu takes minutes
+    report = run_cases("qemu-x86_64", "-cpu", cpu)
+    assert report["isa"] == isa
+    assert {name.split("_")[1] for name in report["chosen"]} == {isa}
+    assert report["families"] == NATIVE_FAMILIES
+
+
+@cache
+def run_stand_in(name):
+    """Check all cases with this set's lanes, registers and so tiles, but in the host's instructions.
+
+    Returns the families that ran, and each kernel as its generator, its type and its details.
+    """
+    host = usable_isas()[0]
+    of_host = {fact: getattr(host, fact) for fact in ("requires", "triple", "llvm_cpu", "llvm_features")}
+    stand_in = replace(ISAS[name], has_f16c=ISAS[name].has_f16c and host.has_f16c, **of_host)
+    kernels, generate = {}, Generator.__call__
+
+    def record(generator, isa, dtype, *details):
+        if isa.name == name:
+            kernels[generator, dtype, details] = isa
+        return generate(generator, isa, dtype, *details)
+
+    with (
+        mock.patch("cpudispatch.dispatch.ranking.usable_isas", return_value=(stand_in,)),
+        mock.patch.object(Generator, "__call__", record),
+    ):
+        impls = [impl for node in isa_cases.NODES for impl in isa_cases.check(node, stand_in)]
+    return sorted({impl.family.name for impl in impls}), kernels
+
+
+@cache
+def real_assembly(name):
+    """The stand-in's kernels, compiled for the real target."""
+    facts = ("requires", "triple", "llvm_cpu", "llvm_features", "has_f16c")
+    of_target = {fact: getattr(ISAS[name], fact) for fact in facts}
+    listings = []
+    for (generator, dtype, details), isa in run_stand_in(name)[1].items():
+        text = generator.assembly(replace(isa, **of_target), dtype, *details)
+        listings.append(Listing(generator._write.__name__, np.dtype(dtype), details, text))
+    return listings
+
+
+def hot_loop(text):
+    """Of the loops without a branch inside, the one with the most multiplications; or nothing."""
+    loops = re.findall(
+        r"^(\.?LBB\w+):.*\n((?:\t.*\n)*?\t(?:j|b\.|cb|tb)\w+\t(?:.*, )?\1\n)", text, re.MULTILINE
+    )
+    bodies = [body for _, body in loops if MULTIPLICATION.search(body)]
+    return max(bodies, key=lambda body: len(MULTIPLICATION.findall(body)), default="")
+
+
+@pytest.mark.parametrize("name", VECTOR_ISAS)
+def test_every_family_is_right_with_these_lanes_and_registers(name):
+    assert run_stand_in(name)[0] == NATIVE_FAMILIES
+
+
+@pytest.mark.parametrize("name", VECTOR_ISAS)
+def test_kernels_use_the_instructions_they_are_named_for_and_no_helper(name):
+    needed, forbidden = INSTRUCTIONS[name]
+    for generator, dtype, details, text in real_assembly(name):
+        assert not re.search(rf"{forbidden}|\t(callq?|blr?)\t", text), (generator, details)
+        if generator in PRODUCT_GENERATORS and dtype.kind == "f":
+            assert re.search(needed, text), (generator, details)
+
+
+@pytest.mark.parametrize("name", VECTOR_ISAS)
+def test_hot_loops_spill_no_vector(name):
+    # Without AVX2, widening 8-bit operands takes spare registers, and a few sums do wait on the stack.
+    kinds = "fi" if ISAS[name].has_fma else "f"
+    listings = [
+        listing
+        for listing in real_assembly(name)
+        if listing.generator in PRODUCT_GENERATORS and listing.dtype.kind in kinds
+    ]
+    assert {listing.generator for listing in listings if hot_loop(listing.text)} >= PRODUCT_GENERATORS - {
+        "convolve"
+    }
+    assert not [listing[:3] for listing in listings if SPILL.search(hot_loop(listing.text))]
