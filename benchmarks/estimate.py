@@ -15,7 +15,7 @@ import cpudispatch as cd
 from cpudispatch.cli.output import print_table, print_text, progress
 from cpudispatch.cli.problems import label
 from cpudispatch.machine.cpu import cpu_brand
-from cpudispatch.problem.nodes import Node
+from cpudispatch.problem import Node
 from cpudispatch.tuning.lookup import forced_mode
 from cpudispatch.tuning.search import Outcome
 from cpudispatch.tuning.tuner import measure

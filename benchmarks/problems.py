@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cpudispatch.problem.nodes import ConvNode, GemmNode
+from cpudispatch.problem import ConvNode, GemmNode
 
 Node = ConvNode | GemmNode
 

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from benchmarks.problems import Node, channels_first_shape
+from cpudispatch.problem import ConvNode, GemmNode
 from cpudispatch.problem.networks import layers
-from cpudispatch.problem.nodes import ConvNode, GemmNode
 
 
 @dataclass(frozen=True)

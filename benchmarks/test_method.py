@@ -10,7 +10,7 @@ from benchmarks.contest import Contest
 from benchmarks.problems import Operands, check_output, true_answer
 from benchmarks.results import CaseResult, SuiteResult, Timing
 from benchmarks.suites import SUITES, Case, Target
-from cpudispatch.problem.nodes import ConvNode, GemmNode
+from cpudispatch.problem import ConvNode, GemmNode
 
 TARGET = Target("Layers", mean=1.9, worst=1.5)
 

@@ -12,12 +12,11 @@ from typing import TYPE_CHECKING, Any
 from . import integrations as _integrations
 from .base.locking import LOCK as _LOCK
 from .base.settings import get_num_threads, set_num_threads
+from .base.version import __version__ as __version__
 from .dispatch import remembered as _remembered
 from .errors import Error, UnsupportedError
 from .impl_type import ImplDescType, format_impl_name, parse_impl_name
-from .problem.nodes import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode
-
-__version__ = "0.1.0"
+from .problem import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode
 
 if TYPE_CHECKING:
     from . import logs as logs

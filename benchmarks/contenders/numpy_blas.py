@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.contenders import Settings, Variant
 from benchmarks.problems import Operands, aligned_copy, aligned_empty
-from cpudispatch.problem.nodes import GemmNode
+from cpudispatch.problem import GemmNode
 
 VERSION = np.__version__
 

@@ -7,7 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from benchmarks.problems import Node, Operands
-from cpudispatch.problem.nodes import GemmNode
+from cpudispatch.problem import GemmNode
 
 
 def describe(name: str, dtype: np.dtype, shape: tuple[int, ...] | None = None) -> onnx.ValueInfoProto:

@@ -14,7 +14,7 @@ import onnxruntime as ort
 from benchmarks.contenders import Settings, Variant
 from benchmarks.contenders.onnx_graph import describe, one_node_model
 from benchmarks.problems import Node, Operands, aligned_copy
-from cpudispatch.problem.nodes import GemmNode
+from cpudispatch.problem import GemmNode
 
 VERSION = ort.__version__
 

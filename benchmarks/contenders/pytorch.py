@@ -11,7 +11,7 @@ from torch.nn import functional as nn
 
 from benchmarks.contenders import Settings, Variant
 from benchmarks.problems import Node, Operands
-from cpudispatch.problem.nodes import ConvNode, GemmNode
+from cpudispatch.problem import ConvNode, GemmNode
 
 VERSION = torch.__version__
 

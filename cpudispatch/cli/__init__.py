@@ -8,8 +8,8 @@ from typing import NoReturn
 
 import click
 
-from .. import __version__
 from ..base.text import printable
+from ..base.version import __version__
 from ..errors import Error
 
 COMMANDS = ("info", "parse", "explain", "bench", "tune", "run", "log", "cache")

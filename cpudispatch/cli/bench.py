@@ -15,7 +15,7 @@ from ..dispatch.ranking import Ranking, parse_priority, rank_impls, select_impl
 from ..errors import ArgumentError, UnsupportedError
 from ..impl_type import format_impl_name
 from ..machine.cpu import detect_cpu, usable_isas
-from ..problem.nodes import Node
+from ..problem import Node
 from ..tuning.peak import measure_peak
 from ..tuning.workload import Workload, fits_in_memory
 from .output import json_option, print_json, print_table, print_text, progress

@@ -12,9 +12,8 @@ import click
 
 from ..base.settings import MAX_THREADS, set_num_threads
 from ..errors import ArgumentError
-from ..problem import networks
+from ..problem import ConvTransposeNode, GemmNode, Node, networks
 from ..problem.descriptor import format_problem, parse_problem
-from ..problem.nodes import ConvTransposeNode, GemmNode, Node
 
 HELP = f"""A PROBLEM is a oneDNN descriptor (mb1_ic64oc64_ih56oh56kh3ph1, mb8ic512oc100, 128x768:768x3072; put
 deconv: before a transposed convolution), a network ({", ".join(networks.NAMES)}), a .onnx model or a log."""

@@ -8,8 +8,8 @@ import click
 from ..base import settings
 from ..errors import ArgumentError
 from ..machine.cpu import detect_cpu
+from ..problem import Node
 from ..problem.descriptor import node_key
-from ..problem.nodes import Node
 from ..tuning import shipped, table_making
 from ..tuning.lookup import forced_mode
 from ..tuning.search import Outcome

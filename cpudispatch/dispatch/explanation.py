@@ -6,7 +6,7 @@ from typing import Any
 from ..impl_type import format_impl_name
 from ..kernels.family import LAST_RESORT
 from ..machine.isa import ISAS
-from ..problem.nodes import Node
+from ..problem import Node
 from .impl import Impl
 from .ranking import Priority, Ranking, parse_priority
 

@@ -9,7 +9,7 @@ from ..base import arrays
 from ..base.dtypes import sum_dtype
 from ..impl_type import ImplDescType, format_impl_name
 from ..kernels.family import Family, Operands, Plan, Target, WeightFormat
-from ..problem.nodes import Node
+from ..problem import Node
 from ..runtime import memory
 from ..runtime.program import Program, Step, slot
 from . import quantization

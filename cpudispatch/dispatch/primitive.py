@@ -13,7 +13,7 @@ from ..base import arrays, settings
 from ..base.dtypes import sum_dtype
 from ..errors import ArgumentError, ArgumentTypeError
 from ..kernels.family import Operands, Quantization, Strides
-from ..problem.nodes import GemmNode
+from ..problem import GemmNode
 from ..runtime import memory
 from ..runtime.pool import flushed
 from ..runtime.program import WORKSPACE, Program, slot

@@ -8,8 +8,8 @@ import numpy as np
 from ..base import arrays
 from ..base.dtypes import is_8bit
 from ..errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from ..problem import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode, Node
 from ..problem.activation import clip_bounds
-from ..problem.nodes import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode, Node
 
 NAMES = ("input_zero_point", "weight_zero_point", "scale")
 _INT32_MAX = 2**31 - 1

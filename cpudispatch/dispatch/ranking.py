@@ -11,7 +11,7 @@ from ..impl_type import ImplDescType, format_impl_name, misspelling, parse_impl_
 from ..kernels.family import Family, Key, Target
 from ..machine.cpu import detect_cpu, usable_isas
 from ..machine.isa import ISAS, Isa
-from ..problem.nodes import Node
+from ..problem import Node
 from . import remembered
 from .impl import Impl
 from .registry import FAMILIES

@@ -12,10 +12,11 @@ from string import ascii_lowercase
 import numpy as np
 
 from ..base import settings
+from ..base.version import __version__
 from ..machine.cpu import detect_cpu
+from ..problem import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode, Node
 from ..problem.activation import Activation, clip_bounds
 from ..problem.descriptor import format_problem
-from ..problem.nodes import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode, Node
 
 # NumPy's names and oneDNN's. A type that oneDNN lacks keeps NumPy's name.
 TYPE_NAMES = {
@@ -67,8 +68,6 @@ def report(node: Node, impl_name: str, seconds: float) -> None:
 
 
 def _header() -> str:
-    from .. import __version__
-
     lines = (
         f"info,cpudispatch v{__version__}",
         f"info,cpu,runtime:threadpool,nthr:{settings.get_num_threads()}",

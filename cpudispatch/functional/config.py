@@ -5,8 +5,8 @@ import platform
 from importlib import metadata
 from typing import Any
 
-from .. import __version__
 from ..base import settings
+from ..base.version import __version__
 from ..codegen import cache
 from ..machine.cpu import cpu_brand, detect_cpu, usable_isas
 from ..tuning import shipped

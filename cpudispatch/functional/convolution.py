@@ -9,7 +9,7 @@ from ..base import arrays
 from ..dispatch.primitive import Runner
 from ..dispatch.ranking import Name, demand_impl
 from ..machine import capacity
-from ..problem.nodes import ConvNode, ConvTransposeNode
+from ..problem import ConvNode, ConvTransposeNode
 from .calls import remember
 
 _OPTIONS = (

@@ -17,7 +17,7 @@ from ..dispatch.ranking import Name, demand_impl
 from ..errors import ArgumentError, ArgumentTypeError
 from ..kernels.family import Strides
 from ..machine import capacity
-from ..problem.nodes import GemmNode
+from ..problem import GemmNode
 from .calls import remember
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..dispatch.impl import Impl
 from ..kernels.family import Operands, Quantization, Strides
-from ..problem.nodes import GemmNode, Node
+from ..problem import GemmNode, Node
 from ..runtime.program import Step, slot
 from .errors import ModelError
 from .sweep import Sweep

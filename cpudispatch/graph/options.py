@@ -7,7 +7,7 @@ from typing import Any
 
 from ..dispatch.impl import Impl
 from ..dispatch.ranking import select_impl
-from ..problem.nodes import GemmNode, Node
+from ..problem import GemmNode, Node
 
 
 @dataclass(frozen=True)

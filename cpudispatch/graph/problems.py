@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..problem.nodes import ConvNode, ConvTransposeNode, GemmNode
+from ..problem import ConvNode, ConvTransposeNode, GemmNode
 from .ops import Conv, MatMul
 
 

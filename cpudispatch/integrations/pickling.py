@@ -11,7 +11,7 @@ import numpy as np
 
 from ..dispatch.impl import Impl
 from ..dispatch.primitive import Primitive, Product
-from ..problem.nodes import Node
+from ..problem import Node
 
 
 def select(node: Node, priority: list[str]) -> Impl:

@@ -2,8 +2,8 @@
 
 import threadpoolctl
 
-from .. import __version__
 from ..base import settings
+from ..base.version import __version__
 
 
 class Controller(threadpoolctl.LibController):

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..base.dtypes import sum_dtype
 from ..impl_type import ImplDescType
-from ..problem.nodes import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode, Node
+from ..problem import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode, Node
 from .family import LAST_RESORT, Family, Key, Plan, Target
 from .reference import activate
 

@@ -7,7 +7,7 @@ on Zen 3. `benchmarks/estimate.py` shows how much the estimate loses to tuning.
 from functools import lru_cache
 
 from ..machine.isa import Isa
-from ..problem.nodes import ConvNode
+from ..problem import ConvNode
 from .family import Target
 
 _HERTZ = 3e9

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..impl_type import ImplDescType
-from ..problem.nodes import Node
+from ..problem import Node
 from . import reference
 from .family import Family, Key, Plan, Target
 

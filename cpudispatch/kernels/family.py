@@ -9,7 +9,7 @@ import numpy as np
 from ..base.dtypes import is_8bit, sum_dtype
 from ..impl_type import ImplDescType
 from ..machine.isa import Isa
-from ..problem.nodes import ConvNode, ConvTransposeNode, Node
+from ..problem import ConvNode, ConvTransposeNode, Node
 from ..runtime.program import Step
 
 # Added to an estimate, in seconds, this means "only if nothing else can".

@@ -8,7 +8,7 @@ import numpy as np
 from ..base.dtypes import is_half
 from ..codegen import moves
 from ..machine.isa import Isa
-from ..problem.nodes import ConvNode
+from ..problem import ConvNode
 from ..runtime.native import Record, call, ceil_div, fields, task
 from ..runtime.program import Step, resolve
 from . import cost

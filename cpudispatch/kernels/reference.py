@@ -13,8 +13,8 @@ import numpy as np
 
 from ..base.dtypes import is_8bit, sum_dtype
 from ..errors import ArgumentError
+from ..problem import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode, Node
 from ..problem.activation import Activation, clip_bounds
-from ..problem.nodes import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode, Node
 
 # Elements in one block of input or output. It bounds the temporaries, and keeps them near the L2 cache.
 _BLOCK_ELEMENTS = 1 << 19

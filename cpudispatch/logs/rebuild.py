@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from ..dispatch import verbose
 from ..errors import Error
 from ..impl_type import ImplDescType, parse_impl_name
+from ..problem import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode, Node
 from ..problem.activation import Activation, as_activation
 from ..problem.descriptor import format_problem, parse_problem
-from ..problem.nodes import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode, Node
 from .events import REMEMBERED_CALLS, Call
 
 _NODE_TYPES = {

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from ..errors import ArgumentError
 from ..impl_type import ImplDescType
-from ..problem.nodes import Node
+from ..problem import Node
 from .events import REMEMBERED_CALLS, Call, Incomplete
 from .rebuild import impl_type_of, node_of
 from .scan import Source, name_of, scan

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from .. import select_impl
 from ..base.dtypes import is_8bit
 from ..errors import Error
-from ..problem.nodes import Node
+from ..problem import Node
 from ..tuning.workload import Workload, fits_in_memory
 from .events import Call
 from .rebuild import fusion_of, has_shapes, rebuild, tensor_of

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..base.locking import LOCK
 from ..graph.errors import ModelError
-from ..problem.nodes import Node
+from ..problem import Node
 
 if TYPE_CHECKING:
     from . import backend as backend

@@ -20,7 +20,7 @@ from ..graph.options import Options
 from ..graph.passes import optimise
 from ..graph.plan import Plan, Resources
 from ..graph.report import Report, Row
-from ..problem.nodes import Node
+from ..problem import Node
 from . import extra  # noqa: F401
 from .feeds import Inputs
 from .operators import OPERATORS

@@ -1,1 +1,5 @@
-"""What is to be computed: the nodes, their epilogues and their text form."""
+"""What is to be computed: a file for each kind of node, activations, and nodes as text."""
+
+from .nodes import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode, Node
+
+__all__ = ["ConvNode", "ConvTransposeNode", "FullyConnectedNode", "GemmNode", "Node"]

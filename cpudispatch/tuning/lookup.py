@@ -10,8 +10,8 @@ from ..dispatch.remembered import Choice
 from ..errors import ArgumentError
 from ..kernels.family import Target
 from ..machine.cpu import detect_cpu
+from ..problem import Node
 from ..problem.descriptor import node_key
-from ..problem.nodes import Node
 from . import shipped
 from .files import Entry, Key
 from .store import open_store

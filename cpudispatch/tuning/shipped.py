@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.locking import LOCK
-from ..problem.nodes import FullyConnectedNode, GemmNode, Node
+from ..problem import FullyConnectedNode, GemmNode, Node
 from . import files
 from .files import Entry, Key
 

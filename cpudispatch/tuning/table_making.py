@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from importlib.metadata import version
 
-from .. import __version__
+from ..base.version import __version__
 from ..dispatch.ranking import target_for
 from ..machine.cpu import cpu_brand, detect_cpu, usable_isas
-from ..problem import networks
-from ..problem.nodes import GemmNode, Node
+from ..problem import GemmNode, Node, networks
 from . import files, shipped
 from .lookup import forced_mode, key_for
 from .search import Outcome

@@ -13,7 +13,7 @@ from ..dispatch.impl import Impl
 from ..dispatch.ranking import Ranking, select_impl
 from ..errors import ArgumentError, ArgumentTypeError
 from ..kernels.family import LAST_RESORT
-from ..problem.nodes import Node
+from ..problem import Node
 from .files import Entry, Key
 from .lookup import current_mode, forced_mode, key_for
 from .search import Outcome, Search

@@ -12,7 +12,7 @@ from ..dispatch.impl import Impl, Packed
 from ..dispatch.primitive import Runner
 from ..kernels import reference
 from ..machine.topology import memory_bytes
-from ..problem.nodes import GemmNode, Node
+from ..problem import GemmNode, Node
 from ..runtime import memory
 from .eviction import evict
 

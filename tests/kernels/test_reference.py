@@ -9,7 +9,7 @@ import pytest
 
 from cpudispatch.errors import ArgumentError
 from cpudispatch.kernels import reference
-from cpudispatch.problem.nodes import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode
+from cpudispatch.problem import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode
 
 pytestmark = pytest.mark.filterwarnings("error")
 

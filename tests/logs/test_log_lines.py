@@ -11,7 +11,7 @@ from cpudispatch import logs
 from cpudispatch.errors import Error
 from cpudispatch.impl_type import ImplDescType
 from cpudispatch.logs.summary import Summary
-from cpudispatch.problem.nodes import ConvNode, FullyConnectedNode, GemmNode
+from cpudispatch.problem import ConvNode, FullyConnectedNode, GemmNode
 
 TENSORS = "src_f32::blocked:ab:f0 wei_f32::blocked:ab:f0 dst_f32::blocked:ab:f0"
 MATMUL = f"matmul,gemm:jit,undef,{TENSORS},,,4x8:8x6"

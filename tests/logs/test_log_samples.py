@@ -16,7 +16,7 @@ from cpudispatch.logs import events
 from cpudispatch.logs.compare import compare
 from cpudispatch.logs.findings import find
 from cpudispatch.logs.summary import Summary, Tally
-from cpudispatch.problem.nodes import ConvNode, ConvTransposeNode
+from cpudispatch.problem import ConvNode, ConvTransposeNode
 
 SAMPLES = Path(__file__).parent / "samples"
 EXPECTED = json.loads((SAMPLES / "expected.json").read_text())

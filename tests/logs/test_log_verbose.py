@@ -9,7 +9,7 @@ import pytest
 
 from cpudispatch import logs
 from cpudispatch.dispatch import verbose
-from cpudispatch.problem.nodes import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode
+from cpudispatch.problem import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode
 
 ACTIVATIONS = ["relu", "relu6", "sigmoid", "tanh", "silu", "gelu", "hardswish"]
 ACTIVATIONS += [("leaky_relu", 1 / 3), ("clip", -1e-7, 1e20), ("clip", None, 2)]

@@ -5,9 +5,8 @@ import random
 import pytest
 
 from cpudispatch.errors import ArgumentError
-from cpudispatch.problem import networks
+from cpudispatch.problem import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode, networks
 from cpudispatch.problem.descriptor import format_problem, node_key, parse_key, parse_problem
-from cpudispatch.problem.nodes import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode
 
 GROUPED = ConvNode((2, 32, 28, 28), (64, 8, 3, 3), padding=1, groups=4)
 SPELLINGS = {

@@ -9,7 +9,7 @@ import pytest
 
 from cpudispatch.base.dtypes import as_dtype, result_dtype, sum_dtype
 from cpudispatch.errors import ArgumentError, ArgumentTypeError
-from cpudispatch.problem.nodes import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode
+from cpudispatch.problem import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode
 
 X, W = (1, 4, 8, 8), (6, 4, 3, 3)
 

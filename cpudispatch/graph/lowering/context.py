@@ -12,7 +12,7 @@ import numpy as np
 from ...codegen.compiler import Generator
 from ...impl_type import ImplDescType, format_impl_name
 from ...machine.cpu import usable_isas
-from ...problem.nodes import Node
+from ...problem import Node
 from .. import sweep
 from ..graph import Graph
 from ..launches import Dispatch, Launch, PythonCall

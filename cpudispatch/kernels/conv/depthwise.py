@@ -9,7 +9,7 @@ import numpy as np
 
 from ...codegen.depthwise import Line, Strip, depthwise
 from ...impl_type import ImplDescType
-from ...problem.nodes import ConvNode
+from ...problem import ConvNode
 from ...runtime.native import Record, call, fields, pointer, task
 from ...runtime.program import Step, resolve
 from .. import cost

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from ...problem.nodes import ConvNode
+from ...problem import ConvNode
 from ...runtime.program import Step
 from ..family import FEATURES, Family, Key, Operands, Strides, Target, after, is_given
 from ..panels import Panels

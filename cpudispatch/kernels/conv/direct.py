@@ -15,7 +15,7 @@ import numpy as np
 
 from ...codegen.brgemm import UNROLL, Tile, brgemm
 from ...impl_type import ImplDescType
-from ...problem.nodes import ConvNode
+from ...problem import ConvNode
 from ...runtime.program import Step
 from .. import cost
 from ..family import Family, Key, Operands, Strides, Target, balanced

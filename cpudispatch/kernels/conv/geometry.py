@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, Self
 
-from ...problem.nodes import ConvNode
+from ...problem import ConvNode
 from ..family import Plan, balanced
 
 Extents = tuple[int, ...]  # one number for each of the four axes

@@ -14,8 +14,8 @@ import numpy as np
 from ...codegen import dots, gemm_passes, moves, quantized
 from ...impl_type import ImplDescType
 from ...machine.isa import Isa
+from ...problem import ConvNode
 from ...problem.activation import activation_parts
-from ...problem.nodes import ConvNode
 from ...runtime.native import Record, call, ceil_div, fields, task
 from ...runtime.program import Step, is_new, resolve
 from .. import cost

@@ -14,7 +14,7 @@ import numpy as np
 from ...codegen.rowwise import rowwise, two_lines
 from ...impl_type import ImplDescType
 from ...machine.isa import Isa
-from ...problem.nodes import ConvNode
+from ...problem import ConvNode
 from ...runtime.memory import odd_lines
 from ...runtime.native import Record, call, ceil_div, fields, task
 from ...runtime.program import Step, resolve

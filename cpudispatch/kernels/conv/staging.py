@@ -11,8 +11,8 @@ import numpy as np
 from ...base.dtypes import sum_dtype
 from ...codegen import moves
 from ...machine.isa import Isa
+from ...problem import ConvNode
 from ...problem.activation import activation_parts
-from ...problem.nodes import ConvNode
 from ...runtime.memory import aligned
 from ..family import Operands, Strides
 from . import blocks

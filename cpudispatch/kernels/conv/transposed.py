@@ -14,7 +14,7 @@ import numpy as np
 
 from ...impl_type import ImplDescType
 from ...machine.isa import Isa
-from ...problem.nodes import ConvNode, ConvTransposeNode
+from ...problem import ConvNode, ConvTransposeNode
 from ...runtime.memory import aligned
 from ...runtime.program import Step
 from .. import cost

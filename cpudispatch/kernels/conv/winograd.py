@@ -12,7 +12,7 @@ from ...codegen.brgemm import UNROLL, Tile, brgemm
 from ...codegen.toom_cook import PAIRS
 from ...codegen.winograd import Filter, from_planes, to_planes
 from ...impl_type import ImplDescType
-from ...problem.nodes import ConvNode
+from ...problem import ConvNode
 from ...runtime.memory import odd_lines
 from ...runtime.program import Step
 from .. import cost

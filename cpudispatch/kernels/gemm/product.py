@@ -9,8 +9,8 @@ import numpy as np
 from ...base.dtypes import is_8bit, is_half, sum_dtype
 from ...codegen import dots
 from ...machine.isa import Isa
+from ...problem import FullyConnectedNode, GemmNode
 from ...problem.activation import Activation
-from ...problem.nodes import FullyConnectedNode, GemmNode
 from ..family import Plan, Strides
 
 NATIVE, RESHAPED_ONLY_RHS, RESHAPED = KERNEL_TYPES = ("native", "reshaped_only_rhs", "reshaped")
