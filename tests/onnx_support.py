@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx.parser
-import pytest
 from onnx import helper, numpy_helper
 
 import cpudispatch as cd
@@ -18,11 +17,6 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime  # noqa: E402
 
 FATAL_ONLY = 4
-
-needs_the_peers_rounding = pytest.mark.skipif(
-    cd.detect_cpu().isa != "avx2" or not onnxruntime.__version__.startswith("1.32."),
-    reason="ONNX Runtime's last bits depend on its version and the CPU, and are known for 1.32 on AVX2",
-)
 
 
 def parse(text, opset=17, **weights):

@@ -168,9 +168,11 @@ def test_a_wide_layer_of_stride_2_takes_winograd_where_that_is_allowed(s, option
     assert sum(row.impl == "reorder" for row in report) == 2 * is_split
 
 
-def test_a_float64_product_is_really_divided(s):
-    product = s.node("MatMul", s.input(np.float64([[49]])), s.input(np.float64([[1]])))
-    s.check(s.node("Floor", s.node("Div", product, np.float64(49))), tolerance=0)
+@pytest.mark.parametrize("number", [np.float32(41), np.float64(49)])
+def test_a_product_is_really_divided(s, number):
+    """Each of these times its reciprocal is less than 1."""
+    product = s.node("MatMul", s.input([[number]]), s.input([[number / number]]))
+    s.check(s.node("Floor", s.node("Div", product, number)), tolerance=0)
 
 
 def test_phases_keep_a_nan_to_the_windows_that_hold_it(s):

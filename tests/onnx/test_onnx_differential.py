@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 from onnx import helper
-from onnx_support import Sketch, assert_close, needs_the_peers_rounding
+from onnx_support import Sketch, assert_close
 
 import cpudispatch as cd
 from cpudispatch.machine.cpu import usable_isas
@@ -429,12 +429,31 @@ def test_the_first_nan_is_the_extreme_as_in_numpy(operator):
     np.testing.assert_array_equal(y, getattr(x, operator.lower())(axis=1))
 
 
-@needs_the_peers_rounding
-@pytest.mark.parametrize("length", [3, 8, 13, 128, 389])
-def test_softmax_and_layer_norm_have_onnx_runtimes_bits(length):
+def run_rows(operator, x, *operands):
     s = Sketch()
-    norm = s.node("LayerNormalization", s.input(s.normal(50, 8 * length) + 1), *s.normal(2, 8 * length))
-    s.check(norm, s.node("Softmax", s.input(s.normal(50, length) * 3)), tolerance=0)
+    return cd.load(s.model(s.node(operator, s.input(x), *operands))).run(None, s.feed)[0]
+
+
+ROW_LENGTHS = pytest.mark.parametrize("length", [3, 13, 128, 389, 4096, 5000])
+EPSILON = np.finfo(np.float32).eps
+
+
+@ROW_LENGTHS
+def test_softmax_keeps_the_digits_of_every_probability(length):
+    x = Sketch().normal(50, length) * 8
+    gap = x.max(axis=1, keepdims=True) - x.astype(np.float64)
+    expected = np.exp(-gap) / np.exp(-gap).sum(axis=1, keepdims=True)
+    assert (abs(run_rows("Softmax", x) - expected) <= (8 + gap) * EPSILON * expected + 1e-37).all()
+
+
+@ROW_LENGTHS
+def test_layer_norm_keeps_its_digits_far_from_zero(length):
+    x = Sketch().normal(60, length) + np.float32([0, 1, 1e3, -1e5]).repeat(15)[:, None]
+    x[-1] = 1234.567
+    centred = x - x.mean(axis=1, keepdims=True, dtype=np.float64)
+    expected = centred / np.sqrt(centred.var(axis=1, keepdims=True) + 1e-5)
+    error = abs(run_rows("LayerNormalization", x, np.ones(length, np.float32)) - expected)
+    assert (error <= 4 * EPSILON * (1 + abs(expected))).all()
 
 
 def test_long_rows_keep_their_digits():

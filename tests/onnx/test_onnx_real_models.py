@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from huggingface_hub import hf_hub_download
-from onnx_support import assert_close, needs_the_peers_rounding, peer
+from onnx_support import assert_close, peer
 from safetensors.numpy import load_file
 
 import cpudispatch as cd
@@ -59,8 +59,8 @@ def test_pretrained_resnets(repository, build):
     assert_all_native(model)
 
 
-def sentences(batch, length):
-    random = np.random.default_rng(length)
+def sentences(batch, length, seed=0):
+    random = np.random.default_rng([seed, length])
     tokens = random.integers(1000, 30000, (batch, length))
     mask = np.arange(length) < length - np.arange(batch)[:, None] * (length // 4)
     return {"input_ids": tokens, "attention_mask": mask.astype(np.int64), "token_type_ids": 0 * tokens}
@@ -77,24 +77,20 @@ def test_minilm():
     assert_all_native(model)
 
 
-def quantised_cosines(sizes):
+def test_quantized_minilm_is_as_close_to_the_float_model_as_onnx_runtimes():
+    """A value that rounds to the other step changes all that follow, so only the mean over texts compares."""
+    exact = peer(download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), optimise=True)
     path = download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
     model, session = cd.load(path), peer(path, optimise=True)  # which its exact integer mode needs
+    errors = []
+    for seed, size in enumerate([(1, 1), (2, 64), *[(1, 9), (3, 17), (1, 40)] * 16]):
+        feed = sentences(*size, seed)
+        truth, *results = (runner.run(None, feed)[0] for runner in (exact, model, session))
+        errors.append([np.linalg.norm(result - truth) / np.linalg.norm(truth) for result in results])
+    ours, theirs = np.mean(errors, axis=0)
+    print(f"\nmean error: ours {ours:.4f}, ONNX Runtime's {theirs:.4f}")
+    assert ours <= 1.1 * theirs
     assert_all_native(model)
-    for feed in (sentences(*size) for size in sizes):
-        ours, theirs = (runner.run(None, feed)[0].ravel() for runner in (model, session))
-        yield ours @ theirs / np.linalg.norm(ours) / np.linalg.norm(theirs)
-
-
-@needs_the_peers_rounding
-def test_quantised_minilm():
-    assert min(quantised_cosines([*SIZES, (1, 5), (1, 8), (4, 100), (1, 256), (1, 500)])) > 0.999
-
-
-def test_quantised_minilm_whatever_the_last_bits():
-    """One value that rounds the other way changes all that follow, and a long text often has one."""
-    assert np.median(list(quantised_cosines((1, length) for length in range(6, 21)))) > 0.999
-    assert min(quantised_cosines(SIZES)) > 0.98
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,6 @@ class Rows:
         starts, strides, self.parameters, self._count, self.length = k.arguments(3, 2)
         self._starts = [k.load_pointer(starts + WORD * number) for number in range(operands)]
         self._strides = [k.load_index(strides + WORD * number) for number in range(operands)]
-        self._spare = k.local(2 * k.vector_bytes)
 
     def parameter(self, number: int) -> Value:
         return self.k.load_index(self.parameters + WORD * number)
@@ -69,21 +68,6 @@ class Rows:
         while len(totals) > 1:
             totals = [combine(a, b) for a, b in zip(totals[::2], totals[1::2], strict=True)]
         return k.across(totals[0], combine)
-
-    def sum_by_lane(self, load: Callable[[Value], Value], add: Callable[[Value, Value], Value]) -> Value:
-        """Partial sums in the plainest order: element i goes to lane i % lanes, after all before it."""
-        k = self.k
-        if self.width < k.lanes:
-            return add(k.splat(0), k.select(self.lane() < self.width, load(k.index(0)), 0))
-        total, bulk = [k.splat(0)], self.length & -k.lanes
-        with k.loop(bulk, step=k.lanes, carry=total) as at:
-            total[0] = add(total[0], load(at))
-        with k.when(bulk < self.length, carry=total):
-            # The last vector ends with the row. A trip through memory moves its new elements to the front.
-            k.store(load(self.length - k.lanes), self._spare)
-            k.store(k.splat(0), self._spare + k.vector_bytes)
-            total[0] = add(total[0], k.load(self._spare + (bulk + k.lanes - self.length) * k.itemsize))
-        return total[0]
 
     def lane(self) -> Value:
         """Each lane's number, as int32."""

@@ -1,13 +1,9 @@
-"""Kernels that need a whole row before they can give any of it: reductions, Softmax and LayerNorm.
-
-Softmax and LayerNorm add up and round in the same order as ONNX Runtime. In a quantised model, a last bit of
-theirs can send a value to the other step, and that changes all that follow by far more than a last bit.
-"""
+"""Kernels that need a whole row before they can give any of it: reductions, Softmax and LayerNorm."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from .. import functions
 from ..compiler import Generator
@@ -56,20 +52,10 @@ def locate_rows(k: Builder, width: int, combine: str, last: bool) -> None:
         k.write(k.shuffle(found, found, [0]).cast("sext", INDEX), y)
 
 
-def _total(
-    rows: Rows,
-    load: Callable[[Value], Value],
-    add: Callable[[Value, Value], Value],
-    is_long: bool,
-    distances: Sequence[int] = (8, 4, 2, 1),
-) -> Value:
-    """A row's sum, in every lane. `add(total, x)` may square x, and `distances` order the lanes' sums."""
-    k = rows.k
-    if not is_long:
-        return k.across(rows.sum_by_lane(load, add), Value.__add__, distances)
-    wide = typed(k, "float64")
-    total = rows.fold(lambda at: wide.convert(add(k.splat(0), load(at)), k.dtype), *combiner(wide, "sum"))
-    return narrowed(k, total)
+def _total(rows: Rows, term: Callable[[Value], Value], is_long: bool) -> Value:
+    """The sum of a row's terms, in every lane."""
+    k, wide = rows.k, _summing(rows.k, is_long)
+    return narrowed(k, rows.fold(lambda at: wide.convert(term(at), k.dtype), *combiner(wide, "sum")))
 
 
 def _shifted(k: Builder, rows: Rows, x: Value) -> Callable[[Value], Value]:
@@ -89,7 +75,7 @@ def softmax_rows(k: Builder, width: int, is_long: bool) -> None:
             k.store(power, y + at * k.itemsize, width)
             return power
 
-        factor = 1 / _total(rows, exponential, Value.__add__, is_long, distances=(8, 1, 2, 4))
+        factor = 1 / _total(rows, exponential, is_long)
         # This pass works in place, so the last vector is read before its neighbour changes it.
         end = rows.length - width
         last = k.load(y + end * k.itemsize, width)
@@ -121,21 +107,22 @@ def layer_norm_rows(k: Builder, width: int, is_long: bool, kinds: tuple[tuple[st
     The parameter is epsilon, as the bits of a float64.
     """
     rows = Rows(k, 2 + len(kinds), width)
-    wide = typed(k, "float64")
-    epsilon = narrowed(k, wide.broadcast(rows.parameters))
+    epsilon = narrowed(k, typed(k, "float64").broadcast(rows.parameters))
+    share = 1 / _length(k, rows)
     with rows.each_row() as (y, x, *affine):
-        total = rows.fold(lambda at: wide.load(x + at * k.itemsize, width, k.dtype), *combiner(wide, "sum"))
-        mean = narrowed(k, total / _length(wide, rows))
+        rough_mean = _total(rows, lambda at: k.load(x + at * k.itemsize, width), is_long) * share
 
         def centred(at: Value) -> Value:
-            return k.load(x + at * k.itemsize, width) - mean
+            return k.load(x + at * k.itemsize, width) - rough_mean
 
-        squares = _total(rows, centred, lambda total, x: k.fma(x, x, total), is_long)
-        factor = 1 / k.unary("sqrt", squares / _length(k, rows) + epsilon)
+        # What rounding took from the mean. It matters in a row that lies far from zero.
+        drift = _total(rows, centred, is_long) * share
+        variance = _total(rows, lambda at: centred(at) * centred(at), is_long) * share - drift * drift
+        factor = 1 / k.unary("sqrt", k.at_least(variance, 0) + epsilon)
         with rows.each_vector() as at:
             given = {
                 name: k.broadcast(address) if is_uniform else k.load(address + at * k.itemsize, width)
                 for (name, is_uniform), address in zip(kinds, affine, strict=True)
             }
-            result = k.fma(centred(at) * factor, given.get("scale", 1), given.get("bias", 0))
+            result = k.fma((centred(at) - drift) * factor, given.get("scale", 1), given.get("bias", 0))
             k.store(result, y + at * k.itemsize, width)

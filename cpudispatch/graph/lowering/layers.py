@@ -9,10 +9,6 @@ from ..problems import conv_problem, matmul_problem
 from ..views import View, channels_last
 from .context import Lowering, lowers
 
-# Attention over so few tokens would take dot products across lanes. For a few microseconds its keys are
-# reordered instead, so that it adds in the same order as at every other length, which is ONNX Runtime's.
-FEW_TOKENS = 8
-
 
 @lowers(ops.Conv)
 def _conv(lowering: Lowering, op: ops.Conv) -> View:
@@ -73,8 +69,6 @@ def _matmul(lowering: Lowering, op: ops.MatMul) -> View:
 def _batched_matmul(lowering: Lowering, op: ops.MatMul) -> View:
     """Only the rows need be dense here, so attention's heads are read and written where they lie."""
     (x, transpose_a), (weights, transpose_b) = (_matrices(lowering.view(item)) for item in (op.x, op.weights))
-    if transpose_b and 1 < op.y.shape[-2] <= FEW_TOKENS and op.y.shape[-1] <= FEW_TOKENS:
-        weights, transpose_b = lowering.view(op.weights), False
     x, weights = (view if _has_dense_rows(view) else lowering.dense(view) for view in (x, weights))
     node = matmul_problem(op, transpose_a=transpose_a, transpose_b=transpose_b)
     user = lowering.graph.only_user(op.y)

@@ -197,9 +197,5 @@ def _layer_norm(lowering: Lowering, op: ops.LayerNorm) -> View:
     kinds = tuple((name, view.strides[-1] == 0) for name, view in zip(affine, views[2:], strict=True))
     (epsilon_bits,) = struct.unpack("q", struct.pack("d", op.epsilon))
     details = (op.x.shape[-1] > LONG_SUM, kinds)
-    # ONNX Runtime keeps to AVX2 here, and the number of lanes decides the order of the sum.
-    isa = next((isa for isa in lowering.isas if isa.vector_bytes <= 32), lowering.isa)
-    lowering.launch(
-        Sweep(layer_norm_rows, isa, y.dtype, details, views, (epsilon_bits,), cost=3, whole_rows=True)
-    )
+    lowering.sweep(layer_norm_rows, y.dtype, details, views, (epsilon_bits,), cost=3, whole_rows=True)
     return y

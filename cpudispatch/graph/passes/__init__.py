@@ -12,7 +12,6 @@ from .input_phases import split_input_phases
 from .layer_norm import recognise_layer_norms
 from .output_phases import merge_output_phases
 from .padding import fold_padding
-from .reciprocal import multiply_by_reciprocals
 from .rejoin import rejoin_splits
 from .sparse_taps import split_sparse_taps
 from .spelt_activations import recognise_activations
@@ -26,7 +25,6 @@ def optimise(graph: Graph, options: Options) -> None:
     fold_padding(graph)
     fuse_dequantisation(graph)
     fold_affine(graph)
-    multiply_by_reciprocals(graph)
     # These leave sums of layers, whose last takes the activation.
     split_sparse_taps(graph)
     split_input_phases(graph, options)
