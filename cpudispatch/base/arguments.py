@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ArgumentError, ArgumentTypeError
+from .symbols import Size
 
 Shape = tuple[int, ...]
 Padding = tuple[tuple[int, int], ...]
@@ -20,8 +21,8 @@ MAX_STEP = 2**31 - 1
 
 
 def as_int(value: Any, name: str, low: int, high: int) -> int:
-    """Return `value` as a Python int from `low` to `high`, both included."""
-    if type(value) is not int:
+    """Return `value` as a Python int from `low` to `high`, both included. A symbolic size stays one."""
+    if type(value) is not int and type(value) is not Size:
         try:
             if isinstance(value, bool):
                 raise TypeError
@@ -61,7 +62,7 @@ def as_shape(value: Any, name: str) -> Shape:
         raise ArgumentError(f"{name} must have at most 64 axes, got {len(value)}")
     shape = tuple(value)
     for size in shape:
-        if type(size) is not int or size < 0:
+        if (type(size) is not int and type(size) is not Size) or size < 0:
             shape = tuple(as_int(size, f"each size in {name} {value!r}", 0, MAX_ELEMENTS) for size in shape)
             break
     return check_elements(shape, name)

@@ -20,7 +20,7 @@ def aligned(size: int) -> int:
 
 def odd_lines(size: int) -> int:
     """At least `size`, in an odd number of cache lines, so that rows or planes share no cache set."""
-    return aligned(size) | ALIGNMENT
+    return (aligned(size) // (2 * ALIGNMENT) * 2 + 1) * ALIGNMENT
 
 
 def empty(shape: int | tuple[int, ...], dtype: Any = np.uint8, what: str = "an array") -> np.ndarray:

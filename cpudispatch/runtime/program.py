@@ -14,11 +14,13 @@ from typing import Any
 import numpy as np
 
 from ..base import settings
+from ..base.symbols import Size, choose, example, least, most, upper
 from ..codegen.compiler import Code
 from ..errors import UnsupportedError
 from . import memory, scheduler
-from .native import Driver, helper, pointer
+from .native import Driver, ceil_div, helper, pointer
 from .pool import pool
+from .worksheet import Worksheet
 
 _SLOT_SHIFT = 50
 _MAX_SLOTS = (1 << 63 - _SLOT_SHIFT) - 2
@@ -69,54 +71,108 @@ class Step:
     scratch: int = 0  # bytes for each thread, aligned to a cache line
 
 
-def _flatten(layout: np.dtype, values: dict[str, Any], keep: list[Any]) -> tuple[Any, ...]:
-    names = layout.names or ()
-    if unknown := values.keys() - names:
-        raise TypeError(f"the task's record has no field {unknown.pop()!r}")
-    record = []
-    for name in names:
-        value = values.get(name, 0)
+class _Records:
+    """Lays out records and tables. Those that hold a size, or point to one that does, go on the worksheet."""
+
+    def __init__(self, symbols: Sequence[Size]) -> None:
+        self.sheet = Worksheet(symbols)
+        self.keep: list[Any] = []
+        self.is_symbolic = False
+
+    def record(self, layout: np.dtype, values: dict[str, Any]) -> "int | _OnSheet":
+        open_words: list[tuple[int, Any]] = []
+        array = np.array(self._fields(layout, values, 0, open_words), layout)
+        if not open_words:
+            self.keep.append(array)
+            return int(array.ctypes.data)
+        words = array.reshape(1).view(np.int64).tolist()
+        for offset, value in open_words:
+            words[offset // 8] = value
+        return self.table(words)
+
+    def table(self, words: list[Any]) -> "int | _OnSheet":
+        if not any(type(word) in (Size, _OnSheet) for word in words):
+            self.keep.append(array := np.array(words, np.int64))
+            return int(array.ctypes.data)
+        self.is_symbolic = True
+        start = self.sheet.append([0 if type(word) is _OnSheet else word for word in words])
+        for place, word in enumerate(words, start):
+            if type(word) is _OnSheet:
+                self.sheet.point(place, word)
+        return _OnSheet(start)
+
+    def _fields(self, layout: np.dtype, values: dict[str, Any], at: int, open_words: list[Any]) -> Any:
+        fields: Any = layout.fields
+        if unknown := values.keys() - fields.keys():
+            raise TypeError(f"the task's record has no field {unknown.pop()!r}")
+        record = []
+        for name, (kind, offset) in fields.items():
+            value = values.get(name, 0)
+            if type(value) is not int:
+                value = self._field(kind, value, at + offset, open_words)
+            record.append(value)
+        return tuple(record)
+
+    def _field(self, kind: np.dtype, value: Any, at: int, open_words: list[Any]) -> Any:
         if isinstance(value, dict):
-            value = _flatten(layout[name], value, keep)
+            return self._fields(kind, value, at, open_words)
+        if isinstance(value, tuple | list) and kind.subdtype:
+            inner = np.dtype((kind.base, kind.shape[1:]))
+            return [self._field(inner, v, at + i * inner.itemsize, open_words) for i, v in enumerate(value)]
+        if isinstance(value, np.ndarray) and value.dtype == object:
+            value = self.table(value.ravel().tolist())
         elif isinstance(value, Code | np.ndarray):
-            keep.append(value)
-            value = value.address if isinstance(value, Code) else value.ctypes.data
-        record.append(value)
-    return tuple(record)
+            self.keep.append(value)
+            return value.address if isinstance(value, Code) else value.ctypes.data
+        if type(value) in (Size, _OnSheet) and kind == np.int64:
+            open_words.append((at, value))
+            return 0
+        return value
+
+
+class _OnSheet(int):
+    """The number of a word of the worksheet, which stands for its address."""
 
 
 class Program:
     """Steps that any number of threads may run at once.
 
     In a step's arguments a nested record is a dict, and a missing field is 0. A `Code` or a dense ndarray
-    stands for its address, and the program keeps it alive.
+    stands for its address, and the program keeps it alive. An array of objects is a table of int64.
+
+    Any of those integers, the number of items and the workspace's size may be a `Size` in `symbols`. The
+    program is then made in their scope, and `run` takes their values. It does not check the guards.
     """
 
-    def __init__(self, steps: Sequence[Step], workspace_bytes: int = 0) -> None:
-        self.steps = tuple(step for step in steps if step.items)
-        self.workspace_bytes = workspace_bytes
-        self._keep: list[Any] = [scheduler.launch.code, pool]  # a daemon thread's call outlives the modules
+    def __init__(self, steps: Sequence[Step], workspace_bytes: int = 0, symbols: Sequence[Size] = ()) -> None:
+        self.steps = tuple(step for step in steps if upper(step.items) > 0)
+        self.workspace_bytes = memory.aligned(upper(workspace_bytes))
         self._launch = _LAUNCH(scheduler.launch.code.address)
         self.is_shared = any(_is_shared(step) for step in self.steps)
 
-        scratch = max((step.scratch for step in self.steps), default=0) + scheduler.MEMO_BYTES
+        scratch = max((upper(step.scratch) for step in self.steps), default=0) + scheduler.MEMO_BYTES
         self.scratch_stride = max(memory.aligned(scratch), _MIN_SCRATCH_STRIDE if self.is_shared else 0)
         # Room for every slot, which also keeps scratch in one place. Only the slots in use are ever touched.
         self.frame_bytes = (_MAX_SLOTS + 2) * 8
-        self.launches = tuple(self._describe(rows) for rows in self._split())
+        records = _Records(symbols)
+        self.launches = tuple(self._describe(rows, records) for rows in self._split(records))
+        # A daemon thread's call outlives the modules.
+        self._keep = [scheduler.launch.code, pool, *records.keep]
+        self.sheet = records.sheet if records.is_symbolic else None
+        if self.sheet:
+            self.sheet.finish()
 
-    def _address(self, values: Any, layout: np.dtype) -> int:
-        array = np.array(values, layout)
-        self._keep.append(array)
-        return int(array.ctypes.data)
+    def _describe(self, rows: list[tuple[int, ...]], records: _Records) -> int:
+        launch = {
+            "pool": pool.address,
+            "steps": records.table([word for row in rows for word in row]),
+            "step_count": len(rows),
+            "frame_bytes": self.frame_bytes,
+            "scratch_stride": self.scratch_stride,
+        }
+        return records.record(scheduler.LAUNCH, launch)
 
-    def _describe(self, rows: list[tuple[int, ...]]) -> int:
-        steps = self._address(rows, scheduler.STEP)
-        return self._address(
-            (pool.address, steps, len(rows), self.frame_bytes, self.scratch_stride), scheduler.LAUNCH
-        )
-
-    def _split(self) -> Iterator[list[tuple[int, ...]]]:
+    def _split(self, records: _Records) -> Iterator[list[tuple[int, ...]]]:
         """The steps' native records, in groups that each take about `_SECONDS_PER_LAUNCH`."""
         threads = settings.get_num_threads()
         rows: list[tuple[int, ...]] = []
@@ -124,35 +180,42 @@ class Program:
         for step in self.steps:
             layout = step.task.parameters[0]
             assert layout is not None
-            args = self._address(_flatten(layout, step.args, self._keep), layout)
-            pieces = max(1, math.ceil(step.seconds / threads / _SECONDS_PER_LAUNCH))
-            pieces = min(pieces, _MAX_LAUNCHES_PER_STEP)
-            size = min(threads * math.ceil(step.items / pieces / threads), scheduler.MAX_ITEMS)
-            for first in range(0, step.items, size):
-                count = min(size, step.items - first)
+            args, items = records.record(layout, step.args), most(step.items, 0)
+            pieces = min(math.ceil(step.seconds / threads / _SECONDS_PER_LAUNCH), _MAX_LAUNCHES_PER_STEP)
+            pieces = max(pieces, ceil_div(upper(items), scheduler.MAX_ITEMS - threads))
+            size = items if pieces == 1 else threads * ceil_div(items, pieces * threads)
+            for piece in range(pieces):
+                count = most(least(size, items - piece * size), 0) if pieces > 1 else items
+                if not upper(count):
+                    break
                 if seconds >= _SECONDS_PER_LAUNCH / 2:
                     yield rows
                     rows, seconds = [], 0.0
-                rows.append((step.task.code.address, args, first, count, _is_shared(step)))
-                seconds += step.seconds / threads * count / step.items
+                is_shared = choose(count, 2, 0, 1) if _is_shared(step) else 0
+                rows.append((step.task.code.address, args, piece * size, count, is_shared))
+                seconds += step.seconds / threads * example(count) / max(example(items), 1)
         if rows:
             yield rows
 
     def memory_bytes(self, threads: int) -> int:
-        """How much memory a call on this many threads needs beside its arrays."""
+        """How much memory a call on this many threads needs beside its arrays and its worksheet."""
         return self.frame_bytes + threads * self.scratch_stride + self.workspace_bytes
 
-    def run(self, *arrays: np.ndarray) -> None:
+    def run(self, *arrays: np.ndarray, sizes: Sequence[int] = ()) -> None:
         """Run on dense ndarrays in native byte order. Their sizes and types are not checked here."""
         count = len(arrays)
         if count > _MAX_SLOTS:
             raise UnsupportedError(f"a program takes at most {_MAX_SLOTS} arrays, got {count}")
         threads = (pool.threads or pool.start()) if self.is_shared else 1
-        block = memory.borrow(self.frame_bytes + threads * self.scratch_stride + self.workspace_bytes)
+        nbytes, sheet = self.frame_bytes + threads * self.scratch_stride + self.workspace_bytes, self.sheet
+        block = memory.borrow(nbytes + 8 * sheet.words if sheet else nbytes)
+        if sheet:
+            sheet.fill(block.address + nbytes, sizes)
         for launch in self.launches:
-            self._launch(launch, block.address, threads, arrays, count)
+            address = block.address + nbytes + 8 * launch if type(launch) is _OnSheet else launch
+            self._launch(address, block.address, threads, arrays, count)
         memory.give_back(block)
 
 
 def _is_shared(step: Step) -> bool:
-    return step.items > 1 and step.seconds >= _SECONDS_TO_SHARE
+    return upper(step.items) > 1 and step.seconds >= _SECONDS_TO_SHARE
