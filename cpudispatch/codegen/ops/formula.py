@@ -64,9 +64,9 @@ _COSTLY: dict[str, Callable[..., Value]] = {
     "gelu": functions.gelu,
     "tanh": functions.tanh,
     "sigmoid": functions.sigmoid,
-    "silu": lambda k, x: functions.activation(k, x, "silu", x, x),
+    "silu": functions.silu,
     "log": scalar_functions.log,
-    "expm1": scalar_functions.expm1,
+    "expm1": functions.expm1,
     "softplus": scalar_functions.softplus,
 }
 

@@ -15,12 +15,8 @@ from ..vector import Builder
 
 def _log_of_ratio(k: Builder, s: Value) -> Value:
     """log((1 + s) / (1 - s)), for s of at most a third."""
-    square = s * s
     terms = 8 if k.itemsize == 4 else 17
-    series = k.splat(2 / (2 * terms - 1))
-    for power in reversed(range(terms - 1)):
-        series = k.fma(series, square, 2 / (2 * power + 1))
-    return s * series
+    return s * functions.polynomial(k, s * s, [2 / (2 * power + 1) for power in range(terms)])
 
 
 def log(k: Builder, x: Value) -> Value:
@@ -44,12 +40,6 @@ def log1p(k: Builder, x: Value) -> Value:
 def softplus(k: Builder, x: Value) -> Value:
     small = functions.exp(k, -k.unary("fabs", x))
     return k.at_least(x, 0) + _log_of_ratio(k, small / (small + 2))
-
-
-def expm1(k: Builder, x: Value) -> Value:
-    """For x that is not positive."""
-    t = functions.tanh(k, x * 0.5)
-    return (t + t) / (1 - t)
 
 
 def nearest_even(k: Builder, x: Value) -> Value:
