@@ -13,7 +13,6 @@ import click
 
 import cpudispatch as cd
 from cpudispatch.cli.output import print_table, print_text, progress
-from cpudispatch.cli.problems import label
 from cpudispatch.machine.cpu import cpu_brand
 from cpudispatch.problem import Node
 from cpudispatch.tuning.lookup import forced_mode
@@ -83,9 +82,9 @@ def main(layers: int, seed: int, threads: int, budget: float, cold: bool) -> Non
         with forced_mode("off"):
             outcome = measure(node, budget, cold)
         if isinstance(outcome, str):
-            raise click.ClickException(f"{label(node)} cannot be tuned: {outcome}")
+            raise click.ClickException(f"{node.label} cannot be tuned: {outcome}")
         shares.append(untuned_share(outcome, cold))
-        name = label(node) + " last" * getattr(node, "channels_last", False)
+        name = node.label + " last" * getattr(node, "channels_last", False)
         before, after = (f"{impl.name} {impl.plan}" for impl in (outcome.before, outcome.after))
         rows.append((name, outcome.timed, f"{shares[-1]:.0%}", before, "" if after == before else after))
 

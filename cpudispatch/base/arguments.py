@@ -12,6 +12,8 @@ from .symbols import Size
 
 Shape = tuple[int, ...]
 Padding = tuple[tuple[int, int], ...]
+PerAxis = int | Sequence[int]
+PaddingLike = int | str | Sequence[int | Sequence[int]]
 
 # Elements in one operand: 512 GiB of float32. A problem from a larger machine's log can still be
 # described, and byte offsets stay far inside 64 bits.

@@ -15,8 +15,10 @@ _INT32 = np.dtype(np.int32)
 
 def as_dtype(value: Any, name: str = "dtype") -> np.dtype:
     """Return `value` as a numeric type in native byte order. `name` is the argument's, for errors."""
-    if isinstance(value, str) and value == "bfloat16":
-        return _bfloat16()
+    if value is _FLOAT32:
+        return _FLOAT32
+    if isinstance(value, str) and value in ("float32", "bfloat16"):
+        return _FLOAT32 if value == "float32" else _bfloat16()
     try:
         # NumPy reads None as float64, which nobody who passes it means.
         dtype = None if value is None else np.dtype(value)

@@ -19,7 +19,7 @@ from ..problem import Node
 from ..tuning.peak import measure_peak
 from ..tuning.workload import Workload, fits_in_memory
 from .output import json_option, print_json, print_table, print_text, progress
-from .problems import HELP, Options, is_descriptor, label, problem_options, read_problems
+from .problems import HELP, Options, is_descriptor, problem_options, read_problems
 
 WRONG_RESULT = 1  # the exit status
 
@@ -77,7 +77,7 @@ def command(
     counts = read_problems(problems, options)
     every = all(map(is_descriptor, problems)) if every is None else every
     work = {node: _implementations(node, every, names, priority, options.max_isa) for node in counts}
-    skipped = [label(node) for node in counts if not fits_in_memory(node)]
+    skipped = [node.label for node in counts if not fits_in_memory(node)]
     if len(skipped) == len(counts):
         raise ArgumentError(f"{skipped[0]} is too large for this machine's memory")
 
@@ -117,7 +117,7 @@ def _implementations(
         impl = ranking.named(flags)
         if impl is None:
             raise UnsupportedError(
-                f"{format_impl_name(flags)} cannot run {label(node)}: {ranking.why_not(flags)}"
+                f"{format_impl_name(flags)} cannot run {node.label}: {ranking.why_not(flags)}"
             )
         impls.append(impl)
     return impls
@@ -142,7 +142,7 @@ def _measure(node: Node, count: int, impls: list[Impl], seconds: float, cold: bo
         while time.perf_counter() < deadline:
             best = min(best, workload.time(runner, cold=cold))
         row = Row(
-            problem=label(node),
+            problem=node.label,
             count=count,
             impl=impl.name,
             source=impl.source,

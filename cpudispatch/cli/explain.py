@@ -6,7 +6,7 @@ from ..dispatch.explanation import explain
 from ..problem.descriptor import node_key
 from ..tuning.lookup import current_mode, forced_mode
 from .output import json_option, print_json, print_table, print_text
-from .problems import HELP, Options, is_descriptor, is_model, label, problem_options, read_problems
+from .problems import HELP, Options, is_descriptor, is_model, problem_options, read_problems
 
 
 @click.command(epilog=HELP)
@@ -42,7 +42,7 @@ def _explain_nodes(problem: str, priority: str | None, options: Options, as_json
     explanations = [explain(node, priority=priority, max_isa=options.max_isa) for node in counts]
     if as_json:
         documents = [
-            {"problem": label(each.node), "key": node_key(each.node), "count": counts[each.node]}
+            {"problem": each.node.label, "key": node_key(each.node), "count": counts[each.node]}
             | each.to_json()
             for each in explanations
         ]
@@ -51,5 +51,5 @@ def _explain_nodes(problem: str, priority: str | None, options: Options, as_json
         print_text(explanations[0])
     else:
         chosen = [each.ranking[0] for each in explanations]
-        rows = [(label(impl.node), counts[impl.node], impl.name, impl.source, impl.plan) for impl in chosen]
+        rows = [(impl.node.label, counts[impl.node], impl.name, impl.source, impl.plan) for impl in chosen]
         print_table(["Problem", ">Count", "Implementation", "Source", "Plan"], rows)

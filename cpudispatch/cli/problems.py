@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import wraps
 from typing import Any
 
@@ -12,8 +12,8 @@ import click
 
 from ..base.settings import MAX_THREADS, set_num_threads
 from ..errors import ArgumentError
-from ..problem import ConvTransposeNode, GemmNode, Node, networks
-from ..problem.descriptor import format_problem, parse_problem
+from ..problem import Node, networks
+from ..problem.descriptor import parse_problem
 
 HELP = f"""A PROBLEM is a oneDNN descriptor (mb1_ic64oc64_ih56oh56kh3ph1, mb8ic512oc100, 128x768:768x3072; put
 deconv: before a transposed convolution), a network ({", ".join(networks.NAMES)}), a .onnx model or a log."""
@@ -124,23 +124,19 @@ def _read(text: str, options: Options) -> list[tuple[Node, int]]:
 
 def _adjusted(node: Node, options: Options) -> Node:
     """The node with those options applied that its kind has."""
-    is_gemm = isinstance(node, GemmNode)
     changes: dict[str, Any] = {
         "dtype": options.dtype,
-        "rhs_dtype" if is_gemm else "weight_dtype": options.weight_dtype or options.dtype,
-        "is_rhs_constant" if is_gemm else "constant_weights": options.constant_weights,
+        "weight_dtype": options.weight_dtype or options.dtype,
+        "constant_weights": options.constant_weights,
         "activation": _activation(options.activation),
         "strict": options.strict or None,
     }
-    if not isinstance(node, GemmNode):
+    if (is_last := node.arguments.get("channels_last")) is not None:
         batch, *rest = node.input_shape
-        if options.channels_last not in (None, node.channels_last):
+        if options.channels_last not in (None, is_last):
             rest = [*rest[1:], rest[0]] if options.channels_last else [rest[-1], *rest[:-1]]
         changes |= {"input_shape": (options.batch or batch, *rest), "channels_last": options.channels_last}
-    names = {field.name for field in fields(node) if field.init}
-    return replace(
-        node, **{name: value for name, value in changes.items() if name in names and value is not None}
-    )
+    return node.with_options(**{name: value for name, value in changes.items() if value is not None})
 
 
 def _activation(text: str | None) -> Any:
@@ -153,15 +149,3 @@ def _activation(text: str | None) -> Any:
         raise ArgumentError(
             f"--activation must look like relu, leaky_relu:0.1 or clip:0:1, got {text!r}"
         ) from None
-
-
-def label(node: Node) -> str:
-    """A short descriptor for tables, which can be given back as a PROBLEM. It leaves out what is implied."""
-    text = re.sub(r"s[dhw]1(?![0-9])|d[dhw]0", "", format_problem(node))
-    if not any(map(any, getattr(node, "padding", ()))):
-        text = re.sub("p[dhw]0", "", text)
-    parts = text.split("_")
-    axes = [re.sub("[dhw](?=[0-9])", "", part) for part in parts[2:]]
-    if len(set(axes)) == 1:
-        parts = parts[:3]
-    return "deconv:" * isinstance(node, ConvTransposeNode) + "_".join(parts)

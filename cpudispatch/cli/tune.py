@@ -17,7 +17,7 @@ from ..tuning.store import open_store
 from ..tuning.tuner import DEFAULT_BUDGET, check_budget, tune_node
 from . import INTERRUPTED
 from .output import json_option, print_json, print_table, print_text, progress
-from .problems import HELP, Options, label, problem_options, read_problems
+from .problems import HELP, Options, problem_options, read_problems
 
 
 @click.command(epilog=HELP)
@@ -88,7 +88,7 @@ def _check_store() -> None:
 
 
 def _result(node: Node, outcome: Outcome | str) -> dict[str, Any]:
-    result: dict[str, Any] = {"problem": label(node), "key": node_key(node)}
+    result: dict[str, Any] = {"problem": node.label, "key": node_key(node)}
     if isinstance(outcome, str):
         return result | {"skipped": outcome}
     sides = {

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..base import arrays
-from ..base.dtypes import sum_dtype
+from ..base.pickles import remake
 from ..impl_type import ImplDescType, format_impl_name
 from ..kernels.family import Family, Operands, Plan, Target, WeightFormat
 from ..problem import Node
@@ -51,6 +51,11 @@ class Impl:
     def __repr__(self) -> str:
         return f"<Impl {self.name} ({self.source}): {self.plan}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Neither plan nor code travels: they suit only the CPU and the thread count they were made for."""
+        priority = [self.name] if self.source == "priority" else []
+        return remake, (None, "select_impl", {"node": self.node, "priority": priority})
+
     def prepare(
         self,
         weights: Any = None,
@@ -71,9 +76,7 @@ class Impl:
         array([[12.]], dtype=float32)
         """
         node, values = self.node, (input_zero_point, weight_zero_point, scale)
-        given = quantization.checked(
-            (node.dtype, node.weight_dtype), quantization.output_channels(node), values
-        )
+        given = quantization.checked((node.dtype, node.weight_dtype), node.out_channels, values)
         return Primitive.prepare(self, weights, bias, given)
 
     @property
@@ -97,8 +100,8 @@ class Impl:
     def dense_bias(self, bias: Any, *, is_scaled: bool = False) -> np.ndarray:
         """A checked bias in the type that is summed in, or in float32 if it is added after a scale."""
         node = self.node
-        dtype = np.dtype(np.float32) if is_scaled else sum_dtype(node.dtype, node.weight_dtype)
-        return arrays.converted(bias, "bias", (quantization.output_channels(node),), dtype)
+        dtype = np.dtype(np.float32) if is_scaled else node.operands["bias"].dtype
+        return arrays.converted(bias, "bias", (node.out_channels,), dtype)
 
     def pack(self, weights: Any, bias: Any = None, *, is_scaled: bool = False) -> Packed:
         """Copy constants into this plan's format."""

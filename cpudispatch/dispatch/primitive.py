@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..base import arrays, settings
-from ..base.dtypes import sum_dtype
+from ..base.pickles import remake
 from ..errors import ArgumentError, ArgumentTypeError
 from ..kernels.family import Operands, Quantization, Strides
-from ..problem import GemmNode
 from ..runtime import memory
 from ..runtime.pool import flushed
 from ..runtime.program import WORKSPACE, Program, slot
@@ -54,13 +53,8 @@ class Runner:
             quantization.check_range(node, self._constants, packed.bias if packed else None)
         self.shape = node.output_shape if shape is None else shape
         self.dtype = np.dtype(np.float32) if "scale" in (*self._constants, *takes) else node.output_dtype
-        self.names = [
-            "x",
-            *["weights"] * (packed is None),
-            *["bias"] * takes_bias,
-            *["residual"] * node.residual,
-            *takes,
-        ]
+        changes = {"weights": packed is None, "bias": takes_bias}
+        self.names = [*(name for name in node.operands if changes.get(name, True)), *takes]
         self._is_verbose = settings.verbose()
         self._is_large = math.prod(self.shape) * self.dtype.itemsize >= _BYTES_TO_ALIGN
         self.program: Program | None = None
@@ -95,16 +89,12 @@ class Runner:
 
         `shapes` are those of x and the weights, where they are reshaped from the node's.
         """
-        node = self.impl.node
-        x_shape, weight_shape = shapes or (node.input_shape, node.weight_shape)
-        known = {
-            "x": (x_shape, node.dtype),
-            "weights": (weight_shape, node.weight_dtype),
-            "bias": ((quantization.output_channels(node),), sum_dtype(node.dtype, node.weight_dtype)),
-        }
-        if self.program is None or self._is_verbose or not known.keys() >= set(self.names):
+        operands = self.impl.node.operands
+        if self.program is None or self._is_verbose or not operands.keys() - {"residual"} >= set(self.names):
             return None
-        return shortcut(self.program, [(self.shape, self.dtype), *(known[name] for name in self.names)])
+        reshaped = dict(zip(operands, shapes, strict=False))
+        inputs = [(reshaped.get(name, operands[name].shape), operands[name].dtype) for name in self.names]
+        return shortcut(self.program, [(self.shape, self.dtype), *inputs])
 
     def new_output(self) -> np.ndarray:
         if self._is_large:
@@ -114,7 +104,7 @@ class Runner:
     def _compute(self, given: dict[str, Any]) -> np.ndarray:
         if self.packed is not None:
             given |= {"weights": self.packed.data, "bias": self.packed.bias}
-        operands = [given.get(name) for name in ("x", "weights", "bias", "residual")]
+        operands = [given.get(name) for name in self.impl.node.operands]
         seen: list[Any] = [None if array is None else flushed(array) for array in operands]
         centring = self._constants | {name: given[name] for name in quantization.NAMES if name in given}
         return flushed(self.impl.family.compute(self.impl.node, *seen, **centring))
@@ -141,7 +131,7 @@ class Primitive:
         if weights is not None:
             packed = impl.pack(weights, bias, is_scaled="scale" in constants)
             return Primitive(Runner(impl, packed, constants=constants))
-        if not isinstance(impl.node, GemmNode) or impl.node.is_rhs_constant:
+        if impl.node.has_weights:
             raise ArgumentTypeError(f"prepare needs weights of shape {impl.node.weight_shape}, got None")
         if bias is not None:
             raise ArgumentError("bias needs a constant right side: pass the weights to prepare as well")
@@ -164,6 +154,11 @@ class Primitive:
         if residual is None:
             raise ArgumentError("residual is missing: the node was made with residual=True")
         return arrays.converted(residual, "residual", self._runner.shape, self._runner.dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        packed = self._runner.packed
+        constants = {} if packed is None else {"weights": packed.weights(), "bias": packed.bias}
+        return remake, (self.impl, "prepare", constants | self._runner._constants)
 
     def __repr__(self) -> str:
         return f"<Primitive {self.impl.name} for {self._node!r}>"

@@ -1,6 +1,5 @@
 """An 8-bit node's zero points and scale, checked, and the depth up to which its sums are exact."""
 
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -8,23 +7,11 @@ import numpy as np
 from ..base import arrays
 from ..base.dtypes import is_8bit
 from ..errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from ..problem import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode, Node
+from ..problem import Node
 from ..problem.activation import clip_bounds
 
 NAMES = ("input_zero_point", "weight_zero_point", "scale")
 _INT32_MAX = 2**31 - 1
-
-
-def is_quantized(node: Node) -> bool:
-    """Tell whether both operands are 8-bit integers."""
-    return is_8bit(node.dtype) and is_8bit(node.weight_dtype)
-
-
-def output_channels(node: Node) -> int:
-    """How many values a bias or a scale has."""
-    if isinstance(node, ConvNode | ConvTransposeNode):
-        return node.out_channels
-    return node.out_features if isinstance(node, FullyConnectedNode) else node.n
 
 
 def checked(
@@ -68,15 +55,11 @@ def _zero_point(array: np.ndarray, name: str, dtype: np.dtype) -> np.ndarray:
 
 def check_range(node: Node, given: dict[str, np.ndarray], bias: np.ndarray | None = None) -> None:
     """Refuse an 8-bit node whose int32 sums could overflow, or whose activation integers cannot take."""
-    if not is_quantized(node):
+    if not node.is_quantized:
         return
     if "scale" not in given and node.activation is not None and not clip_bounds(node.activation):
         raise ArgumentError(f"activation {node.activation!r} needs a scale, since the result is an integer")
-    if isinstance(node, ConvNode | ConvTransposeNode):
-        depth = node.in_channels // node.groups * prod(node.kernel_size)
-    else:
-        depth = node.k if isinstance(node, GemmNode) else node.in_features
-    room, beside = _INT32_MAX, ""
+    depth, room, beside = node.depth, _INT32_MAX, ""
     if bias is not None and bias.size and "scale" not in given:
         largest_bias = max(int(bias.max()), -1 - int(bias.min()))
         room, beside = room - largest_bias, f" and a bias of {largest_bias:,}" if largest_bias else ""

@@ -7,16 +7,14 @@ The few things about a node that oneDNN has no field for go into the auxiliary o
 import math
 import threading
 from functools import lru_cache
-from string import ascii_lowercase
 
 import numpy as np
 
 from ..base import settings
 from ..base.version import __version__
 from ..machine.cpu import detect_cpu
-from ..problem import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode, Node
+from ..problem import Node
 from ..problem.activation import Activation, clip_bounds
-from ..problem.descriptor import format_problem
 
 # NumPy's names and oneDNN's. A type that oneDNN lacks keeps NumPy's name.
 TYPE_NAMES = {
@@ -39,20 +37,12 @@ POST_OPS = {
 }
 CHANGING_WEIGHTS = "constant_weights:0"
 STRICT = "strict:1"
-# Others log a 1-D convolution as a 2-D one of height 1. This says that ours really has two axes.
-TWO_AXES = "rank:2"
 
 _PREFIX = "onednn_verbose,v1,"
 _TEMPLATE = (
     "operation,engine,primitive,implementation,prop_kind,memory_descriptors,attributes,auxiliary,"
     "problem_desc,exec_time"
 )
-_KINDS = {
-    ConvNode: "convolution",
-    ConvTransposeNode: "deconvolution",
-    FullyConnectedNode: "inner_product",
-    GemmNode: "matmul",
-}
 
 # Taken by the first report and never released. Nobody waits for it, so a fork cannot deadlock on it.
 _header_printed = threading.Lock()
@@ -81,33 +71,19 @@ def _header() -> str:
 def _describe(node: Node, impl_name: str) -> str:
     fields = (
         "primitive,exec,cpu",
-        _KINDS[type(node)],
+        node.log_kind,
         impl_name,
-        "undef" if isinstance(node, GemmNode) else "forward_inference",
+        node.log_propagation,
         _tensors(node),
         _attributes(node),
         _auxiliary(node, impl_name),
-        format_problem(node),
+        node.descriptor,
     )
     return _PREFIX + ",".join(fields)
 
 
 def _tensors(node: Node) -> str:
-    source = weights = result = ascii_lowercase[: len(node.input_shape)]
-    if isinstance(node, GemmNode):
-        transposed = source[:-2] + source[-1] + source[-2]
-        weights = transposed if node.transpose_b else weights
-        source = transposed if node.transpose_a else source
-    else:
-        # A descriptor folds the axes of a fully connected layer into one when there are too many.
-        if len(source) > 5:
-            source = weights = "ab"
-        elif node.channels_last:
-            source = f"a{source[2:]}b"
-        result = "ab" if isinstance(node, FullyConnectedNode) else source
-        if not isinstance(node, FullyConnectedNode) and node.groups > 1:
-            weights = ascii_lowercase[: len(weights) + 1]
-
+    source, weights, result = node.log_layouts
     # The property `a` says that the library chose the layout, as it does for weights packed ahead.
     tensors = (
         _tensor("src", node.dtype, "", source),
@@ -138,12 +114,8 @@ def _post_op(activation: Activation) -> str:
 
 
 def _auxiliary(node: Node, impl_name: str) -> str:
-    items = []
-    if isinstance(node, ConvNode | ConvTransposeNode):
-        items.append(f"alg:{_KINDS[type(node)]}_{'winograd' if 'winograd' in impl_name else 'direct'}")
-        if node.rank == 2 and node.input_size[0] == 1:
-            items.append(TWO_AXES)
-    if not node.constant_weights and not isinstance(node, GemmNode):
+    items = node.log_notes(impl_name)
+    if node.has_weights and not node.constant_weights:
         items.append(CHANGING_WEIGHTS)
     if node.strict:
         items.append(STRICT)

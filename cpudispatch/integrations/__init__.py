@@ -20,8 +20,6 @@ def connect_threadpoolctl() -> None:
 def connect() -> None:
     """Connect whatever has been loaded. This runs after each of the package's lazy imports."""
     if primitive := sys.modules.get("cpudispatch.dispatch.primitive"):
-        with LOCK:
-            import_module(".pickling", __name__)
         primitive.Primitive._numba_type_ = property(_numba_type)
     connect_numba()
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from ..base.dtypes import sum_dtype
 from ..impl_type import ImplDescType
-from ..problem import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode, Node
+from ..problem import Convolution, FullyConnectedNode, GemmNode, Node
+from ..problem.activation import activate
 from .family import LAST_RESORT, Family, Key, Plan, Target
-from .reference import activate
 
 _BLOCK_ELEMENTS = 1 << 20  # of one block of unrolled patches
 
@@ -24,19 +24,25 @@ class Blas(Family):
         return 2 * LAST_RESORT  # even a generated kernel of last resort goes first
 
     def compute(
-        self, node: Node, x: np.ndarray, weights: np.ndarray, *others: Any, **quantization: Any
+        self,
+        node: Convolution | GemmNode | FullyConnectedNode,
+        x: np.ndarray,
+        weights: np.ndarray,
+        *others: Any,
+        **quantization: Any,
     ) -> np.ndarray:
         bias, residual = (*others, None, None)[:2]
         work = sum_dtype(node.dtype, node.weight_dtype)
         with np.errstate(all="ignore"):
             x, weights = x.astype(work, copy=False), weights.astype(work, copy=False)
-            if isinstance(node, GemmNode | FullyConnectedNode):
-                y = channels_last = _product(node, x, weights)
-            else:
-                channels_last = _convolution(
-                    node, x if node.channels_last else np.moveaxis(x, 1, -1), weights
-                )
+            if isinstance(node, Convolution):
+                channels_last = _convolution(node, node.with_channels_last(x), node.filters(weights))
                 y = channels_last if node.channels_last else np.moveaxis(channels_last, -1, 1)
+            else:
+                left, right = node.matrices(x, weights)
+                y = channels_last = (
+                    left.reshape(*left.shape[: len(node.output_shape) - 1], node.depth) @ right
+                )
             if bias is not None:
                 channels_last += bias
             if residual is not None:
@@ -44,23 +50,10 @@ class Blas(Family):
             return activate(y, node.activation).astype(node.output_dtype, copy=False)
 
 
-def _product(node: GemmNode | FullyConnectedNode, x: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    if isinstance(node, FullyConnectedNode):
-        x = np.moveaxis(x, -1, 1) if node.channels_last else x
-        return x.reshape(node.batch, node.in_features) @ weights.T
-    x = np.swapaxes(x, -1, -2) if node.transpose_a else x
-    return x @ (np.swapaxes(weights, -1, -2) if node.transpose_b else weights)
-
-
-def _convolution(node: ConvNode | ConvTransposeNode, x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _convolution(node: Convolution, x: np.ndarray, filters: np.ndarray) -> np.ndarray:
     """With channels last, in and out."""
-    groups, taps = node.groups, prod(node.kernel_size)
-    inputs, outputs = node.in_channels // groups, node.out_channels // groups
-    if isinstance(node, ConvNode):
-        weights = weights.reshape(groups, outputs, inputs, taps).transpose(0, 3, 2, 1)
-    else:
-        weights = weights.reshape(groups, inputs, outputs, taps).transpose(0, 3, 1, 2)
-    weights = weights.reshape(groups, taps * inputs, outputs)
+    (groups, inputs, outputs), taps = filters.shape[:3], prod(node.kernel_size)
+    weights = np.moveaxis(filters, (1, 2), (-2, -1)).reshape(groups, node.depth, outputs)
     count = node.batch * prod(node.output_size)
     y = np.zeros((count, groups, outputs), x.dtype)
     if x.size:
@@ -74,7 +67,7 @@ def _convolution(node: ConvNode | ConvTransposeNode, x: np.ndarray, weights: np.
     return y.reshape(node.batch, *node.output_size, node.out_channels)
 
 
-def _sources(node: ConvNode | ConvTransposeNode, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _sources(node: Convolution, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each of these output pixels and each tap: the input pixel, and whether there is one."""
     # Unravelled flat: NumPy 2.4 gets a column of more than 8,192 indices wrong.
     sources, *places = (
@@ -84,11 +77,11 @@ def _sources(node: ConvNode | ConvTransposeNode, outputs: np.ndarray) -> tuple[n
     is_inside = np.ones((len(outputs), len(taps[0])), bool)
     for axis, size in enumerate(node.input_size):
         offset = taps[axis] * node.dilation[axis] - node.padding[axis][0]
-        if isinstance(node, ConvNode):
-            source = places[axis] * node.stride[axis] + offset
-        else:
+        if node.is_transposed:
             source, between = np.divmod(places[axis] - offset, node.stride[axis])
             is_inside &= between == 0
+        else:
+            source = places[axis] * node.stride[axis] + offset
         is_inside &= (source >= 0) & (source < size)
         sources = sources * size + source
     return sources, is_inside

@@ -1,4 +1,4 @@
-"""`ref_any`: the NumPy reference as a family. It takes every valid node, and comes last."""
+"""`ref_any`: a node's NumPy reference as a family. It takes every valid node, and comes last."""
 
 import math
 from typing import Any
@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..impl_type import ImplDescType
-from ..problem import Node
-from . import reference
+from ..problem import KINDS, Node
 from .family import Family, Key, Plan, Target
 
 
@@ -21,7 +20,7 @@ class Everything(Key):
 class Reference(Family):
     name = "reference"
     flags = ImplDescType.ref_any
-    key = Everything(frozenset({"ConvNode", "ConvTransposeNode", "GemmNode", "FullyConnectedNode"}))
+    key = Everything(frozenset(kind.__name__ for kind in KINDS.values()))
     is_native = False
 
     def estimate(self, node: Node, plan: Plan, target: Target) -> float:
@@ -30,4 +29,4 @@ class Reference(Family):
     def compute(
         self, node: Node, x: np.ndarray, weights: np.ndarray, *others: Any, **quantization: Any
     ) -> np.ndarray:
-        return reference.compute(node, x, weights, *others, **quantization)
+        return node.reference(x, weights, *others, **quantization)

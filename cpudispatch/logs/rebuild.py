@@ -9,18 +9,13 @@ from typing import Any, NamedTuple
 from ..dispatch import verbose
 from ..errors import Error
 from ..impl_type import ImplDescType, parse_impl_name
-from ..problem import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode, Node
+from ..problem import KINDS, GemmNode, Node
 from ..problem.activation import Activation, as_activation
-from ..problem.descriptor import format_problem, parse_problem
+from ..problem.convolution import TWO_AXES
+from ..problem.descriptor import parse_problem
 from .events import REMEMBERED_CALLS, Call
 
-_NODE_TYPES = {
-    "convolution": ConvNode,
-    "deconvolution": ConvTransposeNode,
-    "inner_product": FullyConnectedNode,
-    "matmul": GemmNode,
-    "gemm_api": GemmNode,
-}
+_NODE_TYPES = {kind.log_kind: kind for kind in KINDS.values()} | {"gemm_api": GemmNode}
 _DTYPES = {theirs: ours for ours, theirs in verbose.TYPE_NAMES.items()} | {"s16": "int16"}
 _ACTIVATIONS = {post_op: name for name, post_op in verbose.POST_OPS.items()} | {
     "eltwise_hardswish": "hardswish"
@@ -102,7 +97,7 @@ def rebuild(call: Call, **overrides: Any) -> Node:
 
 def _parse(call: Call, **options: Any) -> Node:
     problem = call.problem
-    if verbose.TWO_AXES not in call.auxiliary:
+    if TWO_AXES not in call.auxiliary:
         problem = _UNIT_HEIGHT.sub(r"\1", problem)
     node = parse_problem(problem, transposed=call.kind == "deconvolution", **options)
     if not isinstance(node, _NODE_TYPES[call.kind]):
@@ -188,7 +183,7 @@ def problem_name(call: Call) -> str:
     if not call.problem:
         return call.layer
     if node := _sizes_of(call):
-        name = format_problem(node)
+        name = node.descriptor
     elif re.fullmatch(r"mb\d+ic\d+(?:i[dhw]\d+)*", call.problem):
         name = "x".join(re.findall(r"\d+", call.problem))
     else:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .. import select_impl
-from ..base.dtypes import is_8bit
 from ..errors import Error
 from ..problem import Node
 from ..tuning.workload import Workload, fits_in_memory
@@ -63,7 +62,7 @@ def _node_to_run(call: Call) -> tuple[Node, tuple[str, ...]]:
     # Blocked layouts are oneDNN's inner form, with the reorders logged apart. Channels last is ours.
     channels_last = tensor_of(call, "src").layout not in _CHANNELS_FIRST
     node = rebuild(call, channels_last=channels_last)
-    if is_8bit(node.dtype) and is_8bit(node.weight_dtype):
+    if node.is_quantized:
         # Post-ops act on the scaled sum, and the log does not hold the scale.
         return rebuild(call, channels_last=channels_last, activation=None, residual=False), call.post_ops
     return node, fusion_of(call).left_out

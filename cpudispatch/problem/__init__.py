@@ -1,5 +1,10 @@
 """What is to be computed: a file for each kind of node, activations, and nodes as text."""
 
-from .nodes import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode, Node
+from .conv import ConvNode
+from .conv_transpose import ConvTransposeNode
+from .convolution import Convolution
+from .fully_connected import FullyConnectedNode
+from .gemm import GemmNode
+from .node import KINDS, Node
 
-__all__ = ["ConvNode", "ConvTransposeNode", "FullyConnectedNode", "GemmNode", "Node"]
+__all__ = ["KINDS", "ConvNode", "ConvTransposeNode", "Convolution", "FullyConnectedNode", "GemmNode", "Node"]

@@ -1,4 +1,4 @@
-"""The activations that a node can fuse, and the one normal spelling of each."""
+"""The activations that a node can fuse, the one normal spelling of each, and what each computes."""
 
 import math
 from numbers import Real
@@ -15,6 +15,7 @@ NAMES = ("relu", "relu6", "sigmoid", "tanh", "silu", "gelu", "hardswish")
 
 _CHOICES = ", ".join(map(repr, NAMES)) + ", ('leaky_relu', slope) or ('clip', low, high)"
 _NAMED_CLIPS = {(0.0, math.inf): "relu", (0.0, 6.0): "relu6", (-math.inf, math.inf): None}
+_erfc: Any = np.frompyfunc(math.erfc, 1, 1)
 
 
 def as_activation(value: Any) -> Activation:
@@ -42,6 +43,35 @@ def clip_bounds(activation: Activation) -> tuple[float, float] | None:
     if isinstance(activation, tuple):
         return activation[1:] if activation[0] == "clip" else None
     return next((bounds for bounds, name in _NAMED_CLIPS.items() if name == activation), None)
+
+
+def activate(x: np.ndarray, activation: Activation) -> np.ndarray:
+    """Apply an activation in its normal form. A NaN stays a NaN."""
+    if activation is None:
+        return x
+    if bounds := clip_bounds(activation):
+        low, high = bounds
+        if x.dtype.kind in "iu":
+            # Integer bounds keep the comparison exact past 2**53.
+            limits = np.iinfo(x.dtype)
+            low, high = (int(min(max(bound, limits.min), limits.max)) for bound in bounds)
+        return np.clip(x, low, high)
+    with np.errstate(all="ignore"):
+        match activation:
+            case ("leaky_relu", slope):
+                return np.where(x < 0, x * slope, x)
+            case "sigmoid":
+                return 1 / (1 + np.exp(-x))
+            case "tanh":
+                return np.tanh(x)
+            case "silu":
+                return x / (1 + np.exp(-x))
+            case "gelu":
+                # 1 + erf(z) is erfc(-z), which keeps its digits far out on the negative side.
+                return x * (0.5 * _erfc(x.astype(np.float64) / -math.sqrt(2)).astype(x.dtype))
+            case "hardswish":
+                return x * (np.clip(x + 3, 0, 6) / 6)
+    raise ArgumentError(f"activation {activation!r} is not in its normal form")
 
 
 def activation_parts(activation: Activation, dtype: np.dtype) -> tuple[str | None, np.ndarray]:

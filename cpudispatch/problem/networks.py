@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ..errors import ArgumentError
-from .nodes import ConvNode
+from .conv import ConvNode
 
 
 class _Layer(NamedTuple):

@@ -5,13 +5,11 @@ activation or residual, since those hardly change which plan is best.
 """
 
 import json
-from dataclasses import dataclass, replace
-from math import prod
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..base.locking import LOCK
-from ..problem import FullyConnectedNode, GemmNode, Node
+from ..problem import Node
 from . import files
 from .files import Entry, Key
 
@@ -62,13 +60,6 @@ def bucket(batch: int) -> int:
 
 def representative(node: Node) -> Node:
     """The node under which a table files this one."""
-    changes: dict[str, Any] = {"activation": None}
-    if isinstance(node, GemmNode):
-        count = bucket(prod(node.batch))
-        changes |= {"batch": (count,) if count > 1 else (), "residual": False}
-    else:
-        changes["input_shape"] = (bucket(node.batch), *node.input_shape[1:])
-        if not isinstance(node, FullyConnectedNode):
-            # Ranking still refuses an entry that `strict` rules out.
-            changes |= {"residual": False, "strict": False}
-    return replace(node, **changes)
+    # Ranking still refuses an entry that `strict` rules out.
+    plain = node.with_options(activation=None, residual=False, strict=False)
+    return plain.with_batch_size(bucket(node.batch_size))

@@ -2,7 +2,6 @@
 
 import math
 import time
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,8 @@ import numpy as np
 from ..base.dtypes import is_bfloat16, is_half
 from ..dispatch.impl import Impl, Packed
 from ..dispatch.primitive import Runner
-from ..kernels import reference
 from ..machine.topology import memory_bytes
-from ..problem import GemmNode, Node
+from ..problem import Node
 from ..runtime import memory
 from .eviction import evict
 
@@ -25,12 +23,8 @@ _HEADROOM = 6
 
 def fits_in_memory(node: Node) -> bool:
     """Tell whether a node can be run and checked on this machine."""
-    operands = zip(
-        (node.input_shape, node.weight_shape, node.output_shape),
-        (node.dtype, node.weight_dtype, node.output_dtype),
-        strict=True,
-    )
-    return _HEADROOM * sum(math.prod(shape) * dtype.itemsize for shape, dtype in operands) < memory_bytes()
+    read = sum(math.prod(shape) * dtype.itemsize for shape, dtype, _ in node.operands.values())
+    return _HEADROOM * (read + math.prod(node.output_shape) * node.output_dtype.itemsize) < memory_bytes()
 
 
 def _is_float(dtype: np.dtype) -> bool:
@@ -58,10 +52,12 @@ class Workload:
         rng = np.random.default_rng(0)
         depth = node.flops / max(2 * math.prod(node.output_shape), 1)
         self.node = node
-        self.x = _random(rng, node.input_shape, node.dtype)
         # Outputs of about 1 keep an activation from hiding a wrong sum.
-        self.weights = _random(rng, node.weight_shape, node.weight_dtype, max(depth, 1) ** -0.5)
-        self.residual = _random(rng, node.output_shape, node.output_dtype) if node.residual else None
+        self.operands = {
+            name: _random(rng, shape, dtype, max(depth, 1) ** -0.5 if name == "weights" else 1)
+            for name, (shape, dtype, is_optional) in node.operands.items()
+            if not is_optional
+        }
         self.out = memory.empty(node.output_shape, node.output_dtype)
         self._packed: dict[Any, Packed] = {}
         self._expected = self.out
@@ -86,17 +82,14 @@ class Workload:
         if not self.node.constant_weights:
             return Runner(impl, None)
         if impl.weight_format not in self._packed:
-            self._packed[impl.weight_format] = impl.pack(self.weights)
+            self._packed[impl.weight_format] = impl.pack(self.operands["weights"])
         return Runner(impl, self._packed[impl.weight_format])
 
     def time(self, runner: Runner, *, cold: bool) -> float:
         """Seconds for one call, which leaves its result in `out`. With `cold`, weights come from memory."""
-        inputs = [self.x, self.weights] if runner.packed is None else [self.x]
-        if self.residual is not None:
-            inputs.append(self.residual)
-        # The right side of a product of two changing operands has just been computed, so it is warm in use.
-        if cold and (self.node.constant_weights or not isinstance(self.node, GemmNode)):
-            evict(self.weights if runner.packed is None else runner.packed.data)
+        inputs = [self.operands[name] for name in runner.names]
+        if cold and self.node.has_weights:
+            evict(self.operands["weights"] if runner.packed is None else runner.packed.data)
         start = time.perf_counter()
         runner.run(self.out, *inputs)
         return time.perf_counter() - start
@@ -105,8 +98,8 @@ class Workload:
         """Check against the NumPy reference, computed in float64 if the result is a real float."""
         node = self.node
         if _is_float(node.output_dtype) and node.output_dtype.kind != "c":
-            node = replace(node, dtype=np.dtype(np.float64))
-        self.expect(reference.compute(node, self.x, self.weights, None, self.residual))
+            node = node.with_options(dtype="float64")
+        self.expect(node.reference(**self.operands))
 
     def expect(self, output: np.ndarray) -> None:
         self._expected = output.astype(np.float32) if is_half(output.dtype) else output

@@ -9,10 +9,8 @@ import pytest
 import cpudispatch as cd
 from cpudispatch.cli import COMMANDS, main
 from cpudispatch.cli import tune as tune_command
-from cpudispatch.cli.problems import label
 from cpudispatch.codegen import cache
-from cpudispatch.kernels import reference
-from cpudispatch.problem import networks
+from cpudispatch.problem import Node, networks
 from cpudispatch.problem.descriptor import parse_problem
 
 SMALL = "mb1_ic16oc16_ih12oh12kh3ph1"
@@ -107,7 +105,7 @@ def test_labels_can_be_given_back():
         cd.ConvNode((1, 2, 9), (2, 2, 3), 1, [(0, 2)]),
         cd.ConvTransposeNode((1, 2, 9), (2, 2, 3), 2, [(0, 2)]),
     ]
-    assert [parse_problem(label(node)) for node in nodes] == nodes
+    assert [parse_problem(node.label) for node in nodes] == nodes
 
 
 def test_bench_runs_every_implementation_of_a_descriptor(run):
@@ -118,8 +116,8 @@ def test_bench_runs_every_implementation_of_a_descriptor(run):
 
 
 def test_bench_reports_a_wrong_result(run, monkeypatch):
-    compute = reference.compute
-    monkeypatch.setattr(reference, "compute", lambda *arguments: compute(*arguments) * 1.001)
+    reference = Node.reference
+    monkeypatch.setattr(Node, "reference", lambda node, **operands: reference(node, **operands) * 1.001)
     assert "WRONG by 1.0e-03" in run("bench", SMALL, "--best", "--seconds", 0, status=1)
 
 

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import cpudispatch as cd
-from cpudispatch.kernels import reference
 
 IMPLS = pytest.mark.parametrize("impl", [None, "gemm_blas", "ref_any"])
 
@@ -182,4 +181,4 @@ def test_gemm_blas_agrees_with_the_reference(node):
     bias = small(getattr(node, "out_channels", node.output_shape[-1]))
     residual = small(*node.output_shape) if node.residual else None
     y = impl.prepare(w, bias)(x, residual=residual)
-    np.testing.assert_array_equal(y, reference.compute(node, x, w, bias, residual), strict=True)
+    np.testing.assert_array_equal(y, node.reference(x, w, bias, residual), strict=True)

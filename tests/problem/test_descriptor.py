@@ -6,7 +6,7 @@ import pytest
 
 from cpudispatch.errors import ArgumentError
 from cpudispatch.problem import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode, networks
-from cpudispatch.problem.descriptor import format_problem, node_key, parse_key, parse_problem
+from cpudispatch.problem.descriptor import node_key, parse_key, parse_problem
 
 GROUPED = ConvNode((2, 32, 28, 28), (64, 8, 3, 3), padding=1, groups=4)
 SPELLINGS = {
@@ -36,7 +36,7 @@ SPELLINGS = {
 def test_spellings(text):
     node = parse_problem(text)
     assert node == SPELLINGS[text]
-    assert parse_problem(format_problem(node), transposed=isinstance(node, ConvTransposeNode)) == node
+    assert parse_problem(node.descriptor, transposed=isinstance(node, ConvTransposeNode)) == node
 
 
 def test_end_padding_is_symmetric_where_that_fits():

@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 import cpudispatch as cd
-from cpudispatch.kernels import reference
 from cpudispatch.problem.descriptor import node_key, parse_key
 from cpudispatch.tuning import files, lookup, store
 
@@ -149,7 +148,7 @@ def test_mutated_files_never_give_an_error_or_a_wrong_result(tuning_file):
         np.random.default_rng(0).integers(-3, 4, s).astype("f4")
         for s in (NODE.input_shape, NODE.weight_shape)
     )
-    expected = reference.compute(NODE, x, w)
+    expected = NODE.reference(x, w)
     with lookup.forced_mode("off"):
         entries = [entry_for(impl) for impl in cd.rank_impls(NODE)[:5]]
     values = [0, 1, 2, 3, 7, 64, -1, 2**31, 2**70, 1.0, float("nan"), True, None, "", "1", [1], {"a": 1}]

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import cpudispatch as cd
-from cpudispatch.kernels import reference
 from cpudispatch.machine.cpu import usable_isas
 
 # Name: (input shape with channels first, weight shape, other arguments, how the implementation's name ends).
@@ -40,7 +39,7 @@ def check(impl, **quantization):
     bias = np.arange(node.out_channels) * 100
     residual = whole_range(node.output_shape, "int8") if node.residual else None
     y = impl.prepare(w, bias, **quantization)(x, residual=residual)
-    expected = reference.compute(node, x, w, bias, residual, **quantization)
+    expected = node.reference(x, w, bias, residual, **quantization)
     if "scale" in quantization:
         np.testing.assert_allclose(y, expected, 1e-5, 1e-3, strict=True)
     else:

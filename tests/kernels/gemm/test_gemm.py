@@ -14,7 +14,6 @@ from cpudispatch.codegen.dots import for_integers
 from cpudispatch.codegen.gemm import BAND, UNROLL, Tile, by_rows
 from cpudispatch.dispatch.impl import Impl
 from cpudispatch.dispatch.ranking import target_for
-from cpudispatch.kernels import reference
 from cpudispatch.kernels.family import Operands, Quantization, Strides
 from cpudispatch.kernels.gemm import rules as gemm_rules
 from cpudispatch.kernels.gemm.fully_connected import FullyConnected
@@ -58,7 +57,7 @@ def check(impl, with_bias=True, **quantization):
         y = impl.prepare(w, bias, **quantization)(x, residual=residual)
     else:
         y = impl.prepare(**quantization)(x, w, residual=residual)
-    expected = reference.compute(node, x, w, bias, residual, **quantization)
+    expected = node.reference(x, w, bias, residual, **quantization)
     assert y.dtype == expected.dtype
     if node.activation in ("gelu", "sigmoid") or "scale" in quantization:
         tolerance = 1e-2 if y.itemsize == 2 else 1e-5

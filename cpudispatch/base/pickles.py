@@ -1,0 +1,13 @@
+"""The one function that our pickles name. It keeps its place and its arguments for good.
+
+A pickle holds the public call that makes its object again, and no attribute. So it opens for as long as a
+program with that call in it would run.
+"""
+
+from importlib import import_module
+from typing import Any
+
+
+def remake(owner: Any, name: str, keywords: dict[str, Any]) -> Any:
+    """`owner.name(**keywords)`. An owner of None is the package."""
+    return getattr(import_module("cpudispatch") if owner is None else owner, name)(**keywords)

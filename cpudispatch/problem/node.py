@@ -1,0 +1,271 @@
+"""What every kind of node declares: its arguments, its operands, its reference and its text form.
+
+A node is a frozen description of a problem, checked and normalised when it is made. A new kind is a file with
+a frozen dataclass that derives from `Node`. Its fields with `init=True` are its constructor's arguments.
+"""
+
+from dataclasses import Field, fields, replace
+from functools import cache
+from math import prod
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from ..base.arguments import Shape, as_bool, check_elements
+from ..base.dtypes import as_dtype, is_8bit, result_dtype, sum_dtype
+from ..base.pickles import remake
+from ..errors import ArgumentError
+from .activation import Activation, activate, as_activation, clip_bounds
+from .sums import Sums
+
+KINDS: dict[str, type["Node"]] = {}
+
+
+class OperandSpec(NamedTuple):
+    """An array that a node reads."""
+
+    shape: Shape
+    dtype: np.dtype
+    is_optional: bool = False
+
+
+class Node:
+    """The problem `activation(sum of products of x and weights + bias + residual)`, unless a kind says more.
+
+    Constructors fill `vars(self)`, which is the fast way into a frozen record.
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
+    kind: ClassVar[str]  # the first word of a key, which tuning files hold
+    log_kind: ClassVar[str]  # oneDNN's name of the primitive
+    log_propagation: ClassVar[str] = "forward_inference"
+    # This kind's names for arguments that the others call something else.
+    _ALIASES: ClassVar[dict[str, str]] = {}
+
+    input_shape: Shape
+    weight_shape: Shape
+    output_shape: Shape
+    out_channels: int  # how many values a bias or a scale has
+    dtype: np.dtype
+    weight_dtype: np.dtype
+    output_dtype: np.dtype
+    activation: Activation
+    residual: bool
+    strict: bool
+    constant_weights: bool
+    # Everything that decides the result or the choice of kernel. Nodes are equal when this is.
+    _identity: tuple[Any, ...]
+
+    def __init_subclass__(cls) -> None:
+        if "kind" in vars(cls):
+            KINDS[cls.kind] = cls
+
+    def _finish(
+        self,
+        identity: tuple[Any, ...],
+        output_shape: Shape,
+        *,
+        dtype: Any,
+        weight_dtype: Any,
+        activation: Any,
+        constant_weights: Any,
+        residual: Any = False,
+        strict: Any = False,
+    ) -> None:
+        """Check and set the arguments that kinds share. `identity` covers those that they do not."""
+        alias = self._ALIASES.get
+        dtype = as_dtype(dtype, "dtype")
+        if weight_dtype is None:
+            weight_dtype = dtype
+        else:
+            weight_dtype = as_dtype(weight_dtype, alias("weight_dtype", "weight_dtype"))
+        output_dtype = result_dtype(dtype, weight_dtype)
+        if activation is not None:
+            activation = as_activation(activation)
+        if activation is not None and output_dtype.kind in "iubc":
+            # 8-bit operands may yet be given a scale, which makes the result a float.
+            scalable = is_8bit(dtype) and is_8bit(weight_dtype)
+            if not scalable and (output_dtype.kind in "bc" or clip_bounds(activation) is None):
+                raise ArgumentError(f"activation {activation!r} is not defined for {output_dtype} results")
+        shared = {
+            "dtype": dtype,
+            "weight_dtype": weight_dtype,
+            "output_dtype": output_dtype,
+            "activation": activation,
+            "constant_weights": as_bool(constant_weights, "constant_weights"),
+            "residual": as_bool(residual, "residual"),
+            "strict": as_bool(strict, "strict"),
+        }
+        check_elements(output_shape, "the output")
+        vars(self).update(shared, output_shape=output_shape, _identity=(*identity, *shared.values()))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Node) and type(other) is type(self) and other._identity == self._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    # Arguments
+
+    @classmethod
+    @cache
+    def _argument_names(cls) -> tuple[str, ...]:
+        return tuple(field.name for field in fields(cls) if field.init)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The keywords that make this node, as plain data."""
+        values = {name: getattr(self, name) for name in self._argument_names()}
+        return {name: value.name if isinstance(value, np.dtype) else value for name, value in values.items()}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={v!r}' for name, v in self.arguments.items())})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return remake, (None, KINDS[self.kind].__name__, self.arguments)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 0.1 pickled every attribute. Only the arguments among them are believed."""
+        type(self).__init__(self, **{name: state[name] for name in self._argument_names() if name in state})
+
+    @classmethod
+    def _own(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """Those of the keywords of any kind that this kind has, under its own names."""
+        renamed = {cls._ALIASES.get(name, name): value for name, value in options.items()}
+        return {name: value for name, value in renamed.items() if name in cls._argument_names()}
+
+    def with_options(self, **options: Any) -> Self:
+        """A copy with other arguments, under the names of any kind. Those that it lacks are ignored."""
+        return replace(self, **self._own(options))
+
+    @property
+    def batch_size(self) -> int:
+        return self.input_shape[0]
+
+    def with_batch_size(self, size: int) -> Self:
+        return self.with_options(input_shape=(size, *self.input_shape[1:]))
+
+    # Operands
+
+    @property
+    def operands(self) -> dict[str, OperandSpec]:
+        """What is read, in the order of `reference`'s arguments."""
+        operands = {
+            "x": OperandSpec(self.input_shape, self.dtype),
+            "weights": OperandSpec(self.weight_shape, self.weight_dtype),
+            "bias": OperandSpec(
+                (self.out_channels,), sum_dtype(self.dtype, self.weight_dtype), is_optional=True
+            ),
+        }
+        if self.residual:
+            operands["residual"] = OperandSpec(self.output_shape, self.output_dtype)
+        return operands
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether `prepare` needs the second operand. Otherwise it has just been computed, like the first."""
+        return True
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether both operands are 8-bit integers."""
+        return is_8bit(self.dtype) and is_8bit(self.weight_dtype)
+
+    @property
+    def depth(self) -> int:
+        """The most products in one sum."""
+        raise NotImplementedError
+
+    @property
+    def flops(self) -> int:
+        """Multiplications plus additions of the direct algorithm."""
+        return 2 * prod(self.output_shape) * self.depth
+
+    # The reference
+
+    def reference(
+        self,
+        x: np.ndarray,
+        weights: np.ndarray,
+        bias: np.ndarray | None = None,
+        residual: np.ndarray | None = None,
+        *,
+        input_zero_point: Any = 0,
+        weight_zero_point: Any = 0,
+        scale: Any = None,
+    ) -> np.ndarray:
+        """The result in plain NumPy: the implementation of last resort, and the yardstick for the rest.
+
+        It is `activation(scale * sum + bias + residual)`. `bias`, `scale` and `weight_zero_point` are a
+        scalar or one value per output channel. Zero points and `scale` are for 8-bit nodes. With `scale`
+        the result is float32.
+        """
+        # float64 holds 8-bit sums exactly, and NumPy multiplies it far faster than any integer type.
+        work = np.dtype(np.float64) if self.is_quantized else sum_dtype(self.dtype, self.weight_dtype)
+        result = np.empty(self.output_shape, self.output_dtype if scale is None else np.float32)
+        if result.dtype.kind in "iu" and self.activation is not None and not clip_bounds(self.activation):
+            raise ArgumentError(
+                f"activation {self.activation!r} needs a scale, since the result is an integer"
+            )
+        if not result.size:
+            return result
+        with np.errstate(all="ignore"):
+            for index, total in self._sums(x, weights, work, input_zero_point, weight_zero_point):
+                if scale is not None:
+                    total *= np.asarray(scale, np.float32)
+                if bias is not None:
+                    total += np.asarray(bias, work)
+                if residual is not None:
+                    total += self.with_channels_last(residual)[index].astype(work)
+                total = activate(total, self.activation)
+                if self.is_quantized and scale is None and not -(2**31) <= total.min() <= total.max() < 2**31:
+                    raise ArgumentError(
+                        "a sum of 8-bit products does not fit in int32; the depth is too great"
+                    )
+                self.with_channels_last(result)[index] = total
+        return result
+
+    def _sums(
+        self, x: np.ndarray, weights: np.ndarray, work: np.dtype, x_zero: Any, weight_zero: Any
+    ) -> Sums:
+        """The sums of products in the type `work`, of operands less their zero points."""
+        raise NotImplementedError
+
+    def with_channels_last(self, output: np.ndarray) -> np.ndarray:
+        """A view of an array of the output's shape."""
+        return output
+
+    # The text form
+
+    @property
+    def descriptor(self) -> str:
+        """The sizes, as oneDNN prints them today."""
+        raise NotImplementedError
+
+    @property
+    def label(self) -> str:
+        """A short descriptor for people, which `parse` reads too. It leaves out what is implied."""
+        return self.descriptor
+
+    @classmethod
+    def parse(cls, text: str, options: dict[str, Any]) -> Self | None:
+        """The node for a descriptor and keywords of any kind, or None if the text is another kind's."""
+        raise NotImplementedError
+
+    @property
+    def key_sizes(self) -> str:
+        """The sizes in a key, where none may be lost."""
+        return self.descriptor
+
+    @classmethod
+    def parse_key_sizes(cls, text: str, options: dict[str, Any]) -> Self | None:
+        return cls.parse(text, options)
+
+    @property
+    def log_layouts(self) -> tuple[str, str, str]:
+        """The order of the axes of input, weights and output in memory, in oneDNN's letters."""
+        raise NotImplementedError
+
+    def log_notes(self, impl_name: str) -> list[str]:
+        """What a log's auxiliary field says about this kind alone."""
+        return []
