@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from . import integrations as _integrations
 from .base.locking import LOCK as _LOCK
-from .base.settings import get_num_threads, set_num_threads
 from .base.version import __version__ as __version__
-from .dispatch import remembered as _remembered
 from .errors import Error, UnsupportedError
 from .impl_type import ImplDescType, format_impl_name, parse_impl_name
+from .machine.threads import get_num_threads, set_num_threads
 from .problem import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode
 
 if TYPE_CHECKING:
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
     from .dispatch.explanation import explain
     from .dispatch.impl import Impl
     from .dispatch.primitive import Primitive
-    from .dispatch.ranking import rank_impls, select_impl
+    from .dispatch.selection import rank_impls, select_impl
     from .functional.config import show_config
     from .functional.convolution import conv, conv_transpose
     from .functional.products import linear, matmul, quantized_matmul
@@ -40,8 +39,8 @@ _LAZY = {
     "explain": "dispatch.explanation",
     "Impl": "dispatch.impl",
     "Primitive": "dispatch.primitive",
-    "rank_impls": "dispatch.ranking",
-    "select_impl": "dispatch.ranking",
+    "rank_impls": "dispatch.selection",
+    "select_impl": "dispatch.selection",
     "conv": "functional.convolution",
     "conv_transpose": "functional.convolution",
     "linear": "functional.products",
@@ -63,15 +62,6 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _stored_choices(node: Any, target: Any) -> Any:
-    """Let ranking see what tuning has stored. The first selection loads the look-up, which takes over."""
-    with _LOCK:
-        from .tuning.lookup import stored_choices
-    _remembered.lookup = stored_choices
-    return stored_choices(node, target)
-
-
-_remembered.lookup = _stored_choices
 _integrations.connect_threadpoolctl()
 
 
@@ -90,7 +80,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with _LOCK:  # a child that is forked in the middle of an import could never finish it
         value = getattr(importlib.import_module(f".{_LAZY[name]}", __name__), name)
-    _integrations.connect()
+    _integrations.connect_numba()
     globals()[name] = value
     return value
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import ArgumentError, ArgumentTypeError
-from ..machine.capacity import contiguous
 from . import dlpack
+from .capacity import contiguous
 from .dtypes import as_dtype
 
 

@@ -9,12 +9,13 @@ import click
 import numpy as np
 
 from ..base.dtypes import sum_dtype
-from ..base.settings import get_num_threads
 from ..dispatch.impl import Impl
-from ..dispatch.ranking import Ranking, parse_priority, rank_impls, select_impl
+from ..dispatch.ranking import Ranking, parse_priority
+from ..dispatch.selection import rank_impls, select_impl
 from ..errors import ArgumentError, UnsupportedError
 from ..impl_type import format_impl_name
 from ..machine.cpu import detect_cpu, usable_isas
+from ..machine.threads import get_num_threads
 from ..problem import Node
 from ..tuning.peak import measure_peak
 from ..tuning.workload import Workload, fits_in_memory

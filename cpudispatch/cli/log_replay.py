@@ -3,11 +3,11 @@
 import sys
 from contextlib import redirect_stdout
 
-from ..base.settings import get_num_threads
 from ..logs.rebuild import problem_name
 from ..logs.replay import Replay, replay
 from ..logs.summary import Summary, total_of
 from ..machine.cpu import detect_cpu
+from ..machine.threads import get_num_threads
 from ..problem.descriptor import node_key
 from .log_report import Document, format_number
 from .output import print_table, print_text

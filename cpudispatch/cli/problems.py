@@ -10,8 +10,8 @@ from typing import Any
 
 import click
 
-from ..base.settings import MAX_THREADS, set_num_threads
 from ..errors import ArgumentError
+from ..machine.threads import MAX_THREADS, set_num_threads
 from ..problem import Node, networks
 from ..problem.descriptor import parse_problem
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import click
 import numpy as np
 
-from ..base.settings import MAX_THREADS, set_num_threads
 from ..errors import ArgumentError
+from ..machine.threads import MAX_THREADS, set_num_threads
 from .output import json_option, print_json, print_table, print_text
 
 if TYPE_CHECKING:

@@ -8,6 +8,7 @@ import click
 from ..base import settings
 from ..errors import ArgumentError
 from ..machine.cpu import detect_cpu
+from ..machine.threads import get_num_threads
 from ..problem import Node
 from ..problem.descriptor import node_key
 from ..tuning import shipped, table_making
@@ -68,7 +69,7 @@ def command(
 
     results = [_result(node, outcome) for node, outcome in outcomes.items()]
     if as_json:
-        print_json({"file": str(path), "threads": settings.get_num_threads(), "results": results})
+        print_json({"file": str(path), "threads": get_num_threads(), "results": results})
     else:
         _print(results)
         print_text(f"\nResults are in {path}")

@@ -8,7 +8,8 @@ from ..kernels.family import LAST_RESORT
 from ..machine.isa import ISAS
 from ..problem import Node
 from .impl import Impl
-from .ranking import Priority, Ranking, parse_priority
+from .ranking import Priority, parse_priority
+from .selection import ranking_for
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,7 +69,7 @@ def explain(node: Node, *, priority: Priority = None, max_isa: str | None = None
     >>> explain(cd.ConvNode((1, 8, 9, 9), (8, 8, 3, 3), stride=2)).refusals["jit_uni_winograd"]
     'needs stride 1, got (2, 2)'
     """
-    ranking = Ranking(node, max_isa)
+    ranking = ranking_for(node, max_isa)
     impls = list(ranking.in_order(priority))
     isas = [isa for isa in ISAS.values() if isa.triple is None]  # those of this architecture
     known = [family.impl_type(node, isa) for family in ranking.families for isa in isas]

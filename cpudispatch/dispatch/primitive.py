@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..base import arrays, settings
+from ..base.locking import LOCK
 from ..base.pickles import remake
 from ..errors import ArgumentError, ArgumentTypeError
 from ..kernels.family import Operands, Quantization, Strides
@@ -125,6 +126,7 @@ class Primitive:
         self._runner = runner
         self._node = runner.impl.node
         self._shortcut = runner.shortcut()
+        self._numba_type: Any = None
 
     @staticmethod
     def prepare(impl: Impl, weights: Any, bias: Any, constants: dict[str, np.ndarray]) -> Primitive:
@@ -154,6 +156,15 @@ class Primitive:
         if residual is None:
             raise ArgumentError("residual is missing: the node was made with residual=True")
         return arrays.converted(residual, "residual", self._runner.shape, self._runner.dtype)
+
+    @property
+    def _numba_type_(self) -> Any:
+        """Numba asks every argument that it does not know for this attribute."""
+        if self._numba_type is None:
+            with LOCK:
+                from ..integrations.numba_primitive import PrimitiveType
+            self._numba_type = PrimitiveType.of(self)
+        return self._numba_type
 
     def __reduce__(self) -> tuple[Any, ...]:
         packed = self._runner.packed

@@ -5,52 +5,19 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
-from ..base.settings import get_num_threads
-from ..errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from ..impl_type import ImplDescType, format_impl_name, misspelling, parse_impl_name
+from ..errors import ArgumentError, ArgumentTypeError
+from ..impl_type import ImplDescType, misspelling, parse_impl_name
 from ..kernels.family import Family, Key, Target
 from ..machine.cpu import detect_cpu, usable_isas
 from ..machine.isa import ISAS, Isa
+from ..machine.threads import get_num_threads
 from ..problem import Node
-from . import remembered
+from ..tuning.lookup import Choice, stored_choices
 from .impl import Impl
 from .registry import FAMILIES
 
 Name = str | ImplDescType
 Priority = str | ImplDescType | Sequence[Name] | None
-
-
-def select_impl(node: Node, *, priority: Priority = None, max_isa: str | None = None) -> Impl:
-    """Return the best implementation for a node: the first of `rank_impls`.
-
-    >>> import cpudispatch as cd
-    >>> select_impl(cd.ConvNode((1, 32, 28, 28), (32, 1, 3, 3), groups=32), max_isa="any").name
-    'jit_uni_dw'
-    """
-    return next(Ranking(node, max_isa).in_order(priority))
-
-
-def rank_impls(node: Node, *, priority: Priority = None, max_isa: str | None = None) -> list[Impl]:
-    """Return one implementation per name that can run a node, each with its best plan. The best is first.
-
-    `priority` lists names or flags to prefer. `max_isa` caps the instruction set.
-
-    >>> import cpudispatch as cd
-    >>> rank_impls(cd.GemmNode(64, 64, 64))[-1].name
-    'ref_any'
-    """
-    return list(Ranking(node, max_isa).in_order(priority))
-
-
-def demand_impl(node: Node, name: Name | None) -> Impl:
-    """The implementation that a one-call function's `impl=` asks for, or the best one."""
-    if name is None:
-        return select_impl(node)
-    flags, ranking = _as_flags(name, "impl"), Ranking(node, None)
-    impl = ranking.named(flags)
-    if impl is None:
-        raise UnsupportedError(f"{format_impl_name(flags)} cannot run this call: {ranking.why_not(flags)}")
-    return impl
 
 
 def parse_priority(priority: Priority) -> list[ImplDescType]:
@@ -65,7 +32,7 @@ def parse_priority(priority: Priority) -> list[ImplDescType]:
         entries = priority
     else:
         raise ArgumentTypeError(f"priority must be a list of names or flags, or a string, got {priority!r}")
-    return [_as_flags(entry, "priority") for entry in entries if not _is_for_another_device(entry)]
+    return [as_flags(entry, "priority") for entry in entries if not _is_for_another_device(entry)]
 
 
 def _is_for_another_device(entry: Any) -> bool:
@@ -76,7 +43,7 @@ def _is_for_another_device(entry: Any) -> bool:
     return device != "cpu" and parse_impl_name(device) == ImplDescType.unknown
 
 
-def _as_flags(name: Any, argument: str) -> ImplDescType:
+def as_flags(name: Any, argument: str) -> ImplDescType:
     if isinstance(name, Impl):
         return name.type
     if isinstance(name, str) and (hint := misspelling(name)):
@@ -147,7 +114,7 @@ class Ranking:
         """The tuned and shipped choices that fit."""
         if self._stored is None:
             self._stored = []
-            for choice in remembered.lookup(self.node, self.targets[0]):
+            for choice in stored_choices(self.node, self.targets[0]):
                 revived = self._revive(choice)
                 if isinstance(revived, Impl):
                     self._stored.append(revived)
@@ -201,7 +168,7 @@ class Ranking:
         estimate, plan = min(timed, key=lambda pair: pair[0])
         return Impl(self.node, family, plan, target, estimate)
 
-    def _revive(self, choice: remembered.Choice) -> Impl | str:
+    def _revive(self, choice: Choice) -> Impl | str:
         flags = parse_impl_name(choice.impl_name)
         for family, target in self.runnable():
             if family.name == choice.family and family.impl_type(self.node, target.isa) == flags:

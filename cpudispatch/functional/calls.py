@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from ..base.settings import get_num_threads
 from ..dispatch import remembered
+from ..machine.threads import get_num_threads
 
 _Prepared = TypeVar("_Prepared")
 

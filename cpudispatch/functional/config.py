@@ -9,6 +9,7 @@ from ..base import settings
 from ..base.version import __version__
 from ..codegen import cache
 from ..machine.cpu import cpu_brand, detect_cpu, usable_isas
+from ..machine.threads import get_num_threads
 from ..tuning import shipped
 from ..tuning.store import open_store
 
@@ -38,7 +39,7 @@ def describe_config() -> dict[str, Any]:
         "vnni": usable_isas()[0].has_vnni,
         "features": sorted(cpu.features),
         "cores": cpu.cores,
-        "threads": settings.get_num_threads(),
+        "threads": get_num_threads(),
         "cpu_caches": {"l1_bytes": cpu.l1_bytes, "l2_bytes": cpu.l2_bytes, "l3_bytes": cpu.l3_bytes},
         "system": platform.platform(),
         "versions": ours | {name: _version(name) for name in _PACKAGES},

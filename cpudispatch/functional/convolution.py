@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ..base import arrays
+from ..base import arrays, capacity
 from ..dispatch.primitive import Runner
-from ..dispatch.ranking import Name, demand_impl
-from ..machine import capacity
+from ..dispatch.ranking import Name
+from ..dispatch.selection import demand_impl
 from ..problem import ConvNode, ConvTransposeNode
 from .calls import remember
 

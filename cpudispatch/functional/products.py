@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ..base import arrays
+from ..base import arrays, capacity
 from ..base.dtypes import as_dtype, is_8bit
 from ..dispatch import quantization
 from ..dispatch.primitive import Runner
-from ..dispatch.ranking import Name, demand_impl
+from ..dispatch.ranking import Name
+from ..dispatch.selection import demand_impl
 from ..errors import ArgumentError, ArgumentTypeError
 from ..kernels.family import Strides
-from ..machine import capacity
 from ..problem import GemmNode
 from .calls import remember
 

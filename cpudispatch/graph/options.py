@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..dispatch.impl import Impl
-from ..dispatch.ranking import select_impl
+from ..dispatch.selection import select_impl
 from ..problem import GemmNode, Node
 
 

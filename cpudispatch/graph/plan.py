@@ -10,9 +10,8 @@ from itertools import groupby
 
 import numpy as np
 
-from ..base import settings
+from ..base import capacity, settings
 from ..dispatch import verbose
-from ..machine import capacity
 from ..runtime import memory
 from ..runtime.program import Program
 from .errors import ModelError

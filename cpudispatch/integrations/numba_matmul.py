@@ -15,9 +15,9 @@ from numba.core import errors, types
 from numba.extending import intrinsic, overload, register_jitable
 from numba.np.numpy_support import as_dtype
 
-from ..base import settings
 from ..base.dtypes import result_dtype
 from ..functional import products
+from ..machine.threads import get_num_threads, on_thread_change
 from ..runtime.system import keep_for_ever
 from .numba_launch import (
     Handle,
@@ -42,7 +42,7 @@ _SMALL_PRODUCT = 20**3  # multiplications that a plain loop does in the time of 
 _table = np.zeros(_SLOTS, np.int64)  # of handles, by open addressing
 _handles: dict[tuple[int, ...], Handle] = {}  # by thread count and key
 keep_for_ever((_table, _handles))
-settings.on_thread_change(lambda threads: _table.fill(0))
+on_thread_change(lambda threads: _table.fill(0))
 
 
 @intrinsic
@@ -76,7 +76,7 @@ def _find(key: tuple[int, ...]) -> int:
 
 def _multiply_and_enter(a: np.ndarray, b: np.ndarray, out: Any, key: tuple[int, ...]) -> np.ndarray:
     y = products.matmul(a, b, out=out)
-    name = (settings.get_num_threads(), *key)
+    name = (get_num_threads(), *key)
     if name not in _handles and len(_handles) < MAX_PROGRAMS:
         # By the key's strides: on the way to Python, NumPy may have changed those of axes of extent 1.
         a_strides, b_strides = key[-a.ndim - b.ndim : -b.ndim], key[-b.ndim :]

@@ -3,7 +3,7 @@
 # Numba wants an overload and its implementation to have the same parameters, annotations included.
 # mypy: allow-untyped-defs
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numba
 import numpy as np
@@ -20,7 +20,6 @@ from numba.extending import (
 )
 
 from ..base.dtypes import is_half
-from ..dispatch.primitive import Primitive, Product
 from ..runtime.system import keep_for_ever
 from .numba_launch import (
     Handle,
@@ -35,6 +34,9 @@ from .numba_launch import (
     record_of,
     start_of,
 )
+
+if TYPE_CHECKING:
+    from ..dispatch.primitive import Primitive
 
 
 class Operand(NamedTuple):
@@ -51,7 +53,7 @@ class PrimitiveType(types.Callable):
         super().__init__(f"Primitive({', '.join(listed[:-1])}{', residual' * has_residual} -> {listed[-1]})")
 
     @staticmethod
-    def of(primitive: Primitive) -> "PrimitiveType":
+    def of(primitive: "Primitive") -> "PrimitiveType":
         runner = primitive._runner
         inputs = tuple(Operand(dtype.name, len(shape)) for shape, dtype in _inputs(primitive))
         return PrimitiveType(inputs, Operand(runner.dtype.name, len(runner.shape)), runner.impl.node.residual)
@@ -71,13 +73,12 @@ class PrimitiveType(types.Callable):
         return PrimitiveType, (self.inputs, self.output, self.has_residual)
 
 
-def _inputs(primitive: Primitive) -> list[tuple[tuple[int, ...], np.dtype]]:
-    node = primitive.impl.node
-    both = [(node.input_shape, node.dtype), (node.weight_shape, node.weight_dtype)]
-    return both if isinstance(primitive, Product) else both[:1]
+def _inputs(primitive: "Primitive") -> list[tuple[tuple[int, ...], np.dtype]]:
+    operands = primitive.impl.node.operands
+    return [operands[name][:2] for name in primitive._runner.names if name != "residual"]
 
 
-def handle_of(primitive: Primitive) -> int:
+def handle_of(primitive: "Primitive") -> int:
     """The handle, which lives as long as the primitive. Its key is the shapes of the inputs."""
     handle = vars(primitive).get("_handle")
     if handle is None:
@@ -126,7 +127,7 @@ def _box(kind: PrimitiveType, native: Any, c: Any) -> Any:
 
 
 @lower_constant(PrimitiveType)
-def _constant(context: Any, builder: Any, kind: PrimitiveType, primitive: Primitive) -> Any:
+def _constant(context: Any, builder: Any, kind: PrimitiveType, primitive: "Primitive") -> Any:
     keep_for_ever(primitive)  # Numba never unloads the code that has its address
     value = cgutils.create_struct_proxy(kind)(context, builder)
     value.object = context.add_dynamic_addr(builder, id(primitive), info="a cpudispatch primitive")

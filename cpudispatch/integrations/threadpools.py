@@ -2,8 +2,8 @@
 
 import threadpoolctl
 
-from ..base import settings
 from ..base.version import __version__
+from ..machine import threads
 
 
 class Controller(threadpoolctl.LibController):
@@ -14,10 +14,10 @@ class Controller(threadpoolctl.LibController):
     filename_prefixes = ("_multiarray_umath",)
 
     def get_num_threads(self) -> int:
-        return settings.get_num_threads()
+        return threads.get_num_threads()
 
     def set_num_threads(self, num_threads: int) -> None:
-        settings.set_num_threads(min(max(num_threads, 1), settings.MAX_THREADS))
+        threads.set_num_threads(min(max(num_threads, 1), threads.MAX_THREADS))
 
     def get_version(self) -> str:
         return __version__

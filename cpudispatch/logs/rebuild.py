@@ -6,18 +6,17 @@ import re
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ..dispatch import verbose
 from ..errors import Error
 from ..impl_type import ImplDescType, parse_impl_name
-from ..problem import KINDS, GemmNode, Node
+from ..problem import KINDS, GemmNode, Node, log_line
 from ..problem.activation import Activation, as_activation
 from ..problem.convolution import TWO_AXES
 from ..problem.descriptor import parse_problem
 from .events import REMEMBERED_CALLS, Call
 
 _NODE_TYPES = {kind.log_kind: kind for kind in KINDS.values()} | {"gemm_api": GemmNode}
-_DTYPES = {theirs: ours for ours, theirs in verbose.TYPE_NAMES.items()} | {"s16": "int16"}
-_ACTIVATIONS = {post_op: name for name, post_op in verbose.POST_OPS.items()} | {
+_DTYPES = {theirs: ours for ours, theirs in log_line.TYPE_NAMES.items()} | {"s16": "int16"}
+_ACTIVATIONS = {post_op: name for name, post_op in log_line.POST_OPS.items()} | {
     "eltwise_hardswish": "hardswish"
 }
 _CHANNELS_LAST = ("acb", "acdb", "acdeb", "nwc", "nhwc", "ndhwc")
@@ -90,8 +89,8 @@ def rebuild(call: Call, **overrides: Any) -> Node:
     else:
         # A layout that the library chose says nothing about the one that the program uses.
         options["channels_last"] = source.layout in _CHANNELS_LAST and not source.library_chose_layout
-        options["constant_weights"] = verbose.CHANGING_WEIGHTS not in auxiliary
-        options["strict"] = verbose.STRICT in auxiliary
+        options["constant_weights"] = log_line.CHANGING_WEIGHTS not in auxiliary
+        options["strict"] = log_line.STRICT in auxiliary
     return _parse(call, **(options | overrides))
 
 

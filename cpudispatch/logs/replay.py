@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .. import select_impl
+from ..dispatch.selection import select_impl
 from ..errors import Error
 from ..problem import Node
 from ..tuning.workload import Workload, fits_in_memory

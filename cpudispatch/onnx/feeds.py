@@ -11,9 +11,9 @@ from onnx import helper
 
 from ..base.arguments import as_shape
 from ..base.arrays import as_array
+from ..base.capacity import contiguous
 from ..errors import ArgumentError, ArgumentTypeError
 from ..graph.errors import ModelError
-from ..machine.capacity import contiguous
 from .source import Source, describe
 
 # What `explain` and `problems` assume for a symbolic size when they are given no shape.

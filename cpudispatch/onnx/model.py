@@ -13,13 +13,13 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..base.arguments import as_bool, as_int
-from ..base.settings import get_num_threads
 from ..errors import ArgumentError, ArgumentTypeError
 from ..graph.lowering import Schedule, lower
 from ..graph.options import Options
 from ..graph.passes import optimise
 from ..graph.plan import Plan, Resources
 from ..graph.report import Report, Row
+from ..machine.threads import get_num_threads
 from ..problem import Node
 from . import extra  # noqa: F401
 from .feeds import Inputs

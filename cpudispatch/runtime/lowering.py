@@ -13,7 +13,6 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
 from ..machine.isa import IS_ARM, IS_X86
-from . import native
 
 _INT = ir.IntType(64)
 _INT32 = ir.IntType(32)
@@ -21,14 +20,15 @@ _INT32 = ir.IntType(32)
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 # What each of `native`'s operations, and each helper met so far, is in compiled code.
-_operations: dict[Callable[..., Any], Any] = {}
+_operations: dict[str, Any] = {}
+_helpers: dict[Callable[..., Any], Any] = {}
 
 
-def _operation(stub: Callable[..., Any], *, literal: bool = False) -> Callable[[Callable[..., Any]], Any]:
-    """Make `stub` mean this intrinsic in compiled code."""
+def _operation(name: str, *, literal: bool = False) -> Callable[[Callable[..., Any]], Any]:
+    """Make the operation of this name mean this intrinsic in compiled code."""
 
     def register(definition: Callable[..., Any]) -> Any:
-        _operations[stub] = intrinsic(prefer_literal=literal)(definition)
+        _operations[name] = intrinsic(prefer_literal=literal)(definition)
         return definition
 
     return register
@@ -53,7 +53,7 @@ def _llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
-@_operation(native.call)
+@_operation("call")
 def _call(typing_context: Any, address: Any, *arguments: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         given = zip(cgutils.unpack_tuple(builder, values[1]), arguments, strict=True)
@@ -68,17 +68,17 @@ def _reinterpret(context: Any, builder: Any, signature: Any, values: Any) -> Any
     return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
 
 
-@_operation(native.pointer)
+@_operation("pointer")
 def _pointer(typing_context: Any, address: Any, element: Any) -> Any:
     return types.CPointer(element.dtype)(types.int64, element), _reinterpret
 
 
-@_operation(native.record_at)
+@_operation("record_at")
 def _record_at(typing_context: Any, address: Any, layout: Any) -> Any:
     return layout.dtype(types.int64, layout), _reinterpret
 
 
-@_operation(native.address_of, literal=True)
+@_operation("address_of", literal=True)
 def _address_of(typing_context: Any, record: Any, field: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.add(builder.ptrtoint(values[0], _INT), _INT(record.offset(field.literal_value)))
@@ -86,22 +86,22 @@ def _address_of(typing_context: Any, record: Any, field: Any) -> Any:
     return (types.int64(record, field), generate) if isinstance(field, types.StringLiteral) else None
 
 
-@_operation(native.atomic_load)
+@_operation("atomic_load")
 def _atomic_load(typing_context: Any, address: Any) -> Any:
     return _integers(types.int64, 1, lambda b, at: b.load_atomic(_word(b, at), "seq_cst", 8))
 
 
-@_operation(native.atomic_store)
+@_operation("atomic_store")
 def _atomic_store(typing_context: Any, address: Any, value: Any) -> Any:
     return _integers(types.none, 2, lambda b, at, word: b.store_atomic(word, _word(b, at), "seq_cst", 8))
 
 
-@_operation(native.atomic_add)
+@_operation("atomic_add")
 def _atomic_add(typing_context: Any, address: Any, value: Any) -> Any:
     return _integers(types.none, 2, lambda b, at, word: b.atomic_rmw("add", _word(b, at), word, "seq_cst"))
 
 
-@_operation(native.atomic_replace)
+@_operation("atomic_replace")
 def _atomic_replace(typing_context: Any, address: Any, expected: Any, value: Any) -> Any:
     def build(builder: Any, at: Any, old: Any, new: Any) -> Any:
         return builder.extract_value(builder.cmpxchg(_word(builder, at), old, new, "seq_cst", "seq_cst"), 1)
@@ -109,7 +109,7 @@ def _atomic_replace(typing_context: Any, address: Any, expected: Any, value: Any
     return _integers(types.boolean, 3, build)
 
 
-@_operation(native.pause)
+@_operation("pause")
 def _pause(typing_context: Any) -> Any:
     def build(builder: Any) -> None:
         if IS_X86:
@@ -120,7 +120,7 @@ def _pause(typing_context: Any) -> Any:
     return _integers(types.none, 0, build)
 
 
-@_operation(native.swap_float_mode)
+@_operation("swap_float_mode")
 def _swap_float_mode(typing_context: Any, mode: Any) -> Any:
     def build(builder: Any, new: Any) -> Any:
         if IS_X86:
@@ -144,10 +144,14 @@ def _jit(function: Any) -> Any:
     names = dict(function.__globals__)
     for name in function.__code__.co_names:
         value = names.get(name)
-        if isinstance(value, FunctionType):
-            if value not in _operations and getattr(value, "is_helper", False):
-                _operations[value] = _jit(value)
-            names[name] = _operations.get(value, value)
+        if not isinstance(value, FunctionType):
+            continue
+        if getattr(value, "is_helper", False):
+            if value not in _helpers:
+                _helpers[value] = _jit(value)
+            names[name] = _helpers[value]
+        elif value.__module__ == f"{__package__}.native":
+            names[name] = _operations[value.__name__]
     twin = FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
     return numba.njit(**_OPTIONS)(twin)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..machine import capacity
+from ..base import capacity
 from .scheduler import ALIGNMENT
 
 # Fresh memory costs a page fault for every 4 kB, so blocks are kept between calls, up to these limits.

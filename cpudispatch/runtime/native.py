@@ -61,7 +61,7 @@ class Driver:
 
     def _load(self) -> compiler.Code:
         if self._code is None:
-            details = (self.parameters, file_digest(Path(__file__).with_name("lowering.py")))
+            details = (self.parameters, file_digest(Path(__file__)))
             self._code = compiler.load(self.function, ISAS["uni"], details, self._ir)
         return self._code
 

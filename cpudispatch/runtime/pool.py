@@ -4,10 +4,10 @@ import os
 
 import numpy as np
 
-from ..base import settings
 from ..base.arguments import as_bool
 from ..base.dtypes import is_bfloat16
 from ..base.locking import LOCK
+from ..machine.threads import MAX_THREADS, get_num_threads, on_thread_change
 from . import scheduler, system
 
 
@@ -16,7 +16,7 @@ class Pool:
 
     def __init__(self) -> None:
         self._state = np.zeros((), scheduler.POOL)
-        self._workers = np.zeros(settings.MAX_THREADS, scheduler.WORKER)
+        self._workers = np.zeros(MAX_THREADS, scheduler.WORKER)
         self.address: int = self._state.ctypes.data
         self._state["workers"] = self._workers.ctypes.data
         self._state["float_mode"] = system.KEEP_SUBNORMALS
@@ -34,9 +34,9 @@ class Pool:
 
     def start(self) -> int:
         """Have as many threads as the setting says, or as the system gives. Returns their number."""
-        serve = scheduler.serve.code if settings.get_num_threads() > 1 else None
+        serve = scheduler.serve.code if get_num_threads() > 1 else None
         with LOCK:
-            wanted = settings.get_num_threads() if serve else 1
+            wanted = get_num_threads() if serve else 1
             while serve and self._started < wanted:
                 index = self._started
                 worker = self._workers[index : index + 1]
@@ -48,7 +48,7 @@ class Pool:
                     self._started = index
                     break
             self._state["threads"] = self.threads = threads = min(wanted, self._started)
-            if settings.get_num_threads() != wanted:  # changed meanwhile
+            if get_num_threads() != wanted:  # changed meanwhile
                 self.threads = 0
         return threads
 
@@ -68,7 +68,7 @@ class Pool:
 
 
 pool = Pool()
-settings.on_thread_change(pool.follow)
+on_thread_change(pool.follow)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=pool.reset)
 

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from ..base import settings
 from ..base.symbols import Size, choose, example, least, most, upper
 from ..codegen.compiler import Code
 from ..errors import UnsupportedError
+from ..machine.threads import get_num_threads
 from . import memory, scheduler
 from .native import Driver, ceil_div, helper, pointer
 from .pool import pool
@@ -174,7 +174,7 @@ class Program:
 
     def _split(self, records: _Records) -> Iterator[list[tuple[int, ...]]]:
         """The steps' native records, in groups that each take about `_SECONDS_PER_LAUNCH`."""
-        threads = settings.get_num_threads()
+        threads = get_num_threads()
         rows: list[tuple[int, ...]] = []
         seconds = 0.0
         for step in self.steps:

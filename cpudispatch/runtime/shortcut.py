@@ -18,11 +18,11 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from ..base.settings import MAX_THREADS
 from ..codegen.compiler import Generator
 from ..codegen.value import INDEX, INT32, Value
 from ..codegen.vector import Builder
 from ..machine.isa import ISAS
+from ..machine.threads import MAX_THREADS
 from . import scheduler
 from .pool import pool
 from .program import Program

@@ -1,12 +1,12 @@
 """What ranking asks of tuning: the stored choices for a node, as CPUDISPATCH_TUNING allows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
 
 from ..base import settings
-from ..base.locking import LOCK
-from ..dispatch.remembered import Choice
 from ..errors import ArgumentError
 from ..kernels.family import Target
 from ..machine.cpu import detect_cpu
@@ -17,6 +17,16 @@ from .files import Entry, Key
 from .store import open_store
 
 _forced_mode: ContextVar[str | None] = ContextVar("tuning_mode", default=None)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A stored result. Nothing in it is trusted until ranking has checked it."""
+
+    source: str  # "tuned" or "table"
+    impl_name: str
+    family: str
+    plan: Mapping[str, Any]
 
 
 @contextmanager
@@ -38,16 +48,16 @@ def key_for(node: Node, target: Target) -> Key:
     return Key(detect_cpu().hw_id, target.isa.name, target.threads, node_key(node))
 
 
+def needs_tuning(node: Node, target: Target) -> bool:
+    """Tell whether the mode is "tune" and the user has no result for this node."""
+    return current_mode() == "tune" and open_store(settings.tuning_file()).get(key_for(node, target)) is None
+
+
 def stored_choices(node: Node, target: Target) -> list[Choice]:
-    """The user's result, then the shipped one. In the mode "tune", a node without the first is tuned now."""
-    mode = current_mode()
-    if mode == "off":
+    """The user's result, then the shipped one."""
+    if current_mode() == "off":
         return []
     key, store = key_for(node, target), open_store(settings.tuning_file())
-    if mode == "tune" and store.get(key) is None:
-        with LOCK:
-            from .tuner import tune_node
-        tune_node(node, max_isa=target.isa.name)
     found = {"tuned": store.get(key), "table": _shipped_entry(node, key)}
     return [_choice(source, entry) for source, entry in found.items() if entry]
 

@@ -10,12 +10,12 @@ from typing import Any, overload
 from ..base import settings
 from ..dispatch import remembered
 from ..dispatch.impl import Impl
-from ..dispatch.ranking import Ranking, select_impl
+from ..dispatch.ranking import Ranking
 from ..errors import ArgumentError, ArgumentTypeError
 from ..kernels.family import LAST_RESORT
 from ..problem import Node
 from .files import Entry, Key
-from .lookup import current_mode, forced_mode, key_for
+from .lookup import key_for
 from .search import Outcome, Search
 from .store import open_store
 from .workload import fits_in_memory
@@ -104,9 +104,7 @@ def measure(node: Node, budget: float, cold: bool = True, max_isa: str | None = 
 
 
 def _present_choice(node: Node, max_isa: str | None) -> Impl:
-    # In the mode "tune" a selection would start another search.
-    with forced_mode("off" if current_mode() == "off" else "use"):
-        return select_impl(node, max_isa=max_isa)
+    return next(Ranking(node, max_isa).in_order(None))
 
 
 def entry_for(key: Key, outcome: Outcome) -> Entry:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ..base.capacity import memory_bytes
 from ..base.dtypes import is_bfloat16, is_half
 from ..dispatch.impl import Impl, Packed
 from ..dispatch.primitive import Runner
-from ..machine.topology import memory_bytes
 from ..problem import Node
 from ..runtime import memory
 from .eviction import evict

@@ -9,7 +9,7 @@ import pytest
 
 from cpudispatch.base import settings
 from cpudispatch.errors import ArgumentError, ArgumentTypeError
-from cpudispatch.machine import cpu, cpuid, topology
+from cpudispatch.machine import cpu, cpuid, threads, topology
 from cpudispatch.machine.isa import IS_X86, ISAS
 
 SKYLAKE = ISAS["avx512"].requires
@@ -116,21 +116,21 @@ def test_arm_is_described_by_the_system(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("ours", "openmp", "threads"), [("3", "5", 3), ("", "5,2", 5), ("", "many", None), ("", "0", None)]
+    ("ours", "openmp", "count"), [("3", "5", 3), ("", "5,2", 5), ("", "many", None), ("", "0", None)]
 )
-def test_default_thread_count(monkeypatch, ours, openmp, threads):
-    monkeypatch.setattr(settings, "_num_threads", 0)
+def test_default_thread_count(monkeypatch, ours, openmp, count):
+    monkeypatch.setattr(threads, "_num_threads", 0)
     monkeypatch.setenv("CPUDISPATCH_NUM_THREADS", ours)
     monkeypatch.setenv("OMP_NUM_THREADS", openmp)
-    assert settings.get_num_threads() == (threads or topology.usable_cores())
+    assert threads.get_num_threads() == (count or topology.usable_cores())
 
 
 def test_bad_settings_are_named(monkeypatch):
     for count in (0, 1025):
         with pytest.raises(ArgumentError, match=f"threads.* got {count}"):
-            settings.set_num_threads(count)
-    monkeypatch.setattr(settings, "_num_threads", 0)
-    for variable, read in (("NUM_THREADS", settings.get_num_threads), ("TUNING", settings.tuning_mode)):
+            threads.set_num_threads(count)
+    monkeypatch.setattr(threads, "_num_threads", 0)
+    for variable, read in (("NUM_THREADS", threads.get_num_threads), ("TUNING", settings.tuning_mode)):
         monkeypatch.setenv(f"CPUDISPATCH_{variable}", "lots")
         with pytest.raises(ArgumentError, match=f"CPUDISPATCH_{variable} .* 'lots'"):
             read()

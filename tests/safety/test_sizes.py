@@ -10,8 +10,8 @@ from cases import Case
 from samples import EIGHT_BIT, best_impls, each_sample, run_alone, sample
 
 import cpudispatch as cd
+from cpudispatch.base import capacity
 from cpudispatch.codegen import compiler
-from cpudispatch.machine import capacity, topology
 
 needs_proc = pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux's /proc")
 
@@ -101,7 +101,7 @@ def test_the_largest_stride_dilation_and_padding_take_little_memory():
 
 
 def test_what_a_container_would_be_killed_for_is_refused(monkeypatch):
-    monkeypatch.setattr(topology, "memory_bytes", lambda: capacity._bytes_in_use() + 200e6)
+    monkeypatch.setattr(capacity, "memory_bytes", lambda: capacity._bytes_in_use() + 200e6)
     x, w = ones(1, 1, 8, 8), ones(1, 1, 3, 3)
     for impl in cd.rank_impls(cd.ConvNode(x.shape, w.shape, padding=5000)):
         with pytest.raises(MemoryError, match=r"the output .* needs 0.4 GB .* room for 0.2 GB"):

@@ -5,13 +5,12 @@ So the allocation succeeds, and the process is killed later, while it fills the 
 """
 
 import math
-import mmap
-from pathlib import Path
 
 import numpy as np
 
 from ..errors import ArgumentError
-from . import topology
+from . import cgroups
+from .locking import LOCK
 
 # Asking the system takes about as long as filling a megabyte, so smaller arrays are just allocated.
 CHECKED_BYTES = 64 << 20
@@ -21,18 +20,26 @@ class TooLargeError(ArgumentError, MemoryError):
     """An array does not fit in memory."""
 
 
+def memory_bytes() -> int:
+    """The machine's memory, or the cgroup's limit if that is less."""
+    with LOCK:
+        import psutil  # slow to import, and most programs never ask
+
+    return min([psutil.virtual_memory().total, *cgroups.memory_limits()])
+
+
 def _bytes_in_use() -> int:
-    """What this process holds that is not backed by a file. 0 where the system does not say."""
-    try:
-        _, resident, of_files, *_ = map(int, Path("/proc/self/statm").read_bytes().split())
-    except OSError:
-        return 0
-    return (resident - of_files) * mmap.PAGESIZE
+    """What this process holds, less what the system says is backed by a file."""
+    with LOCK:
+        import psutil
+
+    held = psutil.Process().memory_info()
+    return held.rss - getattr(held, "shared", 0)
 
 
 def allocate(size: int, what: str) -> np.ndarray:
     """`size` bytes with anything in them, or an error that names `what` they were for."""
-    room = topology.memory_bytes() - _bytes_in_use() if size >= CHECKED_BYTES else math.inf
+    room = memory_bytes() - _bytes_in_use() if size >= CHECKED_BYTES else math.inf
     if size > room:
         reason = f"this process has room for {max(room, 0) / 1e9:,.1f} GB"
     else:
