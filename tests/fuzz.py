@@ -194,7 +194,7 @@ def random_impls(node, isa, tiles, rng):
 def run_case(case, impl, rng):
     at_end = rng.random() < 0.7
     # Small programs would never be shared between threads, or cut into several launches.
-    limits = {"_SECONDS_TO_SHARE": 0, "_SECONDS_PER_LAUNCH": pick(rng, [1, 1, 1e-5])}
+    limits = {"_SECONDS_PER_THREAD": 1e-30, "_SECONDS_PER_LAUNCH": pick(rng, [1, 1, 1e-5])}
     with (
         fences.around_own_memory(at_end=at_end),
         mock.patch.multiple(program, **limits),

@@ -1,5 +1,6 @@
 """Small nodes that between them reach every family in the registry, and ways to run them all."""
 
+import inspect
 import os
 import subprocess
 import sys
@@ -61,7 +62,7 @@ def in_small_blocks(impl):
 
 def prepare_all():
     """(run, result) for each sample on each family, shared between threads however short it is."""
-    usual, program._SECONDS_TO_SHARE = program._SECONDS_TO_SHARE, 0
+    usual, program._SECONDS_PER_THREAD = program._SECONDS_PER_THREAD, 1e-30
     prepared = []
     try:
         for case in map(sample, NODES):
@@ -70,7 +71,7 @@ def prepare_all():
                 prepared.append((run, run()))
                 case.check(impl, prepared[-1][1])
     finally:
-        program._SECONDS_TO_SHARE = usual
+        program._SECONDS_PER_THREAD = usual
     return prepared
 
 
@@ -103,5 +104,6 @@ def finish(process):
 
 def run_alone(function, *arguments, **variables):
     """Call a test module's function in a process of its own."""
-    code = f"from {function.__module__} import {function.__name__} as function; function(*{arguments!r})"
+    code = f"import sys; sys.path.append({str(Path(inspect.getfile(function)).parent)!r}); "
+    code += f"from {function.__module__} import {function.__name__} as function; function(*{arguments!r})"
     return finish(start_python(code, **variables))

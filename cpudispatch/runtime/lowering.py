@@ -93,7 +93,7 @@ def _atomic_load(typing_context: Any, address: Any) -> Any:
 
 @_operation("atomic_store")
 def _atomic_store(typing_context: Any, address: Any, value: Any) -> Any:
-    return _integers(types.none, 2, lambda b, at, word: b.store_atomic(word, _word(b, at), "seq_cst", 8))
+    return _integers(types.none, 2, lambda b, at, word: b.store_atomic(word, _word(b, at), "release", 8))
 
 
 @_operation("atomic_add")

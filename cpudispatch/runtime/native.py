@@ -121,6 +121,7 @@ def atomic_load(address: int) -> int:
 
 
 def atomic_store(address: int, value: int) -> None:
+    """Whoever sees the value sees all that this thread wrote before. A later load may overtake it."""
     _only_in_drivers()
 
 

@@ -40,13 +40,14 @@ class Pool:
             while serve and self._started < wanted:
                 index = self._started
                 worker = self._workers[index : index + 1]
-                worker["lock"], worker["pool"], worker["index"] = system.new_held_lock(), self.address, index
+                if not worker["lock"].item():
+                    worker["lock"] = system.new_held_lock()
+                worker["pool"], worker["index"] = self.address, index
                 system.keep_for_ever((self, serve))
-                # Counted first, for Ctrl-C: a missing worker does no harm, but two would share scratch.
-                self._started = index + 1
                 if not system.start_thread(serve.address, worker.ctypes.data):
-                    self._started = index
                     break
+                # Counted last, for Ctrl-C: a worker may start twice, but a missing one would wake nobody.
+                self._started = index + 1
             self._state["threads"] = self.threads = threads = min(wanted, self._started)
             if get_num_threads() != wanted:  # changed meanwhile
                 self.threads = 0

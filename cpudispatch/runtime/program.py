@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..base.symbols import Size, choose, example, least, most, upper
+from ..base.symbols import Size, example, least, most, upper
 from ..codegen.compiler import Code
 from ..errors import UnsupportedError
 from ..machine.threads import get_num_threads
@@ -26,7 +26,7 @@ _SLOT_SHIFT = 50
 _MAX_SLOTS = (1 << 63 - _SLOT_SHIFT) - 2
 WORKSPACE = 1 << _SLOT_SHIFT
 
-_SECONDS_TO_SHARE = 4e-6  # a shorter step is over before a second thread would have helped
+_SECONDS_PER_THREAD = 2e-6  # a smaller share of a step is done before another thread would have helped
 _SECONDS_PER_LAUNCH = 0.05  # between two chances for Python to see Ctrl-C
 # A step of more than some minutes gets longer launches, so that describing it stays quick.
 _MAX_LAUNCHES_PER_STEP = 4096
@@ -148,7 +148,7 @@ class Program:
         self.steps = tuple(step for step in steps if upper(step.items) > 0)
         self.workspace_bytes = memory.aligned(upper(workspace_bytes))
         self._launch = _LAUNCH(scheduler.launch.code.address)
-        self.is_shared = any(_is_shared(step) for step in self.steps)
+        self.is_shared = any(_max_threads(step) > 1 for step in self.steps)
 
         scratch = max((upper(step.scratch) for step in self.steps), default=0) + scheduler.MEMO_BYTES
         self.scratch_stride = max(memory.aligned(scratch), _MIN_SCRATCH_STRIDE if self.is_shared else 0)
@@ -191,8 +191,7 @@ class Program:
                 if seconds >= _SECONDS_PER_LAUNCH / 2:
                     yield rows
                     rows, seconds = [], 0.0
-                is_shared = choose(count, 2, 0, 1) if _is_shared(step) else 0
-                rows.append((step.task.code.address, args, piece * size, count, is_shared))
+                rows.append((step.task.code.address, args, piece * size, count, _max_threads(step)))
                 seconds += step.seconds / threads * example(count) / max(example(items), 1)
         if rows:
             yield rows
@@ -217,5 +216,5 @@ class Program:
         memory.give_back(block)
 
 
-def _is_shared(step: Step) -> bool:
-    return upper(step.items) > 1 and step.seconds >= _SECONDS_TO_SHARE
+def _max_threads(step: Step) -> int:
+    return int(min(upper(step.items), step.seconds / _SECONDS_PER_THREAD))

@@ -102,21 +102,25 @@ def test_a_system_without_more_threads_leaves_the_work_to_the_caller(monkeypatch
     assert program.pool.threads == 1
 
 
-def test_ctrl_c_while_workers_start_never_starts_one_twice(monkeypatch):
-    started, pool = [], Pool()
+@needs_proc
+@pytest.mark.parametrize("has_started", [False, True])
+def test_ctrl_c_while_workers_start_leaves_one_thread_for_each(monkeypatch, has_started):
+    def interrupted(function, worker):
+        monkeypatch.undo()
+        if has_started:
+            system.start_thread(function, worker)
+        raise KeyboardInterrupt
 
-    def start_thread(function, worker):
-        started.append(worker)
-        if len(started) == 1:
-            raise KeyboardInterrupt
-        return True
-
-    monkeypatch.setattr(system, "start_thread", start_thread)
+    pool, before = Pool(), set(os.listdir("/proc/self/task"))
+    monkeypatch.setattr(system, "start_thread", interrupted)
     cd.set_num_threads(3)
     with pytest.raises(KeyboardInterrupt):
         pool.start()
     assert pool.start() == 3
-    assert len(set(started)) == len(started)
+    deadline = time.monotonic() + 30
+    while len(set(os.listdir("/proc/self/task")) - before) != 2:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def in_forked_child(function):
@@ -286,7 +290,7 @@ def test_ctrl_c_ends_a_long_call_and_the_next_one_works(prepared):
 @each_sample
 def test_every_family_can_be_interrupted_between_launches(name, monkeypatch):
     monkeypatch.setattr(program, "_SECONDS_PER_LAUNCH", 1e-9)
-    monkeypatch.setattr(program, "_SECONDS_TO_SHARE", 0)
+    monkeypatch.setattr(program, "_SECONDS_PER_THREAD", 1e-30)
     monkeypatch.setattr(shortcut, "_MAX_SECONDS", -1)
     case, prototype, interrupts = sample(name), program._LAUNCH, []
 
