@@ -1,8 +1,6 @@
 """From LLVM IR to an address that can be called, by way of the object cache."""
 
-import ctypes
 import hashlib
-import struct
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache as memoize
@@ -15,8 +13,8 @@ import numpy as np
 
 from ..base.locking import LOCK
 from ..errors import UnsupportedError
-from ..machine.isa import ISAS, Isa
-from . import cache
+from ..machine.isa import ISAS, PROCESS_TRIPLE, Isa
+from . import cache, objects
 from .sources import source_digest
 from .vector import Builder
 
@@ -39,6 +37,10 @@ def target_machine(isa: Isa) -> Any:
     return _new_machine(isa)
 
 
+def _dialect(isa: Isa) -> objects.Dialect:
+    return objects.dialect_for(isa.triple or PROCESS_TRIPLE)
+
+
 def _new_machine(isa: Isa) -> Any:
     if isa.triple:
         llvm.initialize_all_targets()
@@ -46,29 +48,22 @@ def _new_machine(isa: Isa) -> Any:
     else:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_triple(isa.triple or llvm.get_process_triple())
+    dialect = _dialect(isa)
+    target = llvm.Target.from_triple(dialect.triple)
+    features = ",".join(filter(None, [isa.llvm_features, dialect.features]))
     relocation = "static" if target.name.startswith("x86") else "default"
-    return target.create_target_machine(isa.llvm_cpu, isa.llvm_features, opt=3, reloc=relocation, jit=True)
+    return target.create_target_machine(isa.llvm_cpu, features, opt=3, reloc=relocation, jit=True)
 
 
 def _emit(text: str, isa: Isa, *, as_assembly: bool = False) -> Any:
     with LOCK:
-        machine = target_machine(isa)
+        machine, text = target_machine(isa), text + _dialect(isa).appendix
         # A context of its own, because the global one keeps every constant for ever.
         with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
             module.triple = machine.triple
             module.data_layout = str(machine.target_data)
             module.verify()
             return machine.emit_assembly(module) if as_assembly else machine.emit_object(module)
-
-
-def _imports(code: bytes) -> list[str]:
-    """The functions that an ELF object calls but does not define: LLVM's stand-ins for instructions."""
-    with LOCK, llvm.ObjectFileRef.from_data(code) as file:
-        sections = {section.name(): section.data() for section in file.sections()}
-    symbols = struct.iter_unpack("<I2xH16x", sections.get(b".symtab", b""))  # name, section
-    starts = [start for start, section in symbols if start and not section]
-    return [sections[b".strtab"][start:].partition(b"\0")[0].decode() for start in starts]
 
 
 class _Linker:
@@ -100,24 +95,20 @@ def load(origin: Callable[..., Any], isa: Isa, details: object, write: Callable[
 
     The function `origin`, with the source that it reaches, and `repr(details)` must determine the IR.
     """
-    key = repr((origin.__qualname__, source_digest(origin), llvmlite.__version__, _triple(), isa, details))
+    key = repr(
+        (origin.__qualname__, source_digest(origin), llvmlite.__version__, PROCESS_TRIPLE, isa, details)
+    )
     name = f"{origin.__name__.lstrip('_')}_{isa.name}_{hashlib.sha256(key.encode()).hexdigest()[:32]}"
     code = cache.read(name)
     if code is None:
         code = _emit(write(name), isa)
-        # The engine would give such a function the address 0, and say nothing.
-        if missing := [symbol for symbol in _imports(code) if not hasattr(ctypes.pythonapi, symbol)]:
+        # Where the process lacks such a function, the engine would give it the address 0 and say nothing.
+        if missing := objects.imports(code):
             raise UnsupportedError(
-                f"the {isa} code of {origin.__name__} needs {missing[0]}, which is missing"
+                f"the {isa} code of {origin.__name__} needs {missing[0]}, but must stand alone"
             )
         cache.write(name, code)
     return _linker.link(name, code)
-
-
-@memoize
-def _triple() -> str:
-    with LOCK:
-        return str(llvm.get_process_triple())
 
 
 class Generator:

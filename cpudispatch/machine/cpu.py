@@ -4,16 +4,18 @@ The choice rests on feature bits, never on a CPU's name: a hypervisor can turn A
 """
 
 import os
-import platform
 import re
 import sys
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
+import llvmlite.binding as llvm
+
 from ..base.locking import LOCK
 from ..errors import ArgumentError, ArgumentTypeError
 from . import cpuid, topology
-from .isa import IS_ARM, IS_X86, ISAS, VNNI_FEATURES, Isa, with_vnni
+from .isa import ARCHITECTURE, IS_ARM, IS_X86, ISAS, VNNI_FEATURES, Isa, with_vnni
+from .systems import linux
 
 MAX_ISA_VARIABLE = "CPUDISPATCH_MAX_ISA"
 
@@ -30,9 +32,9 @@ class Cpu:
     isa: str  # the best instruction set that CPUDISPATCH_MAX_ISA allows; "uni" if only portable code runs
     features: frozenset[str]  # in LLVM's spelling
     hw_id: str  # vendor, family and model: what tuning results are filed under
-    cores: int  # physical cores that affinity and the cgroup quota allow
+    cores: int  # physical cores that are worth a thread, within affinity and the cgroup quota
     l1_bytes: int
-    l2_bytes: int
+    l2_bytes: int  # one core's share
     l3_bytes: int
 
 
@@ -82,12 +84,11 @@ def _cap(text: str, source: str) -> Isa:
 def host_features() -> frozenset[str]:
     """The features that both the CPU and the operating system support."""
     if IS_ARM:
-        return frozenset({"neon", "asimd"})  # one feature by two names, and part of every 64-bit Arm CPU
+        # The first two are one feature, which every 64-bit Arm CPU has. LLVM knows none of the others.
+        return frozenset({"neon", "asimd", *topology.system.arm_features()})
     if not IS_X86:
         return frozenset()
     with LOCK:
-        import llvmlite.binding as llvm
-
         return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
 
 
@@ -103,10 +104,10 @@ def _processor() -> tuple[str, dict[int, int]]:
     if IS_X86:
         with LOCK:
             hw_id, sizes = cpuid.read_processor()
-        return hw_id, sizes or topology.cache_sizes()
+        return hw_id, topology.cache_sizes() or sizes  # only the system knows who shares a cache
     if sys.platform == "linux":
-        return topology.arm_hardware_id() or f"{platform.machine()}-unknown", topology.cache_sizes()
-    return re.sub(r"\W+", "-", cpu_brand()), {}
+        return linux.arm_hardware_id() or f"{ARCHITECTURE}-unknown", topology.cache_sizes()
+    return re.sub(r"\W+", "-", cpu_brand()), topology.cache_sizes()
 
 
 @cache
@@ -115,4 +116,4 @@ def cpu_brand() -> str:
     with LOCK:
         import cpuinfo
 
-    return cpuinfo.get_cpu_info().get("brand_raw") or platform.machine()
+    return cpuinfo.get_cpu_info().get("brand_raw") or ARCHITECTURE

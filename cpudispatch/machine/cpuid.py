@@ -7,6 +7,8 @@ import ctypes
 import struct
 from collections.abc import Callable
 
+import llvmlite.binding as llvm
+
 # (leaf, subleaf) -> (eax, ebx, ecx, edx)
 Cpuid = Callable[[int, int], tuple[int, ...]]
 
@@ -22,8 +24,6 @@ _INSTRUCTION_CACHE = 2
 
 def read_processor() -> tuple[str, dict[int, int]]:
     """Return this processor's hardware id, and the bytes in its data cache of each level."""
-    import llvmlite.binding as llvm
-
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()

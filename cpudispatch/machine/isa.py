@@ -1,16 +1,18 @@
 """Instruction sets as records of facts. Generators ask a record; they never compare its name."""
 
-import platform
 from dataclasses import dataclass, replace
 from typing import Any
 
+import llvmlite.binding as llvm
 import numpy as np
 
 from ..impl_type import ImplDescType
 
-_MACHINE = platform.machine().lower()
-IS_X86 = _MACHINE in ("x86_64", "amd64")
-IS_ARM = _MACHINE in ("aarch64", "arm64")
+# The process's, not the machine's: an x64 Python also runs on Arm, under Windows and macOS.
+PROCESS_TRIPLE: str = llvm.get_process_triple()
+ARCHITECTURE = PROCESS_TRIPLE.partition("-")[0]
+IS_X86 = ARCHITECTURE.startswith("x86_64")
+IS_ARM = ARCHITECTURE in ("aarch64", "arm64")
 CACHE_LINE = 64  # bytes
 
 

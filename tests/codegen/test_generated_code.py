@@ -1,4 +1,4 @@
-"""Generated code must need nothing that is missing, also on the instruction sets that the host lacks."""
+"""Generated code must need no symbol, also on the systems and instruction sets that the host lacks."""
 
 from dataclasses import replace
 
@@ -6,35 +6,55 @@ import pytest
 from samples import NODES, run_alone
 
 import cpudispatch as cd
-from cpudispatch.codegen import compiler
+from cpudispatch.codegen import compiler, objects
 from cpudispatch.dispatch.impl import Impl
 from cpudispatch.dispatch.ranking import Ranking, target_for
 from cpudispatch.kernels.family import Operands
-from cpudispatch.machine.isa import ISAS, with_vnni
+from cpudispatch.machine.isa import IS_X86, ISAS, with_vnni
+from cpudispatch.runtime import scheduler
 from cpudispatch.runtime.program import WORKSPACE, slot
 
+X86 = ("x86_64-unknown-linux-gnu", "x86_64-pc-windows-msvc", "x86_64-apple-darwin")
+ARM = ("aarch64-unknown-linux-gnu", "aarch64-pc-windows-msvc", "arm64-apple-darwin")
 
-def test_code_that_calls_a_missing_function_is_refused():
+
+@pytest.mark.parametrize("triple", X86 + ARM)
+def test_code_that_calls_a_function_is_refused(triple):
     def write(name):
-        return f"declare void @absent()\ndefine void @{name}() {{\n call void @absent()\n ret void\n}}"
+        return f"declare void @abort()\ndefine void @{name}() {{\n call void @abort()\n ret void\n}}"
 
-    with pytest.raises(cd.UnsupportedError, match="needs absent"):
-        compiler.load(write, ISAS["uni"], (), write)
+    with pytest.raises(cd.UnsupportedError, match="needs abort,"):
+        compiler.load(write, replace(ISAS["uni"], triple=triple), (), write)
 
 
-def generate_for(name):
-    """Generate every family's kernels, without loading them. LLVM ends the process on what it cannot do."""
-    target = target_for(with_vnni(ISAS[name]) if name == "avx512" else ISAS[name])
+@pytest.mark.parametrize(("triple", "probe"), [(X86[1], "%gs:16"), (ARM[1], "str\txzr, [sp]")])
+def test_on_windows_a_large_frame_touches_its_own_pages(triple, probe):
+    text = "define void @f(ptr %g) {\n %frame = alloca [17000 x i8]\n call void %g(ptr %frame)\n ret void\n}"
+    isa = replace(ISAS["uni"], triple=triple)
+    assert objects.imports(compiler._emit(text, isa)) == []
+    assert probe in compiler._emit(text, isa, as_assembly=True)
+
+
+def generate_for(name, triple):
+    """Generate every family's code, without loading it. LLVM ends the process on what it cannot do."""
+    target = target_for(replace(with_vnni(ISAS[name]) if name == "avx512" else ISAS[name], triple=triple))
+    has_drivers = triple == (X86 if IS_X86 else ARM)[1]  # Numba writes for this architecture alone
+    if has_drivers:
+        ISAS["uni"] = replace(ISAS["uni"], triple=triple)
     compiler._linker.link = lambda name, code: print(name) or compiler.Code(0, None)
+    if has_drivers:
+        assert scheduler.launch.code and scheduler.serve.code
     half = [replace(NODES["3x3"], dtype=dtype, activation="gelu") for dtype in ("float16", "bfloat16")]
     for node in [*NODES.values(), *(replace(node, weight_dtype=None) for node in half)]:
         ranking = Ranking(node, None)
         for family in ranking.families:
             if family.is_native and ranking.refusal(family, target) is None:
                 impl = Impl(node, family, family.plans(node, target)[0], target, 0.0)
-                impl.steps(Operands(*map(slot, range(5 if node.residual else 4)), workspace=WORKSPACE))
+                operands = Operands(*map(slot, range(5 if node.residual else 4)), workspace=WORKSPACE)
+                for step in impl.steps(operands) * has_drivers:
+                    assert step.task.code
 
 
-@pytest.mark.parametrize("name", ["avx512", "asimd"])
-def test_every_family_compiles_for_other_processors(name):
-    assert f"brgemm_{name}_" in run_alone(generate_for, name)
+@pytest.mark.parametrize(("name", "triple"), [("avx512", X86[1]), ("asimd", ARM[1]), ("asimd", ARM[2])])
+def test_every_family_compiles_for_other_systems(name, triple):
+    assert f"_{name}_" in run_alone(generate_for, name, triple)

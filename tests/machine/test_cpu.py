@@ -79,40 +79,17 @@ def test_cpuid_registers_are_decoded():
     assert cpuid.cache_sizes(instruction) == {1: 32 << 10, 2: 1 << 20}
 
 
-def write_files(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text + "\n")
-
-
-@pytest.mark.parametrize(
-    ("membership", "limits", "cores"),
-    [
-        ("0::/", {"cpu.max": "max 100000"}, 4),
-        ("0::/", {"cpu.max": "250000 100000"}, 2),
-        ("0::/", {"cpu.max": "10000 100000"}, 1),
-        ("0::/a/b", {"a/cpu.max": "200000 100000", "a/b/cpu.max": "300000 100000"}, 2),
-        ("4:cpu,cpuacct:/docker/1f", {"cpu/cpu.cfs_quota_us": "150000", "cpu/cpu.cfs_period_us": "50000"}, 3),
-        ("4:cpu:/a\n0::/", {"cpu/a/cpu.cfs_quota_us": "-1", "cpu/a/cpu.cfs_period_us": "100000"}, 4),
-    ],
-)
-def test_cores_are_physical_and_within_the_quota(tmp_path, membership, limits, cores):
-    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    write_files(tmp_path, {siblings.format(i): f"{i % 4},{i % 4 + 4}" for i in range(8)})
-    write_files(tmp_path, {"proc/self/cgroup": membership})
-    write_files(tmp_path / "sys/fs/cgroup", limits)
-    assert topology.usable_cores(tmp_path, range(8)) == cores
-    assert topology.usable_cores(tmp_path, [1, 5]) == 1
-
-
-def test_arm_is_described_by_the_system(tmp_path):
-    assert (topology.usable_cores(tmp_path, range(3)), topology.arm_hardware_id(tmp_path)) == (3, None)
-    cache = {"cache/index0/level": "1", "cache/index0/size": "64K", "cache/index0/type": "Data"}
-    write_files(
-        tmp_path / "sys/devices/system/cpu/cpu0", {"regs/identification/midr_el1": "0x413fd0c1"} | cache
-    )
-    assert topology.arm_hardware_id(tmp_path) == "arm-41-d0c"
-    assert topology.cache_sizes(tmp_path) == {1: 65536}
+def test_the_architecture_is_that_of_the_process():
+    code = f"""
+import platform
+platform.machine = lambda: {"ARM64" if IS_X86 else "AMD64"!r}
+import cpudispatch as cd
+print(cd.detect_cpu().isa, cd.matmul([[2.0, 3.0]], [[4.0], [5.0]]).item())
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == [
+        cpu.detect_cpu().isa,
+        "23.0",
+    ]
 
 
 @pytest.mark.parametrize(
