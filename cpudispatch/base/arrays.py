@@ -10,15 +10,15 @@ from .capacity import contiguous
 from .dtypes import as_dtype
 
 
-def as_array(value: Any, name: str) -> np.ndarray:
+def as_array(value: Any, name: str, *, is_written: bool = False) -> np.ndarray:
     """`value` as a numeric ndarray, without a copy where it can be had. `name` is the argument's."""
     if type(value) is np.ndarray:
         return value
     if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-        value = dlpack.view_of(value, name)
+        value = dlpack.view_of(value, name, is_written=is_written)
     try:
         array = np.asarray(value)
-    except ValueError as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(f"{name} is not an array: {error}") from None
     as_dtype(array.dtype, f"the type of {name}")
     return array
@@ -54,11 +54,24 @@ def checked_out(out: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray
     """The `out` argument as a writable ndarray of the result's shape and type."""
     if not (hasattr(out, "__array__") or hasattr(out, "__dlpack__")) or np.isscalar(out):
         raise ArgumentTypeError(f"out must be an array, got {type(out).__name__}")
-    array = as_array(out, "out")
+    array = as_array(out, "out", is_written=True)
     if array.shape != shape:
         raise ArgumentError(f"out must have shape {shape}, got {array.shape}")
     if array.dtype != dtype and as_dtype(array.dtype, "the type of out") != dtype:
         raise ArgumentTypeError(f"out must have type {dtype}, got {array.dtype}")
     if not array.flags.writeable:
         raise ArgumentError("out must be writable, got a read-only array")
+    if not array.flags.c_contiguous and any(
+        n > 1 and not step for n, step in zip(shape, array.strides, strict=True)
+    ):
+        raise ArgumentError("out must have memory for each element, got a broadcast view")
+    # No protocol is sure to say whether it copied, but two copies cannot lie in one place.
+    if (
+        array is not out
+        and array.size
+        and not np.may_share_memory(array, as_array(out, "out", is_written=True))
+    ):
+        raise ArgumentTypeError(
+            f"out cannot be written: a {type(out).__name__} hands out only copies of itself"
+        )
     return array
