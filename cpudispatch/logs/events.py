@@ -110,5 +110,9 @@ Subject = Call | Creation | Refusal | Diagnostic | Header | Aside | Incomplete
 Event = tuple[Subject, float]
 
 
+class MissingField(Exception):
+    """Raised by a parser for a table or a report that lacks something in every record. It says what."""
+
+
 class DamagedRecord(Exception):
     """Raised by a parser for a line that starts a record and does not finish it."""

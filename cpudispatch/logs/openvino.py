@@ -8,17 +8,20 @@ from __future__ import annotations
 import csv
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from . import events
-from .events import Call, DamagedRecord, Event, Header
+from .events import Call, DamagedRecord, Event, Header, MissingField
 
 _STATUS = r"(?:Status\.)?(EXECUTED|NOT_RUN|OPTIMIZED_OUT)"
 _NUMBER = r"\d{1,15}(?:[.,]\d+)?(?:[eE][+-]?\d\d?)?"
 _CLOCK = r"(\d{1,6}):(\d\d):(\d\d(?:[.,]\d+)?)"
 
 # A line without one of these is no concern of this module.
-_HINT = re.compile(r"EXECUTED|NOT_RUN|OPTIMIZED_OUT|layerName|Build \.\.|API version")
+_HINT = re.compile(
+    r"EXECUTED|NOT_RUN|OPTIMIZED_OUT|(?i:layer.?name|exec.?(?:status|type))|Build \.\.|API version"
+)
 JSON_START = re.compile(r'"(?:detailed|avg)_performance"\s*:')
 
 # Columns touch when a value is long, so values are found by the labels between them.
@@ -26,6 +29,8 @@ _TEXT_ROW = re.compile(rf"{_STATUS}\s*(?=layerType:)")
 _LABEL = re.compile(r"(layerType|execType|realTime \(ms\)|realTime|cpuTime \(ms\)|cpuTime|cpu|proportion):")
 _CSV_ROW = re.compile(rf'([;,\t])\s?"?{_STATUS}"?\s?\1')
 _CSV_COLUMNS = ("layerName", "execStatus", "layerType", "execType", "realTime (ms)", "cpuTime (ms)")
+_NEEDED_COLUMNS = _CSV_COLUMNS[:5]
+_JSON_KEYS = ("name", "status", "node_type", "exec_type", "real_time")
 _VERSION = re.compile(r"(?:Build|API version) ?\.\.+ (20\d\d\.\d+)")
 # The GPU plugin names its kernels freely, and joins the precision with two underscores.
 _GPU_KERNEL = re.compile(r"(?i:gpu)|^ocl|^jit:|__[a-z]+\d+$")
@@ -35,24 +40,46 @@ class Counters:
     """Reads text and CSV rows, and remembers the columns that the last CSV header named."""
 
     def __init__(self) -> None:
-        self._columns: tuple[str, ...] = _CSV_COLUMNS
+        self._columns: Sequence[str] = _CSV_COLUMNS
+        self._delimiter = ""
+        # A header that lacks a column. It may only be cut, so the next line with cells decides.
+        self._doubted: tuple[int, str, list[str]] | None = None
 
     def parse_line(self, line: str, number: int) -> list[Event]:
         """The events of any line. `number` goes into reports of damage."""
         try:
-            return self._parse(line) if _HINT.search(line) else []
+            if self._doubted:
+                self._refuse_a_row(line, *self._doubted)
+            return self._parse(line, number) if _HINT.search(line) else []
         except DamagedRecord:
             return [(events.Incomplete(number), 0.0)]
 
-    def _parse(self, line: str) -> list[Event]:
+    def _refuse_a_row(self, line: str, header_line: int, delimiter: str, columns: list[str]) -> None:
+        cells = _cells(line, delimiter)
+        if len(cells) == len(columns) and any(cells):
+            missing = " and ".join(repr(name) for name in _NEEDED_COLUMNS if name not in columns)
+            raise MissingField(
+                f"the header of OpenVINO's counters on line {header_line} lacks the column {missing}"
+            )
+        if len(cells) > 1 and any(cells):
+            self._doubted = None
+
+    def _parse(self, line: str, number: int) -> list[Event]:
         if row := _TEXT_ROW.search(line):
             return [_parse_text_row(line[: row.start()], row[1], line[row.end() :])]
         if row := _CSV_ROW.search(line):
             return [self._parse_csv_row(_cells(line, delimiter=row[1]))]
-        if header := re.search(r'execStatus"?([;,\t])', line):
-            columns = ["layerName" if "layerName" in cell else cell for cell in _cells(line, header[1])]
-            if set(_CSV_COLUMNS[:5]) <= set(columns):
-                self._columns = tuple(columns)
+        if header := _header(line):
+            if set(_NEEDED_COLUMNS) <= set(header[1]):
+                self._delimiter, self._columns = header
+            else:
+                self._doubted = number, *header
+        elif (
+            self._delimiter
+            and "execStatus" in (self._columns[0], self._columns[-1])
+            and self._delimiter in line
+        ):
+            return [self._parse_csv_row(_cells(line, self._delimiter))]
         elif version := _VERSION.search(line):
             return [(Header("library", f"OpenVINO {version[1]}"), 0.0)]
         elif re.search(rf"(?:Status\.|\s\s|;){_STATUS}\s*(?:l[a-zT]*)?$", line):
@@ -64,20 +91,39 @@ class Counters:
         if not statuses:
             raise DamagedRecord
         # Nothing is quoted, so a name that holds the delimiter spreads over several cells.
-        spread = statuses[-1] - self._columns.index("execStatus")
+        name, status = self._columns.index("layerName"), self._columns.index("execStatus")
+        spread = statuses[-1] - status if name < status else len(cells) - len(self._columns)
         if spread > 0:
-            cells = [";".join(cells[: spread + 1]), *cells[spread + 1 :]]
+            cells[name : name + spread + 1] = [";".join(cells[name : name + spread + 1])]
 
         row = dict(zip(self._columns, cells, strict=False))
         # Only the start of the next cell shows that a time was not cut.
         needed = min(self._columns.index("realTime (ms)") + 2, len(self._columns))
-        if spread < 0 or len(cells) < needed or not row.keys() >= set(_CSV_COLUMNS[:5]):
+        if spread < 0 or len(cells) < needed or not row.keys() >= set(_NEEDED_COLUMNS):
             raise DamagedRecord
 
         time = row["realTime (ms)"]
         # The only release that writes a clock here, 2022.1, divides it by 1000 first.
         time_ms = _clock_ms(time) * 1000 if ":" in time else _number(time)
         return _event(row["layerName"], row["execStatus"], row["layerType"], row["execType"], time_ms)
+
+
+def _header(line: str) -> tuple[str, list[str]] | None:
+    """The delimiter and the columns, in OpenVINO's spelling, of a line that names two or more of them."""
+    for delimiter in ";,\t":
+        cells = _cells(line, delimiter)
+        # Whatever collected the log may have put a prefix before the first name.
+        columns = [
+            next((name for name in _CSV_COLUMNS if _letters(cell).endswith(_letters(name))), cell)
+            for cell in cells
+        ]
+        if len(set(columns) & set(_CSV_COLUMNS)) > 1:
+            return delimiter, columns
+    return None
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).lower()
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -138,14 +184,15 @@ def parse_json(text: str, line_number: int) -> tuple[list[Event], str]:
     Rows are taken as the decoder finishes them, so a file that is cut short gives all that it holds.
     """
     found: list[Event] = []
+    lacks: list[set[str]] = []
 
     def take_row(row: dict[str, Any]) -> None:
-        if "exec_type" not in row and "node_type" not in row:
+        missing = [key for key in _JSON_KEYS if key not in row]
+        if "exec_type" in missing and "node_type" in missing and "real_time" in missing:
             return
+        lacks.append(set(missing))
         try:
-            name, status, layer_type, exec_type, time = (
-                str(row[key]) for key in ("name", "status", "node_type", "exec_type", "real_time")
-            )
+            name, status, layer_type, exec_type, time = (str(row[key]) for key in _JSON_KEYS)
             found.append(_event(name, status, layer_type, exec_type, _number(time)))
         except (KeyError, DamagedRecord):
             found.append((events.Incomplete(line_number), 0.0))
@@ -159,4 +206,7 @@ def parse_json(text: str, line_number: int) -> tuple[list[Event], str]:
     except (RecursionError, ValueError):
         found.append((events.Incomplete(line_number), 0.0))
         end = len(rows)
+    if lacks and (keys := sorted(set.intersection(*lacks))):
+        names = " and ".join(map(repr, keys))
+        raise MissingField(f"the layers in OpenVINO's report on line {line_number} lack the key {names}")
     return found, rows[end:]

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 from ..errors import ArgumentError, ArgumentTypeError
 from . import onednn, openvino
-from .events import Event, Incomplete
+from .events import Event, Incomplete, MissingField
 
 Source = str | os.PathLike[str] | IO[str] | IO[bytes]
 
@@ -49,6 +49,8 @@ def scan(source: Source) -> Iterator[Event]:
                     yield from counters.parse_line(line, number)
     except EOFError:  # a gzip file that is cut short
         yield Incomplete(number + 1), 0.0
+    except (MissingField, UnicodeError) as error:
+        raise ArgumentError(f"{name_of(source)} cannot be read: {error}") from None
     except (zlib.error, gzip.BadGzipFile) as error:
         raise ArgumentError(f"the gzip data of {name_of(source)} is damaged: {error}") from None
 

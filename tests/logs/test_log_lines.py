@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import re
 import tracemalloc
 
 import pytest
@@ -244,3 +245,57 @@ def test_problems_counts_equal_nodes_together(line):
 def test_problems_of_a_file_that_is_no_log():
     with pytest.raises(Error, match="no oneDNN or OpenVINO records.*ONEDNN_VERBOSE=1"):
         logs.problems(io.StringIO("hello\n"))
+
+
+COUNTERS = {
+    "layerName": "c1",
+    "execStatus": "Status.EXECUTED",
+    "layerType": "Convolution",
+    "execType": "jit_avx2_FP32",
+    "realTime (ms)": "2.5",
+    "cpuTime (ms)": "4.5",
+}
+
+
+def table(columns, delimiter=";"):
+    return f"{delimiter.join(columns)}\n\n{delimiter.join(columns.values())}\n"
+
+
+@pytest.mark.parametrize("delimiter", ";,\t")
+@pytest.mark.parametrize("missing", list(COUNTERS)[:5])
+def test_a_missing_column_is_named(missing, delimiter):
+    with pytest.raises(Error, match=re.escape(f"on line 2 lacks the column {missing!r}")):
+        read("title\n" + table({k: v for k, v in COUNTERS.items() if k != missing}, delimiter))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(table({name: COUNTERS[name] for name in [*COUNTERS, *COUNTERS][i : i + 6]}) for i in range(6)),
+        table({"": "0"} | COUNTERS | {"note": "slow"}, ","),
+        table(dict(list(COUNTERS.items())[:5])),
+        table({name.upper().replace("(", "_("): COUNTERS[name] for name in reversed(COUNTERS)}),
+        "layerName;execStatus;lay\n" + ";".join(COUNTERS.values()),
+    ],
+)
+def test_columns_are_found_by_name(text):
+    record = only(text)
+    assert [record.layer, record.kind, record.impl_name, record.time_ms] == [
+        "c1",
+        "Convolution",
+        "jit_avx2_FP32",
+        2.5,
+    ]
+
+
+@pytest.mark.parametrize("missing", ["name", "status", "node_type", "exec_type", "real_time"])
+def test_a_missing_key_is_named(missing):
+    row = {"name": "c", "status": "EXECUTED", "node_type": "Relu", "exec_type": "ref", "real_time": 1}
+    del row[missing]
+    with pytest.raises(Error, match=f"lack the key '{missing}'"):
+        read(json.dumps({"avg_performance": {"nodes": [row, row]}}))
+
+
+def test_a_stream_in_the_wrong_encoding():
+    with pytest.raises(Error, match="the stream cannot be read: 'utf-8' codec"):
+        list(logs.read(io.TextIOWrapper(io.BytesIO(table(COUNTERS).encode("utf-16")), "utf-8")))

@@ -160,7 +160,11 @@ def test_mutations_never_crash(name):
     clean = summarise(SAMPLES / name)
     for _ in range(12):
         data = mutate((SAMPLES / name).read_bytes(), rng)
-        records = list(logs.read(io.BytesIO(data)))
+        try:
+            records = list(logs.read(io.BytesIO(data)))
+        except Error as error:
+            assert "lacks the column" in str(error)  # a garbled name could stand for any column
+            continue
         summary = summarise(io.BytesIO(data))
         assert all(0 <= record.time_ms < float("inf") for record in records)
         assert len(records) == sum(tally.calls for _, tally in summary.executions())
