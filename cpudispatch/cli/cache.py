@@ -1,25 +1,40 @@
-"""`cpudispatch cache`: show or clear the generated code on disk."""
+"""`cpudispatch cache`: show, clear or fill the generated code on disk."""
 
 import click
 
 from ..codegen import cache
+from ..errors import ArgumentError
 from .output import format_bytes, json_option, print_json, print_text
+from .problems import HELP, Options, problem_options
 
 
-@click.command()
-@click.argument("action", type=click.Choice(["show", "clear"]), default="show")
+@click.command(epilog=HELP)
+@click.argument("action", type=click.Choice(["show", "clear", "warm"]), default="show")
+@click.argument("problems", nargs=-1, metavar="[PROBLEM]...")
 @click.option("--clear", is_flag=True, help="The same as the action clear.")
+@problem_options
 @json_option
-def command(action: str, clear: bool, as_json: bool) -> None:
-    """Show or clear the cache of generated code.
+def command(action: str, problems: tuple[str, ...], clear: bool, options: Options, as_json: bool) -> None:
+    """Show, clear or fill the cache of generated code.
 
-    Clearing it is safe at any time, and leaves tuning results alone.
+    Clearing it is safe at any time, and leaves tuning results alone. To warm it is to compile now what each
+    PROBLEM needs, as when building a container's image.
     """
+    if bool(problems) != (action == "warm"):
+        raise click.UsageError(f"cache {action} takes {'no' if problems else 'at least one'} PROBLEM")
     removed = 0
     if clear or action == "clear":
         removed = cache.usage()[0]
         cache.prune(0)
+    before = cache.usage()[0]
+    if problems:
+        from .warming import warm  # only this needs the compiler
+
+        warm(problems, options)
     files, size = cache.usage()
+    if problems and not files:
+        raise ArgumentError(f"nothing could be written to the cache {str(cache.folder())!r}")
+    added = max(files - before, 0)
     if as_json:
         folder = str(cache.folder())
         print_json(
@@ -29,11 +44,14 @@ def command(action: str, clear: bool, as_json: bool) -> None:
                 "bytes": size,
                 "max_bytes": cache.MAX_BYTES,
                 "removed": removed,
+                "added": added,
             }
         )
         return
     if removed:
         print_text(f"Removed {removed} files.")
+    if problems:
+        print_text(f"Added {added} files.")
     print_text(
         f"{cache.folder()}: {files} files, {format_bytes(size)} of at most {format_bytes(cache.MAX_BYTES)}"
     )

@@ -78,7 +78,13 @@ def progress(items: Sequence[_Item], description: str) -> Iterator[_Item]:
 
     screen = console(stderr=True)
     # No thread redraws it, since that would disturb whatever is being timed.
-    with Progress(console=screen, auto_refresh=False, transient=True, disable=not screen.is_terminal) as bar:
+    with Progress(
+        console=screen,
+        auto_refresh=False,
+        transient=True,
+        redirect_stderr=False,
+        disable=not screen.is_terminal,
+    ) as bar:
         task = bar.add_task(description, total=len(items))
         for item in items:
             bar.refresh()

@@ -14,7 +14,7 @@ import numpy as np
 from ..base.locking import LOCK
 from ..errors import UnsupportedError
 from ..machine.isa import ISAS, PROCESS_TRIPLE, Isa
-from . import cache, objects
+from . import cache, objects, progress
 from .sources import source_digest
 from .vector import Builder
 
@@ -101,7 +101,8 @@ def load(origin: Callable[..., Any], isa: Isa, details: object, write: Callable[
     name = f"{origin.__name__.lstrip('_')}_{isa.name}_{hashlib.sha256(key.encode()).hexdigest()[:32]}"
     code = cache.read(name)
     if code is None:
-        code = _emit(write(name), isa)
+        with progress.compiling():
+            code = _emit(write(name), isa)
         # Where the process lacks such a function, the engine would give it the address 0 and say nothing.
         if missing := objects.imports(code):
             raise UnsupportedError(

@@ -36,17 +36,20 @@ class Explanation:
         return {"node": repr(self.node), "ranking": ranking, "refusals": refusals, "notes": self.notes}
 
     def __str__(self) -> str:
-        width = max(map(len, [*(impl.name for impl in self.ranking), *self.refusals]))
-        lines = [repr(self.node), "", "Ranking:"]
+        best, width = self.ranking[0], max(len(impl.name) for impl in self.ranking)
+        lines = [f"{self.node.label} runs on {best.name} (by {best.source})", repr(self.node), "", "Ranking:"]
         for place, impl in enumerate(self.ranking, 1):
             milliseconds = _milliseconds(impl)
             time = "last resort" if milliseconds is None else f"{milliseconds:.3f} ms"
             lines.append(f"{place:4}. {impl.name:{width}}  {impl.source:8}  {time:>12}  {impl.plan}")
-        if self.refusals:
+        by_reason: dict[str, list[str]] = {}
+        for name, reason in self.refusals.items():
+            by_reason.setdefault(reason, []).append(name)
+        if by_reason:
             lines += [
                 "",
                 "Refused:",
-                *(f"      {name:{width}}  {why}" for name, why in self.refusals.items()),
+                *(f"      {', '.join(names)}: {why}" for why, names in by_reason.items()),
             ]
         if self.notes:
             lines += ["", *(f"Note: {note}" for note in self.notes)]

@@ -140,11 +140,11 @@ class Inputs:
             values[declared.name] = value
         return values
 
-    def made_up(self) -> dict[str, Any]:
+    def made_up(self, shapes: Mapping[str, Sequence[int]] | None = None) -> dict[str, Any]:
         """Inputs of the assumed shapes: random floats, and ones for the rest, such as tokens and masks."""
         random = np.random.default_rng(0)
         feed = {}
-        for name, like in self.stand_ins(None).items():
+        for name, like in self.stand_ins(shapes).items():
             if like is None or like.dtype.kind == "O":
                 raise ArgumentError(f"input {name!r} is no array of numbers, so it cannot be made up")
             numbers = random.random(like.shape) if like.dtype.kind == "f" else np.ones(like.shape)

@@ -1,0 +1,44 @@
+"""`cpudispatch cache warm`: runs problems once, for the code that this leaves in the cache."""
+
+import numpy as np
+
+from ..dispatch.primitive import Runner
+from ..dispatch.selection import select_impl
+from ..errors import ArgumentError
+from ..problem import Node
+from ..runtime import scheduler
+from ..tuning.workload import Workload, fits_in_memory
+from .output import progress
+from .problems import Options, is_model, read_problems
+
+
+def warm(problems: tuple[str, ...], options: Options) -> None:
+    nodes = list(read_problems([text for text in problems if not is_model(text)], options))
+    if large := [node.label for node in nodes if not fits_in_memory(node)]:
+        raise ArgumentError(f"{large[0]} is too large for this machine's memory")
+    if options.constant_weights is None:  # as `prepare` runs a node, and as the one-call functions do
+        nodes = [node.with_options(constant_weights=each) for node in nodes for each in (True, False)]
+    for path in filter(is_model, problems):
+        _run_model(path, options)
+    for node in progress(nodes, "Compiling"):
+        _run_node(node, options.max_isa)
+    _ = scheduler.serve.code  # the workers' loop, which a build on one core would not reach
+
+
+def _run_model(path: str, options: Options) -> None:
+    from ..onnx import load
+
+    model = load(path, max_isa=options.max_isa, strict=options.strict)
+    model.run(None, model._inputs.made_up(options.shapes))
+
+
+def _run_node(node: Node, max_isa: str | None) -> None:
+    impl, workload = select_impl(node, max_isa=max_isa), Workload(node)
+    plain = workload.prepare(impl)
+    runners = [plain]
+    if bias := node.operands.get("bias"):
+        workload.operands["bias"] = np.zeros(bias.shape, bias.dtype)
+        runners.append(Runner(impl, plain.packed, takes_bias=True))
+    for runner in runners:
+        runner.shortcut()
+        workload.time(runner, cold=False)
