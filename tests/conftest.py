@@ -1,6 +1,7 @@
 """Tests use neither the user's stored results nor the user's settings."""
 
 import os
+import sys
 import tempfile
 
 for name in [
@@ -9,3 +10,11 @@ for name in [
     del os.environ[name]
 _folder = tempfile.TemporaryDirectory(prefix="cpudispatch-tests-")
 os.environ["CPUDISPATCH_TUNING_FILE"] = os.path.join(_folder.name, "tuning.json")
+
+if sys.platform == "win32":  # these need fork, POSIX signals, resource limits or guard pages
+    collect_ignore = [
+        "safety",
+        "graph/test_passes.py",
+        "codegen/test_object_cache.py",
+        "tuning/test_tuning_store.py",
+    ]
