@@ -2,6 +2,10 @@
 
 Each library runs in a process of its own, which is suspended while another is timed. The call that is
 timed is the one that a user makes, from a NumPy array to NumPy arrays.
+
+Outputs are checked first, against ONNX Runtime's for the float model. Rounding to 8 bits turns a last bit
+into a large difference, so a quantised model is judged by its mean error, which may be a tenth above that of
+ONNX Runtime on the same file.
 """
 
 from __future__ import annotations
@@ -12,7 +16,7 @@ import os
 import statistics
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from importlib import import_module
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
@@ -28,9 +32,9 @@ MINILM = {"minilm": "onnx/model.onnx", "minilm_int8": "onnx/model_quantized.onnx
 MODELS = ("vgg16", "resnet18", "resnet50", "mobilenet_v2", "minilm", "unet", "deeplab", "yolo")
 TOKENS = 128
 BURST_SECONDS = 0.15
-# The largest difference from ONNX Runtime, as a share of the largest output. Quantising amplifies rounding.
-TOLERANCE = {"minilm_int8": 0.1}
-FLOAT_TOLERANCE = 1e-4
+FLOAT_TOLERANCE = 1e-4  # the largest difference, as a share of the largest output
+QUANTIZED_MARGIN = 1.1
+QUANTIZED_INPUTS = 12  # that a mean error is taken over
 
 Feed = dict[str, np.ndarray]
 Run = Callable[[], list[np.ndarray]]
@@ -66,14 +70,25 @@ def open_openvino(library: Any, path: str, feed: Feed, threads: int) -> Run:
 LIBRARIES = {"cpudispatch": open_cpudispatch, "onnxruntime": open_onnxruntime, "openvino": open_openvino}
 
 
-def _serve(connection: Connection, name: str, path: str, feed: Feed, threads: int) -> None:
+def _outputs(run: Run, feed: Feed, feeds: list[Feed]) -> list[np.ndarray]:
+    """Of all `feeds` in turn, each copied into the arrays that `run` reads."""
+    outputs = []
+    for other in feeds:
+        for name, array in other.items():
+            feed[name][...] = array
+        outputs += map(np.array, run())
+    return outputs
+
+
+def _serve(connection: Connection, name: str, path: str, feeds: list[Feed], threads: int) -> None:
+    feed = {key: array.copy() for key, array in feeds[0].items()}
     library = import_module(name)
     if name == "cpudispatch":
         import_module("cpudispatch.onnx.model")  # it is imported lazily, and nobody's imports are timed
     start = perf_counter()
     run = LIBRARIES[name](library, path, feed, threads)
-    outputs = run()
-    connection.send((perf_counter() - start, outputs))
+    run()
+    connection.send((perf_counter() - start, _outputs(run, feed, feeds)))
     while connection.recv():
         run()  # brings the weights back into the cache, and wakes the pool
         samples = []
@@ -94,10 +109,10 @@ def _peak_megabytes() -> float | None:
 
 
 class Contender:
-    def __init__(self, name: str, path: Path, feed: Feed, threads: int) -> None:
+    def __init__(self, name: str, path: Path, feeds: list[Feed], threads: int) -> None:
         context = multiprocessing.get_context("spawn")
         self._connection, far_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(far_end, name, str(path), feed, threads))
+        self._process = context.Process(target=_serve, args=(far_end, name, str(path), feeds, threads))
         self._process.start()
         far_end.close()
         self._control = psutil.Process(self._process.pid)
@@ -118,16 +133,11 @@ class Contender:
         self._process.join()
 
 
-def model_file(name: str, folder: Path) -> tuple[Path, Feed]:
-    """A model's file, and an input for it."""
-    random = np.random.default_rng(0)
+def model_file(name: str, folder: Path) -> Path:
     if name in MINILM:
         from huggingface_hub import hf_hub_download
 
-        ones = np.ones((1, TOKENS), np.int64)
-        tokens = random.integers(1000, 30000, ones.shape)
-        feed = {"input_ids": tokens, "attention_mask": ones, "token_type_ids": 0 * ones}
-        return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", MINILM[name])), feed
+        return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", MINILM[name]))
 
     import onnx
 
@@ -136,25 +146,63 @@ def model_file(name: str, folder: Path) -> tuple[Path, Feed]:
     path = Path(name) if name.endswith(".onnx") else folder / f"{name}.onnx"
     if name in BUILDERS and not path.exists():
         onnx.save(BUILDERS[name](), path)
+    return path
+
+
+def make_feeds(name: str, path: Path, count: int) -> list[Feed]:
+    """Inputs of one shape."""
     from cpudispatch.onnx.model import inspect
 
-    return path, inspect(path)._inputs.made_up()
+    random = np.random.default_rng(0)
+    if name in MINILM:
+        ones = np.ones((1, TOKENS), np.int64)
+        texts = random.integers(1000, 30000, (count, *ones.shape))
+        return [{"input_ids": text, "attention_mask": ones, "token_type_ids": 0 * ones} for text in texts]
+    feed = inspect(path)._inputs.made_up()
+    return [
+        {key: random.permutation(array.ravel()).reshape(array.shape) for key, array in feed.items()}
+        for _ in range(count)
+    ]
 
 
-def compare(name: str, path: Path, feed: Feed, threads: int, rounds: int) -> dict[str, Any]:
+def check(
+    outputs: dict[str, list[np.ndarray]], truths: list[np.ndarray], is_quantized: bool
+) -> dict[str, float]:
+    """Each library's mean error, relative to an output's norm. Raises ValueError if one is wrong."""
+    errors = {}
+    for library, results in outputs.items():
+        shares = []
+        for result, truth in zip(results, truths, strict=True):
+            if result.shape != truth.shape:
+                raise ValueError(f"{library} gives {result.shape} for {truth.shape}")
+            difference = result - truth.astype(np.float64)
+            largest = np.abs(difference).max() / np.abs(truth).max()
+            if not is_quantized and not largest <= FLOAT_TOLERANCE:
+                raise ValueError(f"{library} differs from onnxruntime by {largest:.2g}")
+            shares.append(float(np.linalg.norm(difference) / np.linalg.norm(truth)))
+        errors[library] = statistics.mean(shares)
+    # A peer's 8-bit kernels may saturate. That is not refused, since its error stands beside its time.
+    ours, theirs = errors["cpudispatch"], errors["onnxruntime"]
+    if is_quantized and not ours <= QUANTIZED_MARGIN * theirs:
+        raise ValueError(f"cpudispatch is {ours:.3g} from the float model, and onnxruntime {theirs:.3g}")
+    return errors
+
+
+def compare(name: str, path: Path, float_path: Path | None, threads: int, rounds: int) -> dict[str, Any]:
+    """`float_path` is the model that `path` was quantised from, if it was."""
+    feeds = make_feeds(name, path, QUANTIZED_INPUTS if float_path else 1)
     with ExitStack() as stack:
-        contenders = {}
-        for library in filter(find_spec, LIBRARIES):
-            contenders[library] = Contender(library, path, feed, threads)
-            stack.callback(contenders[library].close)
-        expected = contenders["onnxruntime"].outputs
-        for library, contender in contenders.items():
-            for output, truth in zip(contender.outputs, expected, strict=True):
-                if output.shape != truth.shape:
-                    raise click.ClickException(f"{library} gives {output.shape} for {truth.shape} on {name}")
-                error = np.abs(output - truth).max() / np.abs(truth).max()
-                if not error <= TOLERANCE.get(name, FLOAT_TOLERANCE):
-                    raise click.ClickException(f"{library} differs from onnxruntime by {error:.2g} on {name}")
+
+        def start(library: str, model: Path) -> Contender:
+            return stack.enter_context(closing(Contender(library, model, feeds, threads)))
+
+        contenders = {library: start(library, path) for library in filter(find_spec, LIBRARIES)}
+        judge = start("onnxruntime", float_path) if float_path else contenders["onnxruntime"]
+        outputs = {library: contender.outputs for library, contender in contenders.items()}
+        try:
+            errors = check(outputs, judge.outputs, is_quantized=float_path is not None)
+        except ValueError as error:
+            raise click.ClickException(f"{name}: {error}") from None
 
         times: dict[str, list[float]] = {library: [] for library in contenders}
         for turn in range(rounds):
@@ -163,6 +211,7 @@ def compare(name: str, path: Path, feed: Feed, threads: int, rounds: int) -> dic
         figures = {
             library: {
                 "ms": statistics.median(times[library]) * 1e3,
+                "error": errors[library],
                 "load_s": contender.load_seconds,
                 "peak_mb": contender.ask(False),
             }
@@ -175,11 +224,12 @@ def compare(name: str, path: Path, feed: Feed, threads: int, rounds: int) -> dic
 def _table_row(result: dict[str, Any]) -> str:
     figures = [result.get(library, {}) for library in LIBRARIES]
 
-    def cells(key: str, digits: int) -> list[str]:
-        return [f"{figure[key]:.{digits}f}" if figure.get(key) else "-" for figure in figures]
+    def cells(key: str, form: str) -> list[str]:
+        return ["-" if figure.get(key) is None else format(figure[key], form) for figure in figures]
 
-    row = [result["model"], str(result["threads"]), *cells("ms", 1), f"{result['ratio']:.2f}×"]
-    return f"| {' | '.join([*row, ' / '.join(cells('load_s', 2)), ' / '.join(cells('peak_mb', 0))])} |"
+    row = [result["model"], str(result["threads"]), *cells("ms", ".1f"), f"{result['ratio']:.2f}×"]
+    row += [" / ".join(cells(*cell)) for cell in (("error", ".3g"), ("load_s", ".2f"), ("peak_mb", ".0f"))]
+    return f"| {' | '.join(row)} |"
 
 
 @click.command()
@@ -188,6 +238,11 @@ def _table_row(result: dict[str, Any]) -> str:
 @click.option("--rounds", default=7, show_default=True)
 @click.option("--tuned", is_flag=True, help="Use stored tuning results and the shipped tables.")
 @click.option("--folder", type=click.Path(path_type=Path), help="Keep the built models here.")
+@click.option(
+    "--float-model",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="The file that the models were quantised from.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON record for each line.")
 def main(
     models: tuple[str, ...],
@@ -195,6 +250,7 @@ def main(
     rounds: int,
     tuned: bool,
     folder: Path | None,
+    float_model: Path | None,
     as_json: bool,
 ) -> None:
     """Time models: an .onnx file, minilm_int8, or one of the default ones."""
@@ -212,15 +268,18 @@ def main(
     if not as_json:
         click.echo(f"{cpu_brand()} ({detect_cpu().hw_id}, {detect_cpu().isa})\n")
         times = " | ".join(f"{library} ms" for library in LIBRARIES)
-        click.echo(f"| Model | Threads | {times} | Ratio | Load and first run, s | Peak memory, MiB |")
-        click.echo("|---" * 8 + "|")
+        click.echo(
+            f"| Model | Threads | {times} | Ratio | Error | Load and first run, s | Peak memory, MiB |"
+        )
+        click.echo("|---" * 9 + "|")
     with tempfile.TemporaryDirectory() as scratch:
         folder = folder or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
         for name in models or MODELS:
-            path, feed = model_file(name, folder)
+            path = model_file(name, folder)
+            float_path = model_file("minilm", folder) if name == "minilm_int8" else float_model
             for count in threads:
-                result = compare(name, path, feed, count, rounds)
+                result = compare(name, path, float_path, count, rounds)
                 click.echo(json.dumps(result) if as_json else _table_row(result))
 
 

@@ -1,10 +1,12 @@
 """The comparison can be trusted: its answers are true, its checks bite, and its scores add up."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import psutil
 import pytest
 
-from benchmarks import report, results
+from benchmarks import models, report, results
 from benchmarks.contenders import Settings
 from benchmarks.contest import Contest
 from benchmarks.problems import Operands, check_output, true_answer
@@ -76,3 +78,13 @@ def test_a_contender_that_has_died_is_started_again():
         assert worker._control.status() == psutil.STATUS_STOPPED
         worker.close()
         assert contest.run(case).ratio > 0
+
+
+@pytest.mark.parametrize(("ours", "passes"), [(0.0105, True), (0.012, False), (np.nan, False)])
+def test_a_quantized_model_is_held_to_the_error_of_onnx_runtime(ours, passes):
+    truth = np.ones(10)
+    outputs = {"cpudispatch": [truth + ours], "onnxruntime": [truth - 0.01], "openvino": [truth + 0.5]}
+    with nullcontext() if passes else pytest.raises(ValueError, match="from the float model"):
+        assert models.check(outputs, [truth], is_quantized=True)["openvino"] == pytest.approx(0.5)
+    with pytest.raises(ValueError, match="differs from onnxruntime"):
+        models.check(outputs, [truth], is_quantized=False)

@@ -3,7 +3,7 @@
 import numpy as np
 import oracle
 import pytest
-from huggingface_hub import hf_hub_download
+from hub import download
 from numpy.lib.stride_tricks import sliding_window_view
 from safetensors.numpy import load_file
 from skimage.data import chelsea
@@ -15,10 +15,7 @@ HOUSE_CATS = range(281, 286)  # among ImageNet's classes
 
 @pytest.fixture(scope="module")
 def checkpoint():
-    try:
-        path = hf_hub_download("microsoft/resnet-50", "model.safetensors")
-    except Exception as error:  # the hub's client raises its HTTP library's errors too
-        pytest.skip(f"cannot download microsoft/resnet-50: {error}")
+    path = download("microsoft/resnet-50", "model.safetensors")
     return {name: array.astype("float64") for name, array in load_file(path).items()}
 
 

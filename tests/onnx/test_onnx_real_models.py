@@ -1,12 +1,14 @@
 """Pretrained models against ONNX Runtime, and the light models that come with the onnx package."""
 
+import math
 import re
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from huggingface_hub import hf_hub_download
+from hub import download
+from onnx import helper, numpy_helper
 from onnx_support import assert_close, peer
 from safetensors.numpy import load_file
 
@@ -14,13 +16,6 @@ import cpudispatch as cd
 from benchmarks import model_builders
 
 LIGHT_MODELS = sorted((Path(onnx.__file__).parent / "backend/test/data/light").glob("*.onnx"))
-
-
-def download(repository, file):
-    try:
-        return hf_hub_download(repository, file)
-    except Exception as error:  # the hub's client raises its HTTP library's errors too
-        pytest.skip(f"cannot download {repository}: {error}")
 
 
 def assert_all_native(model, shapes=None):
@@ -111,18 +106,54 @@ def test_segmentation_and_detection_networks(build):
     assert_all_native(model)
 
 
+def random_weights(name, shape, reader, position, random):
+    """Nodes that repeat a few random numbers, which keeps the file light. They keep a signal's size."""
+    numbers = random.standard_normal(10_007)  # a prime, so that no two filters are alike
+    if reader.op_type in ("Conv", "Gemm") and position == 1:
+        numbers *= math.sqrt(2 / max(math.prod(shape[1:]), 64))
+    elif (reader.op_type, position) in (("BatchNormalization", 1), ("BatchNormalization", 4), ("Mul", 1)):
+        numbers = np.exp(numbers / 10)
+    else:
+        numbers /= 10
+    size = math.prod(shape)
+    constants = {"numbers": np.float32(numbers), "repeats": [size // numbers.size + 1], "shape": shape}
+    for key, value in constants.items():
+        yield helper.make_node(
+            "Constant", [], [f"{name}/{key}"], value=numpy_helper.from_array(np.array(value))
+        )
+    yield helper.make_node("Tile", [f"{name}/numbers", f"{name}/repeats"], [f"{name}/many"])
+    yield helper.make_node("Slice", [f"{name}/many"], [f"{name}/enough"], starts=[0], ends=[size])
+    yield helper.make_node("Reshape", [f"{name}/enough", f"{name}/shape"], [name])
+
+
+def light_model(path):
+    """As it comes, all of a layer's weights are equal, and so are all outputs. This one gives logits."""
+    proto, random, nodes = onnx.load(path), np.random.default_rng(0), []
+    graph = proto.graph
+    arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    readers = {name: (node, position) for node in graph.node for position, name in enumerate(node.input)}
+    for node in graph.node:
+        if node.op_type == "ConstantOfShape":
+            reader, position = readers[node.output[0]]
+            if reader.op_type in ("Unsqueeze", "Reshape"):
+                reader, position = readers[reader.output[0]]
+            nodes += random_weights(node.output[0], arrays[node.input[0]].tolist(), reader, position, random)
+        elif node.op_type == "Softmax":
+            nodes.append(helper.make_node("Identity", node.input, node.output))
+        else:
+            nodes.append(node)
+    graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer))
+    return proto
+
+
 @pytest.mark.parametrize("path", LIGHT_MODELS, ids=lambda path: path.stem)
 def test_light_models(path):
-    model = cd.load(path)
+    proto = light_model(path)
+    model, session = cd.load(proto), peer(proto)
     (declared,) = model.get_inputs()
-    size = np.prod(declared.shape)
-    (y,) = model.run(
-        None,
-        {
-            declared.name: (np.arange(size, dtype=np.float32) / size)
-            .reshape(declared.shape)
-            .astype(np.float32)
-        },
-    )
-    expected = onnx.numpy_helper.to_array(onnx.load_tensor(path.with_name(f"{path.stem}_output_0.pb")))
-    np.testing.assert_allclose(y, expected, rtol=2e-3, atol=1e-7)
+    x = np.random.default_rng(0).standard_normal(declared.shape, np.float32)
+    (y,), (dark,) = (model.run(None, {declared.name: image}) for image in (x, 0 * x))
+    assert_close([y], session.run(None, {declared.name: x}), tolerance=1e-4)
+    # A fault in any layer would show: the classes differ, and the image reaches them.
+    assert min(y.std(), (y - dark).std()) > 0.01 * abs(y).max()
+    assert_all_native(model)

@@ -1,4 +1,4 @@
-"""ONNX's own backend suite. `pytest -m slow -s` on this file prints the count for all of it."""
+"""ONNX's own backend suite. `pytest -s` on this file prints the counts."""
 
 import re
 import warnings
@@ -13,12 +13,28 @@ from onnx.backend.test.runner import Runner
 from cpudispatch.onnx import backend
 from cpudispatch.onnx.operators import OPERATORS
 
+# These expect the very numbers that the suite drew. They may pass by chance.
+RANDOM = {f"test_bernoulli{kind}{form}" for kind in ("", "_double", "_seed") for form in ("", "_expanded")}
+KNOWN_FAILURES = {
+    "test_if_opt",  # optional sequences
+    "test_loop16_seq_none",
+    "test_scan_sum",  # opset 8's Scan
+    "test_gradient_of_add",  # training
+    "test_gradient_of_add_and_mul",
+    # These spell out a log-softmax, and expect more digits than that formula has.
+    *(
+        f"test_logsoftmax_small_log_probability_{dtype}_axis_{axis}_expanded{version}"
+        for dtype in ("float32", "float64")
+        for axis in (0, 1, -1)
+        for version in ("", "_ver18")
+    ),
+}
 
-@pytest.fixture(scope="module")
-def cases():
+
+def load_cases(kind):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # making the expected results overflows on purpose
-        return [case for case in load_model_tests(kind="node") if case.model]
+        return [case for case in load_model_tests(kind=kind) if case.model]
 
 
 def as_arrays(values):
@@ -42,13 +58,20 @@ def failures(cases):
     return found
 
 
-def test_every_case_of_a_native_operator_passes(cases):
-    native = [
-        case for case in cases if [node.op_type in OPERATORS for node in case.model.graph.node] == [True]
-    ]
-    print(f"\n{len(native)} cases have a native operator")
-    assert len(native) > 700
-    assert failures(native) == {}
+def is_native(case):
+    return [node.op_type in OPERATORS for node in case.model.graph.node] == [True]
+
+
+@pytest.mark.parametrize(("kind", "at_least"), [("node", 1500), ("simple", 20)])
+def test_only_the_known_cases_fail(kind, at_least):
+    cases = load_cases(kind)
+    failed, names = failures(cases), {case.name for case in cases}
+    native = {case.name for case in cases if is_native(case)}
+    print(f"\n{len(cases) - len(failed)} of {len(cases)} pass; {len(native)} are of one native operator")
+    assert len(cases) >= at_least
+    assert {name: why for name, why in failed.items() if name not in KNOWN_FAILURES | RANDOM} == {}
+    assert names & KNOWN_FAILURES <= failed.keys(), "a case passes now, so take it off the list"
+    assert not native & failed.keys()
 
 
 def test_the_manual_lists_the_native_operators():
@@ -56,10 +79,3 @@ def test_the_manual_lists_the_native_operators():
     table = page.partition("| Kind | Native |")[2].partition("\n\n")[0]
     listed = re.findall(r"\| ([\w, ]+) \|$", table, re.MULTILINE)
     assert set(", ".join(listed).split(", ")) == OPERATORS.keys()
-
-
-@pytest.mark.slow
-def test_nearly_all_of_the_suite_passes(cases):
-    failed = failures(cases)
-    print(f"\n{len(cases) - len(failed)} of {len(cases)} cases pass", *failed.items(), sep="\n")
-    assert len(failed) < 0.01 * len(cases)
