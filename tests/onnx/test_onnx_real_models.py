@@ -151,7 +151,7 @@ def test_light_models(path):
     proto = light_model(path)
     model, session = cd.load(proto), peer(proto)
     (declared,) = model.get_inputs()
-    x = np.random.default_rng(0).standard_normal(declared.shape, np.float32)
+    x = 10 * np.random.default_rng(0).standard_normal(declared.shape, np.float32)
     (y,), (dark,) = (model.run(None, {declared.name: image}) for image in (x, 0 * x))
     assert_close([y], session.run(None, {declared.name: x}), tolerance=1e-4)
     # A fault in any layer would show: the classes differ, and the image reaches them.

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +35,22 @@ KNOWN_FAILURES = {
 def load_cases(kind):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # making the expected results overflows on purpose
-        return [case for case in load_model_tests(kind=kind) if case.model]
+        return [case if case.model else from_files(case) for case in load_model_tests(kind=kind)]
+
+
+def from_files(case):
+    def read(folder, role, declared):
+        values = []
+        for index, value in enumerate(declared):
+            Runner._load_proto(None, str(folder / f"{role}_{index}.pb"), values, value.type)
+        return values
+
+    model = onnx.load(Path(case.model_dir, "model.onnx"))
+    data_sets = [
+        (read(folder, "input", model.graph.input), read(folder, "output", model.graph.output))
+        for folder in Path(case.model_dir).glob("test_data_set*")
+    ]
+    return replace(case, model=model, data_sets=data_sets)
 
 
 def as_arrays(values):
