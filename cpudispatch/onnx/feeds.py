@@ -21,6 +21,12 @@ IMAGE_SIDE = 224
 SEQUENCE_LENGTH = 128
 
 
+class TypedMap(dict[Any, Any]):
+    """A map that was fed, with the declared type of its values, which Python's numbers do not tell."""
+
+    dtype: np.dtype
+
+
 class Input:
     """One declared input. One that has an initializer need not be fed."""
 
@@ -29,6 +35,7 @@ class Input:
         self.info = describe(proto)
         self.has_default = has_default
         self.is_optional = proto.type.HasField("optional_type")
+        self._type = proto.type.optional_type.elem_type if self.is_optional else proto.type
         kind = proto.type.tensor_type
         self.has_rank = kind.HasField("shape")
         self.dtype = np.dtype(helper.tensor_dtype_to_np_dtype(kind.elem_type)) if kind.elem_type else None
@@ -39,10 +46,10 @@ class Input:
         return is_numeric and self.has_rank and all(isinstance(size, int) for size in self.info.shape)
 
     def checked(self, value: Any) -> Any:
-        """The value as a dense array of the declared type. Sequences and maps pass as they are."""
+        """The value as a dense array of the declared type. A sequence is a list, and a map a dict."""
         if self.dtype is None:
-            return value
-        if type(value) is not np.ndarray or value.dtype != self.dtype:
+            return self._collection(value)
+        if type(value) is not np.ndarray or value.dtype != self.dtype or self.dtype.kind == "O":
             value = self._converted(value)
         self.check_shape(value.shape)
         return value if value.flags.c_contiguous else contiguous(value, value.dtype, f"input {self.name!r}")
@@ -71,6 +78,36 @@ class Input:
         self.check_shape(shape)
         return np.broadcast_to(np.zeros((), self.dtype), shape)
 
+    def _collection(self, value: Any) -> Any:
+        kind = self._type.WhichOneof("value")
+        if kind is None or (value is None and self.is_optional):
+            return value
+        if kind == "tensor_type":
+            return self._part(self._type, value)
+        if kind == "sequence_type" and isinstance(value, list | tuple):
+            return [self._part(self._type.sequence_type.elem_type, item) for item in value]
+        if kind == "map_type" and isinstance(value, list) and len(value) == 1:
+            (value,) = value  # as ONNX Runtime takes it
+        if kind != "map_type" or not isinstance(value, Mapping):
+            raise ArgumentTypeError(
+                f"input {self.name!r} must be of type {self.info.type}, got {type(value).__name__}"
+            )
+        declared = self._type.map_type
+        keys = self._part(helper.make_tensor_type_proto(declared.key_type, None), list(value))
+        element = helper.make_tensor_type_proto(declared.value_type.tensor_type.elem_type, None)
+        values = self._part(element, list(value.values()))
+        typed = TypedMap(zip(keys.tolist(), values, strict=True))
+        typed.dtype = values.dtype
+        return typed
+
+    def _part(self, kind: onnx.TypeProto, value: Any) -> Any:
+        """A part of a collection. Its declared shape binds nobody."""
+        if kind.HasField("tensor_type"):
+            if not kind.tensor_type.elem_type:
+                return value
+            kind = helper.make_tensor_type_proto(kind.tensor_type.elem_type, None)
+        return Input(onnx.ValueInfoProto(name=self.name, type=kind), has_default=False).checked(value)
+
     def _converted(self, value: Any) -> np.ndarray:
         assert self.dtype is not None
         is_text = self.dtype.kind == "O"
@@ -79,7 +116,8 @@ class Input:
         except (ValueError, RuntimeError) as error:
             raise ArgumentError(f"input {self.name!r} is no array: {error}") from None
         if is_text:
-            fits = array.dtype.kind in "OUST"
+            fits = array.dtype.kind in "OUST" or not array.size
+            array = np.asarray(_TEXTS(array), object) if fits else array
         elif isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic):
             # Python's numbers have no width, so they take the model's if they fit it.
             fits = array.dtype.kind in "biuf" and (
@@ -90,6 +128,13 @@ class Input:
         if not fits:
             raise ArgumentTypeError(f"input {self.name!r} must be of type {self.dtype}, got {array.dtype}")
         return array.astype(self.dtype, copy=False)
+
+
+def _text(value: Any) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+_TEXTS = np.frompyfunc(_text, 1, 1)
 
 
 def _is_exact(array: np.ndarray, dtype: np.dtype) -> bool:

@@ -14,9 +14,15 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, numpy_helper
 
-from ..errors import ArgumentTypeError
+from ..errors import ArgumentTypeError, UnsupportedError
 from ..graph.errors import ModelError
-from .source import Source, SourceNode, nested_nodes, one_line, subgraphs
+from .source import Source, SourceNode, describe, nested_nodes, one_line, subgraphs
+
+# Protobuf reads messages 100 deep. A subgraph takes three levels, and the types of its values some more.
+MAX_NESTING = 30
+# A program takes 8,190 arrays, and a plan needs two for itself.
+MAX_INPUTS_AND_OUTPUTS = 8188
+_TOO_DEEP = f"is nested too deeply: subgraphs may lie at most {MAX_NESTING} deep"
 
 _CONSTANT_TYPES = {
     "value_float": np.float32,
@@ -44,10 +50,28 @@ def read(model: Any) -> Source:
     # A file that is cut between two fields still parses. The opsets come after the graph.
     if not model.graph.output or not model.opset_import:
         raise ModelError(f"{label} is truncated or is no ONNX model: it lacks outputs or an opset")
+    fed = {value.name for value in model.graph.input} - {tensor.name for tensor in model.graph.initializer}
+    if (count := len(fed) + len(model.graph.output)) > MAX_INPUTS_AND_OUTPUTS:
+        raise UnsupportedError(f"a model may have {MAX_INPUTS_AND_OUTPUTS} inputs and outputs, got {count}")
     try:
-        return _split(model, path)
+        _check_nesting(model, label)
+        for value in (*model.graph.input, *model.graph.output):
+            describe(value)
+        source = _split(model, path)
+        _check_nesting(source.skeleton, label)  # with its functions inlined
+        return source
     except UnicodeDecodeError:
         raise ModelError(f"{label} is damaged: a name in it is not UTF-8") from None
+    except (DecodeError, RecursionError):  # from copying what is already in memory
+        raise ModelError(f"{label} {_TOO_DEEP}") from None
+
+
+def _check_nesting(model: onnx.ModelProto, label: str) -> None:
+    bodies: list[Any] = [model.graph, *model.functions]
+    for _ in range(MAX_NESTING + 1):
+        bodies = [graph for body in bodies for node in body.node for graph in subgraphs(node)]
+    if bodies:
+        raise ModelError(f"{label} {_TOO_DEEP}")
 
 
 def _parse(content: bytes, label: str) -> onnx.ModelProto:
@@ -56,6 +80,8 @@ def _parse(content: bytes, label: str) -> onnx.ModelProto:
     try:
         return onnx.ModelProto.FromString(content)
     except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise ModelError(f"{label} {_TOO_DEEP}") from None
         raise ModelError(f"{label} is truncated or is no ONNX model: {one_line(error)}") from None
 
 
@@ -117,21 +143,27 @@ def _tensors_in(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
 
 def _array(tensor: onnx.TensorProto, path: Path | None) -> np.ndarray:
     try:
-        folder = Path()
         if external_data_helper.uses_external_data(tensor):
-            tensor, folder = _locate(tensor, path)
+            content = _external_data(tensor, path)
+            tensor = onnx.TensorProto(
+                name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=content
+            )
+        if tensor.data_type not in onnx.TensorProto.DataType.values()[1:]:
+            raise ValueError(f"it has the unknown type of element {tensor.data_type}")
         if min(tensor.dims, default=0) < 0:
             raise ValueError(f"its shape is {tuple(tensor.dims)}")
-        return numpy_helper.to_array(tensor, str(folder))
+        array = numpy_helper.to_array(tensor)
+        return array.astype(object) if array.dtype.kind in "UT" else array
     except (ValueError, TypeError, KeyError, OSError, RuntimeError, onnx.checker.ValidationError) as error:
         raise ModelError(f"cannot read tensor {tensor.name!r}: {one_line(error)}") from None
 
 
-def _locate(tensor: onnx.TensorProto, path: Path | None) -> tuple[onnx.TensorProto, Path]:
-    """A copy of an external tensor that names its file without links, and the folder to look in."""
+def _external_data(tensor: onnx.TensorProto, path: Path | None) -> bytes:
+    """The onnx package would refuse any link, though download caches and package stores are made of them."""
     if path is None:
         raise ValueError("it has external data, which can only be found if the model is loaded by its path")
-    location = external_data_helper.ExternalDataInfo(tensor).location
+    info = external_data_helper.ExternalDataInfo(tensor)
+    location, offset = info.location, info.offset or 0
     folder = path.parent.resolve()
     named = Path(os.path.normpath(folder / location))
     file = named.resolve()
@@ -141,12 +173,11 @@ def _locate(tensor: onnx.TensorProto, path: Path | None) -> tuple[onnx.TensorPro
         raise ValueError(f"its external data {location!r} is outside the model's folder")
     if not file.is_file():
         raise ValueError(f"its external data {location!r} is missing from {str(folder)!r}")
-    located = onnx.TensorProto()
-    located.CopyFrom(tensor)
-    for entry in located.external_data:
-        if entry.key == "location":
-            entry.value = file.name
-    return located, file.parent
+    if offset + (info.length or 0) > (size := file.stat().st_size):
+        raise ValueError(f"its external data {location!r} is truncated: it ends after {size} bytes")
+    with file.open("rb") as stream:
+        stream.seek(offset)
+        return stream.read(info.length)
 
 
 def _dense(sparse: onnx.SparseTensorProto, path: Path | None) -> np.ndarray:

@@ -59,7 +59,7 @@ class Reference:
             with node.blamed():
                 if node.operator not in native and not self._is_implemented(node):
                     missing.setdefault(node.operator, node.name)
-                elif not node.subgraphs and not node.proto.domain:
+                elif not (node.subgraphs or node.proto.domain or node.is_unofficial):
                     onnx.checker.check_node(node.proto, self._context)
         if missing:
             names = ", ".join(f"{operator!r} (node {name!r})" for operator, name in missing.items())
@@ -69,13 +69,15 @@ class Reference:
         """The node's named outputs, from the values of `node.reads`."""
         with node.blamed(), np.errstate(all="ignore"):
             results = self._runner(node)(dict(zip(node.reads, values, strict=True)))
-        return [np.asarray(result) if isinstance(result, np.generic) else result for result in results]
+        return list(map(_as_value, results))
 
     def infer(self, node: SourceNode, operands: Sequence[Tensor]) -> list[Tensor] | None:
         """The node's named outputs as new tensors; None if only running it can tell their shapes."""
         version = self._source.opsets.get(node.domain, 0)
         # The shapes that a subgraph declares are never checked against what it computes.
         if node.subgraphs or not onnx.defs.has(node.proto.op_type, version, node.domain):
+            return None
+        if node.domain == "ai.onnx.ml":  # inference and ONNX Runtime disagree on many shapes
             return None
         # Before opset 22, inference counts a last window of a pool that lies wholly in the padding.
         if node.attributes.get("ceil_mode") and node.opset < 22:
@@ -140,6 +142,15 @@ class Reference:
         if node.operator == "DequantizeLinear":
             opsets = opsets | {"": max(node.opset, 19)}  # the first one it has, which only added types
         return partial(ReferenceEvaluator(graph, opsets, functions, new_ops=REPLACEMENTS).run, None)
+
+
+def _as_value(result: Any) -> Any:
+    """A tensor is an array, also without axes, and one of strings has dtype object."""
+    if isinstance(result, list) and result and isinstance(result[0], np.ndarray | np.generic):
+        return list(map(_as_value, result))
+    if not isinstance(result, np.ndarray | np.generic):
+        return result
+    return np.asarray(result, object if result.dtype.kind in "UT" else None)
 
 
 def _run_directly(node: SourceNode, function: Callable[..., Any], values: dict[str, Any]) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,19 @@ from onnx import AttributeProto, helper, numpy_helper
 
 from ..base.text import printable
 from ..graph.errors import ModelError
+
+# ONNX Runtime runs these before the opset that defines them, or although none does.
+_ADOPTED_IN = {
+    "LayerNormalization": 17,
+    "MeanVarianceNormalization": 9,
+    "ThresholdedRelu": 10,
+} | dict.fromkeys(
+    """
+    Affine Crop DynamicSlice ImageScaler MemcpyFromHost MemcpyToHost ParametricSoftplus Scale ScaledTanh
+    SimplifiedLayerNormalization
+    """.split(),
+    math.inf,
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +59,11 @@ class SourceNode:
         self.reads = tuple(dict.fromkeys(filter(None, (*self.inputs, *captured))))
         with self.blamed():
             self.attributes = {attribute.name: _attribute_value(attribute) for attribute in proto.attribute}
+
+    @property
+    def is_unofficial(self) -> bool:
+        """Whether it has a meaning although its opset has no schema for it."""
+        return self.opset < _ADOPTED_IN.get(self.operator, 0)
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -81,7 +100,10 @@ class Source:
 def describe(value: onnx.ValueInfoProto) -> ValueInfo:
     dims = value.type.tensor_type.shape.dim
     shape = [dim.dim_value if is_fixed(dim) else dim.dim_param or None for dim in dims]
-    return ValueInfo(value.name, _type_name(value.type), shape)
+    try:
+        return ValueInfo(value.name, _type_name(value.type), shape)
+    except ValueError as error:
+        raise ModelError(f"{value.name!r} is declared with {error}") from None
 
 
 def is_fixed(dim: onnx.TensorShapeProto.Dimension) -> bool:
@@ -91,6 +113,8 @@ def is_fixed(dim: onnx.TensorShapeProto.Dimension) -> bool:
 
 def _type_name(proto: onnx.TypeProto) -> str:
     def element(number: int) -> str:
+        if number not in onnx.TensorProto.DataType.values():
+            raise ValueError(f"the unknown type of element {number}")
         return onnx.TensorProto.DataType.Name(number).lower()
 
     match proto.WhichOneof("value"):
@@ -135,6 +159,8 @@ def _attribute_value(attribute: AttributeProto) -> Any:
     value = helper.get_attribute_value(attribute)
     if isinstance(value, bytes):
         return value.decode(errors="replace")
+    if attribute.type == AttributeProto.STRINGS:
+        return [text.decode(errors="replace") for text in value]
     return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 

@@ -74,7 +74,7 @@ def layer_norm(g: GraphBuilder, call: Call) -> list[Tensor]:
     return [y, *(g.cast(g.reshape(item, shape), FLOAT32) for item in (mean, g.apply("div", 1, deviation)))]
 
 
-@operator("RMSNormalization")
+@operator("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_norm(g: GraphBuilder, call: Call) -> Tensor:
     x = call.x
     if x.size == 0 or call[1].dtype != x.dtype:

@@ -58,9 +58,24 @@ class Scan(_Repeated):
     """The original only goes forwards along the first axis, and at least once."""
 
     def _run(self, *inputs: Any, **options: Any) -> tuple[Any, ...]:
-        if self.run_params["opsets"][""] < 9:
-            raise ValueError("Scan needs opset 9 or later")
+        if self.run_params["opsets"][""] >= 9:
+            return self._scan(inputs, options)
+        # In opset 8 every input is a batch, whose members may each have their own length.
+        lengths, *batches = inputs
+        count = len(batches) - options["num_scan_inputs"]
+        size, longest = batches[-1].shape[:2]
+        options |= {"scan_input_directions": options.get("directions")}
+        members = []
+        for index, length in enumerate([longest] * size if lengths is None else lengths):
+            if not 0 < length <= longest:
+                raise ValueError(f"sequence_lens must be from 1 to {longest}, got {length}")
+            member = [x[index, ...] for x in batches[:count]] + [x[index, :length] for x in batches[count:]]
+            results = self._scan(member, options)
+            scans = (np.pad(y, [(0, longest - length)] + [(0, 0)] * (y.ndim - 1)) for y in results[count:])
+            members.append([*results[:count], *scans])
+        return tuple(map(np.stack, zip(*members, strict=True)))
 
+    def _scan(self, inputs: Sequence[Any], options: dict[str, Any]) -> tuple[Any, ...]:
         def courses(side: str, arrays: Sequence[np.ndarray]) -> zip[tuple[np.ndarray, int, int]]:
             """Each array with its axis and its step along that."""
             axes = options[f"scan_{side}_axes"] or [0] * len(arrays)

@@ -30,3 +30,11 @@ def batch_normalization(call: Call, original: Function, x: np.ndarray, *statisti
         return original(x, *statistics)
     scale, bias, mean, variance = (array.reshape(-1, *[1] * (x.ndim - 2)) for array in statistics)
     return (x - mean) * (scale / np.sqrt(variance + call.attribute("epsilon", 1e-5))) + bias
+
+
+@amends("ReduceLogSum", "ReduceLogSumExp")
+def logarithm_of_sum(call: Call, original: Function, x: np.ndarray, *axes: Any) -> Any:
+    """The original takes no integers."""
+    if x.dtype.kind not in "iu":
+        return original(x, *axes)
+    return np.asarray(original(x.astype(np.float64), *axes)[0]).astype(x.dtype)

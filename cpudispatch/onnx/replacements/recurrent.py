@@ -70,10 +70,10 @@ class _Cell:
 
 
 # The step, the numbers of gates and of states, and the default activations.
-_KINDS: dict[str, tuple[Callable[..., tuple[np.ndarray, ...]], int, int, list[bytes]]] = {
-    "RNN": (_Cell.rnn, 1, 1, [b"Tanh"]),
-    "GRU": (_Cell.gru, 3, 1, [b"Sigmoid", b"Tanh"]),
-    "LSTM": (_Cell.lstm, 4, 2, [b"Sigmoid", b"Tanh", b"Tanh"]),
+_KINDS: dict[str, tuple[Callable[..., tuple[np.ndarray, ...]], int, int, list[str]]] = {
+    "RNN": (_Cell.rnn, 1, 1, ["Tanh"]),
+    "GRU": (_Cell.gru, 3, 1, ["Sigmoid", "Tanh"]),
+    "LSTM": (_Cell.lstm, 4, 2, ["Sigmoid", "Tanh", "Tanh"]),
 }
 
 
@@ -130,14 +130,14 @@ def recurrent(
     return (y if batch_axis else np.moveaxis(y, 2, 0), *np.moveaxis(states, 2, 1 + batch_axis))
 
 
-def _activations(call: Call, defaults: list[bytes], sides: int) -> list[list[Activation]]:
+def _activations(call: Call, defaults: list[str], sides: int) -> list[list[Activation]]:
     """Those of each direction. Each takes the next alpha and beta, if it has a use for them."""
     names, count = call.attribute("activations") or defaults * sides, len(defaults)
     if len(names) < count * sides:
         raise ValueError(f"activations must be {count * sides} names, got {len(names)}")
     given = [iter(call.attribute(f"activation_{name}", ())) for name in ("alpha", "beta")]
     functions: list[Activation] = []
-    for name in (name.decode(errors="replace") for name in names):
+    for name in names:
         if name.lower() not in _ACTIVATIONS:
             raise ValueError(f"there is no activation {name!r}")
         function, parameters = _ACTIVATIONS[name.lower()]

@@ -20,19 +20,33 @@ REPLACEMENTS: list[type[OpRun]] = []
 
 
 class _Adapter(OpRun):
-    op_domain = ""
+    operator: str  # with its domain
     function: Function
 
     def __init__(self, onnx_node: Any, run_params: dict[str, Any]) -> None:
         super().__init__(onnx_node, run_params)
-        self._call = Call(SourceNode(onnx_node, run_params["opsets"][""]), ())
+        self._call = Call(SourceNode(onnx_node, run_params["opsets"].get("", 0)), ())
 
 
 class _Replacement(_Adapter):
     widens: bool
 
+    def __init__(self, onnx_node: Any, run_params: dict[str, Any]) -> None:
+        super().__init__(onnx_node, run_params)
+        self._bound = self.bind(self._call)
+
+    @classmethod
+    def bind(cls, call: Call) -> Callable[..., tuple[Any, ...]]:
+        return partial(_apply, partial(cls.function, call), cls.widens)
+
     def _run(self, *inputs: Any, **_: Any) -> tuple[Any, ...]:
-        return _apply(type(self), self._call, *inputs)
+        return self._bound(*inputs)
+
+
+class _Preparation(_Replacement):
+    @classmethod
+    def bind(cls, call: Call) -> Callable[..., tuple[Any, ...]]:
+        return partial(_apply, cls.function(call), False)
 
 
 class _Amendment(_Adapter):
@@ -44,20 +58,19 @@ class _Amendment(_Adapter):
         return _several(self.function(self._call, self._original.run, *inputs))
 
 
-def _apply(kind: type[_Replacement], call: Call, *inputs: Any) -> tuple[Any, ...]:
-    function, dtype = kind.function, inputs[0].dtype
-    if not (kind.widens and is_half(dtype)):
-        return _several(function(call, *inputs))
+def _apply(function: Function, widens: bool, *inputs: Any) -> tuple[Any, ...]:
+    if not (widens and is_half(dtype := inputs[0].dtype)):
+        return _several(function(*inputs))
     # Half-precision nodes compute in float32, as the native ones do.
-    found = function(call, *(_retyped(array, dtype, FLOAT32) for array in inputs))
+    found = function(*(_retyped(array, dtype, FLOAT32) for array in inputs))
     return tuple(_retyped(y, FLOAT32, dtype) for y in _several(found))
 
 
 def direct(node: SourceNode) -> Callable[..., tuple[Any, ...]] | None:
     """The node's replacement as a function of its inputs, without an evaluator's tens of microseconds."""
     for kind in REPLACEMENTS:
-        if kind.__name__ == node.operator and issubclass(kind, _Replacement):
-            return partial(_apply, kind, Call(node, ()))
+        if issubclass(kind, _Replacement) and kind.operator == node.operator:
+            return kind.bind(Call(node, ()))
     return None
 
 
@@ -78,6 +91,14 @@ def replaces(*names: str, widens: bool = True) -> Callable[[Function], Function]
     return partial(_register, _Replacement, names, widens=widens)
 
 
+def prepares(*names: str) -> Callable[[Function], Function]:
+    """As `replaces`, for an operator with much in its attributes, which are then read once, at load.
+
+    It takes the `Call` alone, and returns the function of the inputs.
+    """
+    return partial(_register, _Preparation, names)
+
+
 def amends(*names: str) -> Callable[[Function], Function]:
     """As `replaces`, for an operator that is mostly right. The original comes before the inputs."""
     return partial(_register, _Amendment, names)
@@ -85,7 +106,9 @@ def amends(*names: str) -> Callable[[Function], Function]:
 
 def _register(adapter: type[_Adapter], names: Sequence[str], function: Function, **members: Any) -> Function:
     members["function"] = staticmethod(function)
-    REPLACEMENTS.extend(type(name, (adapter,), members) for name in names)
+    for operator in names:
+        domain, _, name = operator.rpartition(".")
+        REPLACEMENTS.append(type(name, (adapter,), members | {"operator": operator, "op_domain": domain}))
     return function
 
 
