@@ -41,8 +41,8 @@ def load_cases(kind):
 def from_files(case):
     def read(folder, role, declared):
         values = []
-        for index, value in enumerate(declared):
-            Runner._load_proto(None, str(folder / f"{role}_{index}.pb"), values, value.type)
+        for path, value in zip(sorted(folder.glob(f"{role}_*.pb")), declared, strict=False):
+            Runner._load_proto(None, str(path), values, value.type)
         return values
 
     model = onnx.load(Path(case.model_dir, "model.onnx"))
