@@ -82,6 +82,12 @@ def random_convolution(layer, rng, options, kind):
     stride, dilation = (layer.choice([1, 2, 2, 3, 5], rank) if layer.random() < 0.3 else 1 for _ in range(2))
     if inputs == outputs == 1 and layer.random() < 0.3:  # or dilated depthwise layers would be too rare
         stride, dilation = 1, [1] * (rank - 1) + [2]
+    if kind is cd.ConvTransposeNode and layer.random() < 0.4:  # or phases could too seldom be merged
+        stride, dilation, groups = layer.integers(1, 4, rank), 1, 1
+        kernel = stride * layer.integers(1, 4, rank)
+    elif rank == 2 and layer.random() < 0.04:  # likewise for input phases
+        kernel, stride, dilation, groups = layer.integers(3, 6, 2), 2, 1, 1
+        inputs, outputs = 64 + extent(rng, 4), 64 + extent(layer, 4)
     padding = pick(rng, [0, 1, "same", rng.choice([0, 0, 1, 2, 3, 9 if rank < 3 else 4], (rank, 2))])
     size = [extent(rng, [400, 36, 9][rank - 1]) for _ in range(rank)]
     batch, channels_last = extent(rng, pick(rng, [1, 1, 3, 9])), rng.random() < 0.5

@@ -25,7 +25,8 @@ NODES = [
     cd.ConvNode((1, 9, 9, 18), (37, 18, 3, 3), padding=1, channels_last=True, **_Q8),
     cd.ConvNode((1, 9, 9, 18), (37, 18, 1, 1), channels_last=True, **_Q8),
     cd.ConvNode((1, 9, 9, 35), (35, 1, 3, 3), groups=35, channels_last=True, **_Q8),
-    cd.ConvTransposeNode((1, 9, 20), (9, 21, 2), stride=2),
+    cd.ConvNode((1, 6, 7, 64), (64, 64, 3, 3), stride=2, padding=1, channels_last=True),
+    cd.ConvTransposeNode((1, 9, 20), (9, 8, 4), stride=2),
     cd.GemmNode(50, 130, 70),
     cd.GemmNode(50, 130, 70, is_rhs_constant=True, dtype="float64"),
     cd.GemmNode(3, 50, 90, transpose_b=True),
@@ -44,8 +45,9 @@ def _answer(node, x, w, residual):
     if isinstance(node, cd.ConvNode):
         return oracle.convolve(node, x, w, None, residual)
     x, w = x.astype("float64"), w.astype("float64")
-    if isinstance(node, cd.ConvTransposeNode):  # its windows do not overlap
-        return np.einsum("nix,iot->noxt", x, w).reshape(node.output_shape)
+    if isinstance(node, cd.ConvTransposeNode):  # each window overlaps half of the next
+        halves = [np.einsum("nix,iot->noxt", x, half).reshape(1, 8, -1) for half in np.split(w, 2, axis=2)]
+        return np.pad(halves[0], [(0, 0), (0, 0), (0, 2)]) + np.pad(halves[1], [(0, 0), (0, 0), (2, 0)])
     return np.einsum("mk,kn->mn", x, w.T if getattr(node, "transpose_b", True) else w)
 
 

@@ -1,19 +1,21 @@
-"""Exact products of small integers, several of which add up in each 32-bit lane.
+"""The *dot* of a tile: how operands meet in a lane and are added to its sum. An instruction is one record.
 
-A *word* is the `group` neighbours along the depth that meet in one lane: a pair of int16, or with VNNI four
-bytes. `pmaddubsw` is never used, because it saturates.
+A *word* is the `group` neighbours along the depth that meet in one lane: one float, a pair of int16, or four
+bytes. Products of integers are exact. `pmaddubsw` is never used, because it saturates.
 """
 
 import platform
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
+from typing import ClassVar
 
 import numpy as np
 from llvmlite import ir
 
+from ..base.dtypes import is_8bit
 from ..machine.isa import Isa
 from .value import INT32, Value, element_type
-from .vector import Builder
+from .vector import Builder, Count
 
 _INT16 = ir.IntType(16)
 
@@ -49,38 +51,114 @@ def for_integers(isa: Isa) -> Isa:
     return isa
 
 
-def load_words(k: Builder, address: Value, dtype: np.dtype, group: int) -> Value:
-    """One word for each lane, from `group` elements of `dtype` each."""
-    return _widen(k, k.read(address, ir.VectorType(element_type(dtype), k.lanes * group)), dtype, group)
+@dataclass(frozen=True)
+class Dot:
+    """One product in each lane, in the type of the sums, to which both operands are widened."""
+
+    is_fused: bool  # whether multiplying and adding are one instruction, with no register for the product
+
+    group: ClassVar[int] = 1
+
+    @property
+    def name(self) -> str:
+        """Which of a CPU's `Costs.rates` is its own."""
+        return "fused" if self.is_fused else "unfused"
+
+    def operand_dtype(self, stored: np.dtype, sum_dtype: np.dtype) -> np.dtype:
+        """The type in which an operand's elements are multiplied, and so need no decoding."""
+        return sum_dtype
+
+    def weight_shift(self, weight_dtype: np.dtype) -> int:
+        """What packing must add to each weight, for the instruction to take it."""
+        return 0
+
+    def broadcast(self, k: Builder, address: Value, dtype: np.dtype) -> Value:
+        """One word of the input in every lane."""
+        return k.broadcast(address, dtype)
+
+    def load(self, k: Builder, address: Value, dtype: np.dtype, count: Count) -> Value:
+        """A word of weights in each of `count` lanes."""
+        return k.load(address, count, dtype)
+
+    def add(self, k: Builder, x: Value, w: Value, total: Value) -> Value:
+        return k.fma(x, w, total)
 
 
-def broadcast_word(k: Builder, address: Value, dtype: np.dtype, group: int) -> Value:
-    """The same word in every lane."""
-    words = k.spread(k.read(address, ir.IntType(8 * dtype.itemsize * group)))
-    elements = k.wrap(k.ir.bitcast(words.raw, ir.VectorType(element_type(dtype), k.lanes * group)))
-    return _widen(k, elements, dtype, group)
+class _Packed(Dot):
+    """Several small integers in a word. Their weights are always in panels, and so in whole vectors."""
+
+    def broadcast(self, k: Builder, address: Value, dtype: np.dtype) -> Value:
+        words = k.spread(k.read(address, ir.IntType(8 * dtype.itemsize * self.group)))
+        return self._decode(k.wrap(k.ir.bitcast(words.raw, self._elements(k, dtype))), dtype)
+
+    def load(self, k: Builder, address: Value, dtype: np.dtype, count: Count) -> Value:
+        return self._decode(k.read(address, self._elements(k, dtype)), dtype)
+
+    def _elements(self, k: Builder, dtype: np.dtype) -> ir.VectorType:
+        return ir.VectorType(element_type(dtype), k.lanes * self.group)
+
+    def _decode(self, elements: Value, dtype: np.dtype) -> Value:
+        return elements
 
 
-def _widen(k: Builder, elements: Value, dtype: np.dtype, group: int) -> Value:
-    if group == 2 and dtype.itemsize == 1:
-        return elements.cast("sext" if dtype.kind == "i" else "zext", _INT16)
-    return elements
+@dataclass(frozen=True)
+class Pairs(_Packed):
+    """Two products of int16: `pmaddwd`, `vpdpwssd` or `smlal`."""
+
+    group = 2
+
+    @property
+    def name(self) -> str:
+        return "fused pairs" if self.is_fused else "pairs"
+
+    def operand_dtype(self, stored: np.dtype, sum_dtype: np.dtype) -> np.dtype:
+        return np.dtype(np.int16)
+
+    def _decode(self, elements: Value, dtype: np.dtype) -> Value:
+        if dtype.itemsize == 1:
+            return elements.cast("sext" if dtype.kind == "i" else "zext", _INT16)
+        return elements
+
+    def add(self, k: Builder, x: Value, w: Value, total: Value) -> Value:
+        if found := _instruction(k, _FUSED_PAIRS):
+            return _vnni(k, found, x, w, total)
+        if found := _instruction(k, _PAIRS):
+            return _settled(k, total + k.intrinsic(found, k.vector, x, w))
+        return _add_products(k, x, "sext", w, total)
 
 
-def add_pairs(k: Builder, a: Value, b: Value, total: Value) -> Value:
-    """`total` plus each lane's two products of int16."""
-    if found := _instruction(k, _FUSED_PAIRS):
-        return _vnni(k, found, a, b, total)
-    if found := _instruction(k, _PAIRS):
-        return _settled(k, total + k.intrinsic(found, k.vector, a, b))
-    return _add_products(k, a, "sext", b, total)
+@dataclass(frozen=True)
+class Quads(_Packed):
+    """Four products of an unsigned byte and a signed one: `vpdpbusd`."""
+
+    is_input_signed: bool
+
+    group = 4
+
+    @property
+    def name(self) -> str:
+        return "quads"
+
+    def operand_dtype(self, stored: np.dtype, sum_dtype: np.dtype) -> np.dtype:
+        return stored
+
+    def weight_shift(self, weight_dtype: np.dtype) -> int:
+        if (weight_dtype.kind == "i") != self.is_input_signed:
+            return 0
+        return 128 if self.is_input_signed else -128
+
+    def add(self, k: Builder, x: Value, w: Value, total: Value) -> Value:
+        unsigned, signed = (w, x) if self.is_input_signed else (x, w)
+        if found := _instruction(k, _QUADS):
+            return _vnni(k, found, unsigned, signed, total)
+        return _add_products(k, unsigned, "zext", signed, total)
 
 
-def add_quads(k: Builder, unsigned: Value, signed: Value, total: Value) -> Value:
-    """`total` plus each lane's four products of bytes. A target without VNNI gets the same sum spelt out."""
-    if found := _instruction(k, _QUADS):
-        return _vnni(k, found, unsigned, signed, total)
-    return _add_products(k, unsigned, "zext", signed, total)
+def best_dot(isa: Isa, input_dtype: np.dtype, weight_dtype: np.dtype) -> Dot:
+    """The fastest exact dot for packed weights."""
+    if not (is_8bit(input_dtype) and is_8bit(weight_dtype)):
+        return Dot(isa.has_fma)
+    return Quads(True, input_dtype.kind == "i") if isa.has_vnni else Pairs(False)
 
 
 def _vnni(k: Builder, name: str, a: Value, b: Value, total: Value) -> Value:

@@ -1,14 +1,12 @@
-"""Kernels that pass over a block once: copying with any strides and types, and activations."""
+"""Copying a box of elements, with any strides and types."""
 
 import numpy as np
 
-from . import functions
-from .compiler import Generator
+from ..base.dtypes import is_half, storage_type
+from ..machine.isa import Isa
+from .compiler import Code, Generator
 from .value import Value
 from .vector import Builder
-
-# An activation is one long chain of dependent operations. This many vectors side by side hide its latency.
-_CHAINS = 4
 
 
 def _transpose(k: Builder, vectors: list[Value]) -> list[Value]:
@@ -23,15 +21,6 @@ def _transpose(k: Builder, vectors: list[Value]) -> list[Value]:
         pairs = zip(vectors[: size // 2], vectors[size // 2 :], strict=True)
         vectors = [interleave(a, b, half) for a, b in pairs for half in (0, 1)]
     return vectors
-
-
-def _join(k: Builder, parts: list[Value], size: int) -> Value:
-    """One vector from the first `size` lanes of each part."""
-    parts = [k.shuffle(part, part, range(size)) for part in parts]
-    while len(parts) > 1:
-        size *= 2
-        parts = [k.shuffle(a, b, range(size)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
-    return parts[0]
 
 
 @Generator
@@ -51,7 +40,7 @@ def copy(k: Builder, source_type: np.dtype, target_type: np.dtype) -> None:
     def transpose(origin: Value, from_stride: Value, destination: Value, to_stride: Value) -> None:
         """`lanes` short runs of the source become `part` whole vectors of the target."""
         runs = [k.load(origin + from_stride * i, part, source_type) for i in range(k.lanes)]
-        for i, x in enumerate(_transpose(k, [_join(k, runs[i::part], part) for i in range(part)])):
+        for i, x in enumerate(_transpose(k, [k.join(runs[i::part], part) for i in range(part)])):
             k.store(x, destination + to_stride * i, dtype=target_type)
 
     def transpose_few(origin: Value, destination: Value) -> None:
@@ -66,7 +55,7 @@ def copy(k: Builder, source_type: np.dtype, target_type: np.dtype) -> None:
         with k.loop(pixels, step=k.lanes) as pixel:
             at = k.at_most(pixel, pixels - k.lanes)
             planes = [k.load(origin + plane_stride * i + at * from_size, dtype=source_type) for i in range(3)]
-            two, third = _join(k, planes[:2], k.lanes), _join(k, planes[2:] * 2, k.lanes)
+            two, third = k.join(planes[:2], k.lanes), k.join(planes[2:] * 2, k.lanes)
             mixed = k.shuffle(two, third, [i % 3 * k.lanes + i // 3 for i in range(3 * k.lanes)])
             k.widened(3).store(mixed, destination + at * (3 * to_size), dtype=target_type)
 
@@ -141,52 +130,8 @@ def copy(k: Builder, source_type: np.dtype, target_type: np.dtype) -> None:
                 k.store(x, end + column * to_column, 1, target_type)
 
 
-@Generator
-def activate(k: Builder, name: str) -> None:
-    """Apply an activation in place to `rows` runs of `columns` elements. It has two `constants`."""
-    data, constants, rows, columns, row_stride = k.arguments(2, 3)
-    wide = k.widened(_CHAINS)
-    spare = k.local(k.vector_bytes)
-    k.store(k.splat(0), spare)
-    is_dense = row_stride.equals(columns * k.itemsize)
-    rows, columns = k.select(is_dense, k.index(1), rows), k.select(is_dense, rows * columns, columns)
-
-    wide_constants = wide.broadcast(constants), wide.broadcast(constants + k.itemsize)
-
-    def apply_wide(x: Value) -> Value:
-        return functions.activation(wide, x, name, *wide_constants)
-
-    bulk = columns & -wide.lanes
-    with k.loop(rows) as row, k.loop(bulk * k.itemsize, step=wide.vector_bytes) as offset:
-        address = data + (row * row_stride + offset)
-        wide.store(apply_wide(wide.load(address)), address)
-    data, columns = data + bulk * k.itemsize, columns - bulk
-    whole = (columns & -k.lanes) * k.itemsize
-    rest = columns * k.itemsize - whole
-
-    # The whole vectors that all rows have left are one sequence. Past its end the spare vector stands in.
-    count, cursor = rows * (columns // k.lanes), [data, k.index(0)]
-    with k.loop(count, step=_CHAINS, carry=cursor) as number:
-        addresses = []
-        for chain in range(_CHAINS):
-            row, offset = cursor
-            addresses.append(k.select(number + chain < count, row + offset, spare))
-            ends_row = (offset + k.vector_bytes).equals(whole)
-            cursor[:] = (
-                k.select(ends_row, row + row_stride, row),
-                k.select(~ends_row, offset + k.vector_bytes, 0),
-            )
-        y = apply_wide(_join(k, [k.load(address) for address in addresses], k.lanes))
-        for chain, address in enumerate(addresses):
-            k.store(k.shuffle(y, y, range(chain * k.lanes, (chain + 1) * k.lanes)), address)
-
-    def move_rest(source: Value, target: Value) -> None:
-        with k.loop(rest, step=k.itemsize) as offset:
-            k.store(k.load(source + offset, 1), target + offset, 1)
-
-    with k.when(rest > 0), k.loop(rows) as row:
-        end = data + row * row_stride + whole
-        move_rest(end, spare)
-        first, second = k.broadcast(constants), k.broadcast(constants + k.itemsize)
-        k.store(functions.activation(k, k.load(spare), name, first, second), spare)
-        move_rest(spare, end)
+def copier(isa: Isa, source_type: np.dtype, target_type: np.dtype) -> Code:
+    """`copy` for two types. All types of one size share the kernel that converts nothing."""
+    if source_type == target_type:
+        source_type = target_type = storage_type(source_type.itemsize)
+    return copy(isa, source_type if is_half(target_type) else target_type, source_type, target_type)

@@ -19,6 +19,9 @@ from ..machine.isa import Isa
 from . import half
 from .value import INDEX, INT32, POINTER, Value, element_type
 
+# How many lanes of a vector are in use. One that is known only at run time may lie outside the vector.
+Count = int | Value
+
 
 def _flatten(nested: Any) -> list[Value]:
     if isinstance(nested, list):
@@ -120,14 +123,17 @@ class Builder:
         mask = ir.Constant(ir.VectorType(INT32, len(picks)), list(picks))
         return self.wrap(self.ir.shuffle_vector(a.raw, b.raw, mask))
 
-    def across(
-        self,
-        x: Value,
-        combine: Callable[[Value, Value], Value],
-        distances: Sequence[int] = (32, 16, 8, 4, 2, 1),
-    ) -> Value:
-        """Combine the lanes of `x` at each of `distances` in turn, and give the result in every lane."""
-        for distance in distances:
+    def join(self, parts: list[Value], size: int) -> Value:
+        """One vector from the first `size` lanes of each part. Their number is a power of two."""
+        parts = [self.shuffle(part, part, range(size)) for part in parts]
+        while len(parts) > 1:
+            size *= 2
+            parts = [self.shuffle(a, b, range(size)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        return parts[0]
+
+    def across(self, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """Combine all lanes of `x`, and give the result in every lane."""
+        for distance in (32, 16, 8, 4, 2, 1):
             if distance < self.lanes:
                 x = combine(x, self.shuffle(x, x, [lane ^ distance for lane in range(self.lanes)]))
         return x
@@ -152,10 +158,16 @@ class Builder:
     def load_pointer(self, address: Value) -> Value:
         return self.read(address, POINTER)
 
-    def load(self, address: Value, count: int | None = None, dtype: np.dtype | None = None) -> Value:
+    def load(self, address: Value, count: Count | None = None, dtype: np.dtype | None = None) -> Value:
         """Load `count` elements stored as `dtype`. Further lanes are zero, and are not read."""
         count = self.lanes if count is None else count
         dtype = self.dtype if dtype is None else dtype
+        if isinstance(count, Value):
+            zeros = self.wrap(ir.VectorType(element_type(dtype), self.lanes)(None))
+            name = f"llvm.masked.load.v{self.lanes}{zeros.raw.type.element.intrinsic_name}.p0"
+            return self.convert(
+                self.intrinsic(name, zeros.raw.type, address, *self._mask(count), zeros), dtype
+            )
         stored = self.read(address, ir.VectorType(element_type(dtype), count))
         if count < self.lanes:
             stored = self.shuffle(stored, stored.like(0), [min(lane, count) for lane in range(self.lanes)])
@@ -173,14 +185,26 @@ class Builder:
         return self.shuffle(first, first, [0] * self.lanes)
 
     def store(
-        self, x: Value, address: Value, count: int | None = None, dtype: np.dtype | None = None
+        self, x: Value, address: Value, count: Count | None = None, dtype: np.dtype | None = None
     ) -> None:
         """Store the first `count` lanes as `dtype`, which is the kernel's own type or a 16-bit float."""
         if dtype is not None and dtype != self.dtype:
             x = half.narrow(x, dtype, self.isa)
-        if count is not None and count < self.lanes:
-            x = self.shuffle(x, x, range(count))
-        self.write(x, address)
+        if isinstance(count, Value):  # a masked store is slow on some CPUs, even with every lane on
+            with self.when(count >= self.lanes):
+                self.write(x, address)
+            with self.when((count < self.lanes) & (count > 0)):
+                name = f"llvm.masked.store.v{self.lanes}{x.raw.type.element.intrinsic_name}.p0"
+                self.intrinsic(name, ir.VoidType(), x, address, *self._mask(count))
+        else:
+            self.write(
+                x if count is None or count >= self.lanes else self.shuffle(x, x, range(count)), address
+            )
+
+    def _mask(self, count: Value) -> tuple[Value, Value]:
+        """The alignment and the lanes of a masked access."""
+        numbers = self.wrap(ir.VectorType(INT32, self.lanes)(list(range(self.lanes))))
+        return self.wrap(INT32(1)), numbers < self.spread(count.cast("trunc", INT32))
 
     def convert(self, x: Value, dtype: np.dtype) -> Value:
         """Widen a vector that was stored as `dtype` to the kernel's type."""
@@ -189,7 +213,9 @@ class Builder:
         if x.raw.type == self.vector:
             return x
         if x.is_float:
-            return self.wrap(self.ir.fpext(x.raw, self.vector))
+            return self.wrap(
+                (self.ir.fpext if self.dtype.kind == "f" else self.ir.fptosi)(x.raw, self.vector)
+            )
         signed = dtype.kind == "i"
         if self.dtype.kind == "f":
             return self.wrap((self.ir.sitofp if signed else self.ir.uitofp)(x.raw, self.vector))
@@ -262,6 +288,19 @@ class Builder:
         for phi, value in zip(phis, values, strict=True):
             phi.add_incoming(value.raw, origin)
         return [self.wrap(phi) for phi in phis]
+
+
+class Words:
+    """A record of 64-bit words in memory, by name. They are loaded here, and those never used not at all."""
+
+    def __init__(self, k: Builder, address: Value, names: str) -> None:
+        self._words = {name: k.load_index(address + 8 * i) for i, name in enumerate(names.split())}
+
+    def index(self, name: str) -> Value:
+        return self._words[name]
+
+    def pointer(self, name: str) -> Value:
+        return self._words[name].cast("inttoptr", POINTER)
 
 
 def typed(k: Builder, dtype: np.dtype | str) -> Builder:

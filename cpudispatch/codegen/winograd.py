@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from .brgemm import clip
 from .compiler import Generator
+from .epilogue import Epilogue, Finisher, Region
 from .toom_cook import Matrix, Transforms, transforms
 from .value import Value
 from .vector import Builder
@@ -120,17 +120,17 @@ def to_planes(k: Builder, shape: Filter, operand: str) -> None:
 
 
 @Generator
-def from_planes(k: Builder, shape: Filter, count: int) -> None:
-    """Transform a tile of products to `rows` by `columns` outputs, with the epilogue of `brgemm`.
+def from_planes(k: Builder, shape: Filter, epilogue: Epilogue, count: int) -> None:
+    """Transform a tile of products to `rows` by `columns` outputs, from channel `skipped` on.
 
     `size` is in bytes of whole vectors, of which `count` lanes are used. Tells if a sum was not finite.
     """
-    planes, sums, bias, addend, bounds, *integers = k.arguments(5, 6, returns=True)
-    size, plane_stride, rows, columns, row_stride, column_stride = integers
+    planes, sums, operands, *integers = k.arguments(3, 7, returns=True)
+    skipped, size, plane_stride, rows, columns, row_stride, column_stride = integers
     left, right = (matrices.output for matrices in shape.matrices)
-    sandwich = _Sandwich(k, _interpolate, left, right)
+    sandwich, finisher = _Sandwich(k, _interpolate, left, right), Finisher(k, epilogue, operands)
     # Columns past the last fall on it, and it is stored after them.
-    places = [k.at_most(k.index(column), columns - 1) * column_stride for column in range(len(right))]
+    places = [k.at_most(k.index(column), columns - 1) * column_stride for column in range(len(right))][::-1]
     poison = [k.splat(0)]  # zero, until it meets a NaN or an infinity
     with k.loop(size, step=_SLICE, carry=poison) as first:
         part = k.at_most(size - first, _SLICE)
@@ -138,17 +138,9 @@ def from_planes(k: Builder, shape: Filter, count: int) -> None:
         with k.loop(rows, carry=poison) as row, k.loop(part, step=k.vector_bytes, carry=poison) as offset:
             values = sandwich.across(row, offset)
             poison[0] = k.fma(sum(values[1:], values[0]), 0, poison[0])
-            channel = first + offset
-            at = row * row_stride + channel
-            with k.when(bias.differs(0), carry=values):
-                shift = k.load(bias + channel, count)
-                values[:] = [x + shift for x in values]
-            with k.when(addend.differs(0), carry=values):
-                values[:] = [
-                    x + k.load(addend + at + place, count) for x, place in zip(values, places, strict=True)
-                ]
-            clipped = [values]
-            clip(k, clipped, bounds)
-            for x, place in reversed(list(zip(clipped[0], places, strict=True))):
-                k.store(x, sums + at + place, count)
+            line = sums + (row * row_stride + first + offset)
+            region = Region(
+                [line + place for place in places], [count], skipped + (first + offset) // k.itemsize
+            )
+            finisher.store([[x] for x in reversed(values)], region)
     k.give(k.any(poison[0].differs(0)))

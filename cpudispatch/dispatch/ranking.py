@@ -8,6 +8,7 @@ from typing import Any
 from ..errors import ArgumentError, ArgumentTypeError
 from ..impl_type import ImplDescType, misspelling, parse_impl_name
 from ..kernels.family import Family, Key, Target
+from ..machine.costs import costs_for
 from ..machine.cpu import detect_cpu, usable_isas
 from ..machine.isa import ISAS, Isa
 from ..machine.threads import get_num_threads
@@ -68,7 +69,7 @@ def target_for(isa: Isa) -> Target:
 @lru_cache(maxsize=64)
 def _target(isa: Isa, threads: int) -> Target:
     cpu = detect_cpu()
-    return Target(isa, threads, cpu.l1_bytes, cpu.l2_bytes, cpu.l3_bytes)
+    return Target(isa, threads, cpu.l1_bytes, cpu.l2_bytes, cpu.l3_bytes, costs_for(cpu.hw_id))
 
 
 class Ranking:

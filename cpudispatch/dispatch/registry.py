@@ -5,8 +5,10 @@ from ..kernels.conv import depthwise, direct_driver, rowwise, winograd_driver, w
 from ..kernels.conv.depthwise import Depthwise
 from ..kernels.conv.depthwise_dilated import DilatedDepthwise
 from ..kernels.conv.direct import Direct, Im2col, Pointwise
-from ..kernels.conv.quantized import Quantized, QuantizedDepthwise, QuantizedPointwise
+from ..kernels.conv.input_phases import InputPhases
+from ..kernels.conv.merged_phases import MergedPhases, MergedWinograd
 from ..kernels.conv.rowwise import Rowwise, RowwiseDepthwise
+from ..kernels.conv.sparse_taps import SparseTaps
 from ..kernels.conv.transposed import ConvTranspose
 from ..kernels.conv.winograd import Winograd
 from ..kernels.fallback import Reference
@@ -26,12 +28,13 @@ FAMILIES: list[Family] = [
     Rowwise(),
     Winograd(),
     Im2col(),
+    SparseTaps(),
+    InputPhases(),
     ConvTranspose(),
+    MergedPhases(),
+    MergedWinograd(),
     Gemm(),
     FullyConnected(),
-    QuantizedPointwise(),
-    QuantizedDepthwise(),
-    Quantized(),
     Blas(),
     Reference(),
 ]

@@ -1,15 +1,17 @@
 """What a kernel family is: a key of what it supports, further checks, plans, their cost and their steps."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 
-from ..base.dtypes import is_8bit, sum_dtype
+from ..base.dtypes import sum_dtype
+from ..base.symbols import example, is_symbolic, upper
 from ..impl_type import ImplDescType
+from ..machine.costs import ZEN, Costs
 from ..machine.isa import Isa
-from ..problem import ConvNode, ConvTransposeNode, Node
+from ..problem import Convolution, Node
 from ..runtime.program import Step
 
 # Added to an estimate, in seconds, this means "only if nothing else can".
@@ -18,6 +20,9 @@ LAST_RESORT = 1e12
 # A ref (see `runtime.program`), or a dense array that stands for its address.
 Ref = int | np.ndarray
 
+_Node = TypeVar("_Node", bound=Node)
+
+ALL_TYPES = frozenset({"float32", "float64", "q8"})
 FEATURES = frozenset({"strict", "stride", "dilation", "padding", "groups", "residual", "activation"})
 
 
@@ -30,6 +35,7 @@ class Target:
     l1_bytes: int
     l2_bytes: int
     l3_bytes: int
+    costs: Costs = ZEN
 
 
 @dataclass(frozen=True)
@@ -46,20 +52,19 @@ class Key:
     @staticmethod
     def of(node: Node) -> "Key":
         """What `node` requires."""
-        is_q8 = is_8bit(node.dtype) and is_8bit(node.weight_dtype)
         uses = {"strict": node.strict, "residual": node.residual, "activation": node.activation is not None}
         ranks: set[int] = set()
         layouts: set[str] = set()
-        if isinstance(node, ConvNode | ConvTransposeNode):
+        if isinstance(node, Convolution):
             ranks = {node.rank}
             layouts = {"channels last" if node.channels_last else "channels first"}
             uses["stride"] = max(node.stride) > 1
             uses["dilation"] = max(node.dilation) > 1
-            uses["padding"] = any(map(any, node.padding))
+            uses["padding"] = any(upper(side) for sides in node.padding for side in sides)
             uses["groups"] = node.groups > 1
         return Key(
             nodes=frozenset({type(node).__name__}),
-            types=frozenset({"q8" if is_q8 else str(sum_dtype(node.dtype, node.weight_dtype))}),
+            types=frozenset({"q8" if node.is_quantized else str(sum_dtype(node.dtype, node.weight_dtype))}),
             ranks=frozenset(ranks),
             layouts=frozenset(layouts),
             features=frozenset(name for name, is_used in uses.items() if is_used),
@@ -173,7 +178,11 @@ class Operands:
 
 
 class Family:
-    """One algorithm, for every instruction set. Families may share a name; the best plan stands for it."""
+    """One algorithm, for every instruction set. Families may share a name; the best plan stands for it.
+
+    `decline`, `misfit`, `weight_format`, `workspace_bytes`, `takes` and `steps` may get a node whose sizes
+    are symbolic, with a plan that was made for its `sample`.
+    """
 
     name: ClassVar[str]  # stored in tuning files, so it never changes
     flags: ClassVar[ImplDescType]  # without the instruction set's
@@ -233,8 +242,42 @@ class Family:
     def compute(
         self, node: Any, x: np.ndarray, weights: np.ndarray, *others: Any, **quantization: Any
     ) -> np.ndarray:
-        """The work of a family that is not native, with the arguments of `reference.compute`."""
+        """The work of a family that is not native, with the arguments of `Node.reference`."""
         raise NotImplementedError
+
+
+def quickest(families: Iterable[Family], node: Node, target: Target) -> tuple[float, Family, Any] | None:
+    """The lowest estimate among these families, with its family and plan. None if all decline the node."""
+    required = Key.of(node)
+    timed = [
+        (family.estimate(node, plan, target), family, plan)
+        for family in families
+        if not (family.key.refusal(required, node, target.isa) or family.decline(node, target))
+        for plan in family.plans(node, target)
+    ]
+    return min(timed, key=lambda entry: entry[0], default=None)
+
+
+def sample(node: _Node) -> _Node:
+    """The node with an example for each of its symbolic sizes. Plans and estimates are made for that."""
+    if not is_symbolic((node.input_shape, node.output_shape)):
+        return node
+    return node.with_options(**{name: example(value) for name, value in node.arguments.items()})
+
+
+def stretched(part: int, extent: int) -> int:
+    """A plan's `part` of an extent, and no more than that extent.
+
+    For a symbolic one it grows, so that the largest size has no more parts than the example.
+    """
+    if not is_symbolic(extent):
+        return min(part, extent)
+    return -(-upper(extent) // max(1, -(-example(extent) // part)))
+
+
+def table(words: Sequence[Any]) -> np.ndarray:
+    """Integers, or tuples of them, as an argument of a step. They may be symbolic."""
+    return np.array(words, object if is_symbolic(words) else np.int64)
 
 
 def balanced(extent: int, limit: int, unit: int = 1) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..base import settings
 from ..errors import ArgumentError
+from ..kernels.conv.direct import WHOLE_REDUCTION
 from ..kernels.family import Target
 from ..machine.cpu import detect_cpu
 from ..problem import Node
@@ -75,4 +76,14 @@ def _shipped_entry(node: Node, key: Key) -> Entry | None:
 
 def _choice(source: str, entry: Entry) -> Choice:
     plan = entry["plan"] if isinstance(entry["plan"], dict) else {}
-    return Choice(source, entry["impl"], str(entry.get("family")), plan)
+    return Choice(source, entry["impl"], *_migrated(str(entry.get("family")), plan))
+
+
+def _migrated(family: str, plan: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Today's family and plan for those of any release. 8-bit layers had families of their own in 0.1."""
+    if family == "quantized depthwise":
+        block = {name: plan.get(name) for name in ("images", "depth", "height", "width")}
+        return "depthwise", block | {"pixels": plan.get("rows"), "vectors": 1}
+    if family in ("quantized", "quantized pointwise"):
+        return "direct" if family == "quantized" else "pointwise", plan | {"reduction": WHOLE_REDUCTION}
+    return family, plan

@@ -115,14 +115,6 @@ def test_a_layer_takes_only_the_first_of_two_activations(s):
     assert computing(s.check(s.node("Tanh", s.node("Relu", conv(s))))) == ["Conv Relu", "Tanh"]
 
 
-@pytest.mark.parametrize(("dilation", "products"), [(2, 9 * 81), (7, 13 * 13), (9, 81)])
-def test_taps_that_mostly_meet_padding_are_computed_only_where_they_do_not(s, dilation, products):
-    x = s.input(s.normal(1, 64, 9, 9))
-    y = s.node("Conv", x, s.normal(64, 64, 3, 3), dilations=[dilation] * 2, pads=[dilation] * 4)
-    report = s.check(s.node("Relu", batch_norm(s, y, 64)))
-    assert sum(row.flops for row in report) == 2 * 64 * 64 * products
-
-
 def test_an_activation_reaches_its_layer_through_reshapes(s):
     tokens = s.node("Transpose", s.node("Reshape", conv(s), [1, 8, 81]), perm=[0, 2, 1])
     assert computing(s.check(s.node("Tanh", tokens))) == ["Conv Tanh"]
@@ -165,7 +157,6 @@ def test_a_wide_layer_of_stride_2_takes_winograd_where_that_is_allowed(s, option
     assert row.impl.endswith("winograd") == is_split
     assert (row.shape, row.flops) == ((1, 64, 60, 60), 2 * 64 * 128 * 9 * 3600)
     assert computing(report) == ["Conv BatchNormalization Relu"]
-    assert sum(row.impl == "reorder" for row in report) == 2 * is_split
 
 
 @pytest.mark.parametrize("number", [np.float32(41), np.float64(49)])
@@ -200,11 +191,10 @@ def test_a_layer_reads_only_the_channels_of_its_view(s, priority, at_end, start)
     assert sum(row.impl == "reorder" for row in report) == len(outputs)
 
 
-def test_a_transposed_convolution_runs_as_one_ordinary_one(s):
+def test_a_transposed_convolution_takes_what_follows_it(s):
     y = s.node("ConvTranspose", s.input(s.normal(1, 8, 5, 5)), s.normal(8, 3, 4, 4), strides=[2, 2])
     y = s.node("Relu", batch_norm(s, y, 3))
     assert computing(s.check(y)) == ["ConvTranspose BatchNormalization Relu"]
-    assert [node.weight_shape for node, _ in cd.onnx.problems(s.model(y))] == [(12, 8, 2, 2)]
 
 
 @pytest.mark.parametrize("priority", [None, ["ref_any"]])

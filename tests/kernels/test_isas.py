@@ -32,7 +32,7 @@ INSTRUCTIONS = {
     "avx512": (r"\tvfmadd\d+p[sd]\t.*%zmm", r"\tvpdp"),
     "asimd": (r"\tfmla\tv\d+\.(4s|2d)", r"\t[su]dot\t|\bz\d+\."),
 }
-PRODUCT_GENERATORS = {"brgemm", "convolve", "by_rows", "by_columns", "depthwise", "rowwise"}
+PRODUCT_GENERATORS = {"by_rows", "by_columns", "depthwise", "rowwise"}
 MULTIPLICATION = re.compile(r"\t(v?mulp[sd]|vfmadd\d+p[sd]|fmla|v?pmaddwd|[su]?mlal?2?)\t")
 # A vector written to the stack. Reading one back costs no more than reading an operand.
 SPILL = re.compile(r"%[xyz]mm\d+, -?\d*\(%rsp\)|\tst(r|p|ur)\tq\d+.*\[sp")
@@ -128,7 +128,5 @@ def test_hot_loops_spill_no_vector(name):
         for listing in real_assembly(name)
         if listing.generator in PRODUCT_GENERATORS and listing.dtype.kind in kinds
     ]
-    assert {listing.generator for listing in listings if hot_loop(listing.text)} >= PRODUCT_GENERATORS - {
-        "convolve"
-    }
+    assert {listing.generator for listing in listings if hot_loop(listing.text)} >= PRODUCT_GENERATORS
     assert not [listing[:3] for listing in listings if SPILL.search(hot_loop(listing.text))]

@@ -26,7 +26,9 @@ from samples import (
 )
 
 import cpudispatch as cd
-from cpudispatch.codegen import brgemm, cache
+from cpudispatch.codegen import cache
+from cpudispatch.codegen.depthwise import Line, Strip, depthwise
+from cpudispatch.codegen.epilogue import USUAL, Epilogue
 from cpudispatch.runtime import program, shortcut, system
 from cpudispatch.runtime.pool import Pool
 
@@ -252,8 +254,12 @@ def exit_during(activity):
         for_ever(lambda: repeat_all(prepared))
     else:
         cache.read, cache.write = lambda name: None, lambda name, code: None
-        isa, widths = best_impls(NODES["1x1"])[0].target.isa, itertools.count(64)
-        for_ever(lambda: brgemm.brgemm(isa, "float32", brgemm.Tile(8, 32, next(widths), np.dtype("float32"))))
+        isa, numbers = best_impls(NODES["1x1"])[0].target.isa, itertools.count(1)
+        single = np.dtype("float32")
+        lines = (Line(channels, 64, 64, (), 0, single) for channels in numbers)
+        for_ever(
+            lambda: depthwise(isa, single, Strip(8, 1, 7, 1), next(lines), Epilogue(USUAL, single, single))
+        )
     time.sleep(0.1)
     sys.exit()
 

@@ -9,20 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from ...runtime.native import Record, call, ceil_div, fields, helper, record_at
+from ...runtime.native import Record, address_of, call, ceil_div, fields, helper, record_at
 from ...runtime.program import is_new, resolve
+from ..finishing import EPILOGUE, open_epilogue
 
 Box = tuple[int, int, int, int]  # image, depth, height, width
 
 # A patch has `(outputs - 1) * jump + span` elements, `step` inputs apart. The last four are strides.
-AXIS = fields("size out block blocks unit stride before step jump span x y patch sums")
+AXIS = fields("size out blocks unit stride before step jump span x y patch sums")
 # A copy kernel, and the order in which it takes height, width and channels.
 MOVE = fields("kernel order")
 # A patch is staged in pieces, each from a shifted origin.
 PIECE = fields("d h w offset")
 BLOCKS = fields(
-    "x y bias residual is_planar reads_in_place writes_in_place pieces piece_count zero clears_whole "
-    "activate constants bounds patch_offset sums_offset addend_offset",
+    "x y is_planar reads_in_place writes_in_place pieces piece_count zero clears_whole "
+    "finish patch_offset sums_offset addend_offset",
+    early=EPILOGUE,  # for the kernels
+    late=EPILOGUE,  # for `finish`, which applies an activation that they do not have
     n=AXIS,
     d=AXIS,
     h=AXIS,
@@ -42,20 +45,30 @@ ZERO: Any = np.int64(0)
 
 
 @helper
-def locate(g: Record, block: int) -> tuple[Box, Box]:
-    """Where a block starts in the output, and its extents."""
-    w, block = block % g.w.blocks * g.w.block, block // g.w.blocks
-    h, block = block % g.h.blocks * g.h.block, block // g.h.blocks
-    d, n = block % g.d.blocks * g.d.block, block // g.d.blocks * g.n.block
-    images, depth = min(g.n.block, g.n.out - n), min(g.d.block, g.d.out - d)
-    return (n, d, h, w), (images, depth, min(g.h.block, g.h.out - h), min(g.w.block, g.w.out - w))
+def _cut(axis: Record, block: int) -> tuple[int, int, int]:
+    """A block's start and extent along one axis, and what is left of its number for the slower axes."""
+    if axis.blocks == 1:
+        return 0, axis.out, block
+    rest, index = divmod(block, axis.blocks)
+    units = ceil_div(axis.out, axis.unit)
+    start, end = ceil_div(index * units, axis.blocks), ceil_div((index + 1) * units, axis.blocks)
+    return start * axis.unit, min(end * axis.unit, axis.out) - start * axis.unit, rest
 
 
 @helper
-def has_new_shape(g: Record, count: Box, scratch: int) -> bool:
-    """Whether tables that this thread made for its last block's extents are out of date."""
-    shape = (count[0] < g.n.block) + 2 * (count[1] < g.d.block) + 4 * (count[2] < g.h.block)
-    return is_new(scratch, 1, shape + 8 * (count[3] < g.w.block))
+def locate(g: Record, block: int) -> tuple[Box, Box]:
+    """Where a block starts in the output, and its extents."""
+    w, width, block = _cut(g.w, block)
+    h, height, block = _cut(g.h, block)
+    d, depth, block = _cut(g.d, block)
+    n, images, block = _cut(g.n, block)
+    return (n, d, h, w), (images, depth, height, width)
+
+
+@helper
+def has_new_shape(count: Box, scratch: int) -> bool:
+    """Whether this thread's last block had other extents. Without units, they differ by one at most."""
+    return is_new(scratch, 1, (count[0] & 1) + 2 * (count[1] & 1) + 4 * (count[2] & 1) + 8 * (count[3] & 1))
 
 
 @helper
@@ -94,7 +107,7 @@ def stage(g: Record, frame: int, start: Box, count: Box, first: int, channels: i
     if g.reads_in_place:
         return
     of = (g.h.x * g.h.step, g.w.x * g.w.step, g.c.x)
-    to = (g.h.patch, g.w.patch, g.c.patch)
+    to, zero = (g.h.patch, g.w.patch, g.c.patch), resolve(frame, g.zero)
     for index in range(g.piece_count):
         piece = record_at(g.pieces + index * _PIECE_BYTES, PIECE)
         d0, depth, front, back = window(g.d, start[1], count[1], piece.d)
@@ -113,16 +126,11 @@ def stage(g: Record, frame: int, start: Box, count: Box, first: int, channels: i
             plane = scratch + g.patch_offset + piece.offset + n * g.n.patch + d * g.d.patch
             is_inside = front <= d < back
             if g.clears_whole or not is_inside:
-                _move(g.clear, resolve(frame, g.zero), plane, (height, width, channels), (0, 0, 0), to)
+                _move(g.clear, zero, plane, (height, width, channels), (0, 0, 0), to)
             else:
                 for h, w, down, across in margins:
                     _move(
-                        g.clear,
-                        resolve(frame, g.zero),
-                        plane + h * to[0] + w * to[1],
-                        (down, across, channels),
-                        (0, 0, 0),
-                        to,
+                        g.clear, zero, plane + h * to[0] + w * to[1], (down, across, channels), (0, 0, 0), to
                     )
             if is_inside:
                 source = corner + (start[0] + n) * g.n.x + (d0 + d * g.d.step) * g.d.x
@@ -155,41 +163,36 @@ def _output_offset(g: Record, start: Box, first: int) -> int:
 @helper
 def open_output(
     g: Record, frame: int, start: Box, count: Box, first: int, channels: int, scratch: int
-) -> tuple[int, int]:
-    """The addresses of a block's sums from channel `first` on, and of its residual, laid out alike, or 0."""
-    offset = _output_offset(g, start, first)
-    residual = resolve(frame, g.residual) + offset if g.residual else 0
-    if g.writes_in_place:
-        return resolve(frame, g.y) + offset, residual
-    if residual:
+) -> Record:
+    """The kernels' epilogue, at `scratch`. Its `target` is the block's sums, from channel `first` on."""
+    epilogue, offset = open_epilogue(address_of(g, "early"), frame, scratch), _output_offset(g, start, first)
+    epilogue.column = first
+    epilogue.target = resolve(frame, g.y) + offset if g.writes_in_place else scratch + g.sums_offset
+    if epilogue.residual:
+        epilogue.residual += offset
+    if epilogue.residual and not g.writes_in_place:
         for n in range(count[0]):
             for d in range(count[1]):
-                source = residual + n * g.n.y + d * g.d.y
+                source = epilogue.residual + n * g.n.y + d * g.d.y
                 target = scratch + g.addend_offset + n * g.n.sums + d * g.d.sums
                 of, to = (g.h.y, g.w.y, g.c.y), (g.h.sums, g.w.sums, g.c.sums)
                 _move(g.load_residual, source, target, (count[2], count[3], channels), of, to)
-        residual = scratch + g.addend_offset
-    return scratch + g.sums_offset, residual
+        epilogue.residual = scratch + g.addend_offset
+    return epilogue
 
 
 @helper
 def close_output(g: Record, frame: int, start: Box, count: Box, first: int, channels: int, sums: int) -> None:
-    """Apply an activation that kernels do not have, and store the sums if they are not in place."""
+    """Finish a block's sums, and store them if they are not in place."""
     y = resolve(frame, g.y) + _output_offset(g, start, first)
+    lines, length = (1, count[2] * count[3]) if g.h.sums == count[3] * g.w.sums else (count[2], count[3])
+    rows, columns, pitch = (channels, length, g.c.sums) if g.is_planar else (length, channels, g.w.sums)
     for n in range(count[0]):
         for d in range(count[1]):
             plane = sums + n * g.n.sums + d * g.d.sums
-            for h in range(count[2] if g.activate else 0):
-                if not g.is_planar:
-                    call(g.activate, plane + h * g.h.sums, g.constants, count[3], channels, g.w.sums)
-                else:
-                    call(g.activate, plane + h * g.h.sums, g.constants, channels, count[3], g.c.sums)
+            for h in range(lines if g.finish else 0):
+                line = plane + h * g.h.sums
+                call(g.finish, line, line, address_of(g, "late"), rows, columns, pitch, pitch)
             if not g.writes_in_place:
                 of, to = (g.h.sums, g.w.sums, g.c.sums), (g.h.y, g.w.y, g.c.y)
                 _move(g.store, plane, y + n * g.n.y + d * g.d.y, (count[2], count[3], channels), of, to)
-
-
-@helper
-def moved(address: int, offset: int) -> int:
-    """`address + offset`, but an absent operand stays absent."""
-    return address + offset if address else 0

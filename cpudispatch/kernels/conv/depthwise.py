@@ -7,27 +7,30 @@ from typing import ClassVar
 
 import numpy as np
 
+from ...base.symbols import example, upper
+from ...codegen import dots
 from ...codegen.depthwise import Line, Strip, depthwise
 from ...impl_type import ImplDescType
+from ...machine.isa import Isa
 from ...problem import ConvNode
-from ...runtime.native import Record, call, fields, pointer, task
-from ...runtime.program import Step, resolve
+from ...runtime.native import Record, call, ceil_div, fields, pointer, task
+from ...runtime.program import Step, is_new, resolve
 from .. import cost
-from ..family import Family, Key, Operands, Strides, Target
+from ..family import ALL_TYPES, Key, Operands, Target, is_given
 from ..panels import Panels
 from . import staging
-from .blocks import BLOCKS, ZERO, close_output, locate, moved, open_output, patch_address, stage, window
-from .geometry import Axis, BlockPlan, Extents, axes_of, count_blocks, fit_block, patch_pixels
+from .blocks import BLOCKS, ZERO, close_output, locate, open_output, patch_address, stage, window
+from .family import BlockFamily
+from .geometry import Axis, BlockPlan, Extents, axes_of, count_blocks, fit_block, narrowest, patch_pixels
 
 _MAX_SHARED_TAPS = 7  # their weights stay in registers
 _MAX_PIXELS = 8
-_STRIP_CYCLES = 28  # beside arithmetic and stores: addresses, bias, and waiting for new cache lines
-_SCATTERED_TAPS = 1.6  # times the cycles, when every tap loads lines of its own; 1.3 to 2.1 on Zen 3
+_MAX_FLOAT_TAPS = (1 << 24) // 255**2  # so many products of bytes add up exactly in float32
 
 
 @task(
     fields(
-        "weights kernel runs run_count zeros table_offset inputs outputs panel_bytes pixels "
+        "weights kernel runs run_count zeros_offset table_offset inputs outputs panel_bytes pixels "
         "edges edge_count reach",
         blocks=BLOCKS,
     )
@@ -37,7 +40,12 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     start, count = locate(g, item)
     stage(g, frame, start, count, ZERO, args.inputs, scratch)
     patch = patch_address(g, frame, start, scratch)
-    sums, addend = open_output(g, frame, start, count, ZERO, args.outputs, scratch)
+    sums, zeros = (
+        open_output(g, frame, start, count, ZERO, args.outputs, scratch).target,
+        scratch + args.zeros_offset,
+    )
+    if args.edge_count and is_new(scratch, 0, ZERO):
+        call(g.clear.kernel, resolve(frame, g.zero), zeros, 1, 1, args.outputs, 0, 0, 0, 0, 0, g.c.patch)
     _, depth, front, back = window(g.d, start[1], count[1], ZERO)
     _, height, top, bottom = window(g.h, start[2], count[2], ZERO)
     _, width, left, right = window(g.w, start[3], count[3], ZERO)
@@ -64,18 +72,14 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
                     table[at], table[at + 1] = runs[4 * run + 3], source + first * g.w.patch
                     for j in range(args.edge_count):
                         x = first + edges[j]
-                        table[at + 2 + j] = source + x * g.w.patch if left <= x < right else args.zeros
+                        table[at + 2 + j] = source + x * g.w.patch if left <= x < right else zeros
                     at, used = at + 2 + args.edge_count, used + 1
             place = n * g.n.sums + d * g.d.sums + h * g.h.sums + w * g.w.sums
             next_line = image + d * g.d.jump * g.d.patch + (h * g.h.jump + g.h.span) * g.h.patch
+            pointers = (scratch + args.table_offset, resolve(frame, args.weights), sums + place, scratch)
             call(
                 args.kernel,
-                scratch + args.table_offset,
-                resolve(frame, args.weights),
-                sums + place,
-                resolve(frame, g.bias),
-                moved(addend, place),
-                g.bounds,
+                *pointers,
                 next_line + g.h.jump * column * g.w.patch,
                 used,
                 strips,
@@ -98,10 +102,10 @@ class DepthwisePlan(BlockPlan):
     ALLOWED: ClassVar = BlockPlan.ALLOWED | {"pixels": range(1, _MAX_PIXELS + 1), "vectors": (1, 2)}
 
 
-class Depthwise(Family):
+class Depthwise(BlockFamily):
     name = "depthwise"
     flags = ImplDescType.jit | ImplDescType._dw
-    key = Key(frozenset({"ConvNode"}))
+    key = Key(frozenset({"ConvNode"}), types=ALL_TYPES)
     plan_type = DepthwisePlan
 
     def decline(self, node: ConvNode, target: Target) -> str | None:
@@ -123,8 +127,10 @@ class Depthwise(Family):
         plans = []
         for pixels in sorted({min(block[3], width) for width in widths}):
             plan = DepthwisePlan.of(block, pixels, 2)
-            has_room = 2 * (pixels + _strip(node, plan).taps + 1) <= target.isa.registers
-            is_full = node.out_channels % (2 * target.isa.lanes(staging.work_dtype(node))) == 0
+            has_room = (
+                2 * (pixels + _strip(axes_of(node)[3], block[3], plan).taps + 1) <= target.isa.registers
+            )
+            is_full = node.out_channels % (2 * _lanes(node, target.isa)) == 0
             plans.append(
                 plan if has_room and is_full and target.isa.vector_bytes < 64 else replace(plan, vectors=1)
             )
@@ -151,82 +157,71 @@ class Depthwise(Family):
             node, (patch + sums) * node.out_channels * staging.work_dtype(node).itemsize
         )
 
-    def estimate(self, node: ConvNode, plan: DepthwisePlan, target: Target) -> float:
-        cycles, items = self._work(node, plan, target)
-        return cost.on_threads(
-            cycles, items, node, cost.packing(self.weight_format(node, plan, target).nbytes), target
-        )
-
-    def _work(self, node: ConvNode, plan: DepthwisePlan, target: Target) -> tuple[float, int]:
-        axes, channels = axes_of(node), node.out_channels
-        block, lanes = plan.block(axes), target.isa.lanes(staging.work_dtype(node))
-        strip = _strip(node, plan)
+    def work(self, node: ConvNode, plan: DepthwisePlan, target: Target) -> tuple[float, int]:
+        axes, channels, costs = axes_of(node), node.out_channels, target.costs
+        block, lanes = plan.block(axes), _lanes(node, target.isa)
+        strip = _strip(axes[3], block[3], plan)
         runs = math.prod(node.kernel_size) // strip.taps
-        arithmetic = cost.tile_step(target.isa.has_fma, strip.pixels, strip.vectors) * strip.taps
+        arithmetic = (
+            cost.tile_step(costs, dots.Dot(target.isa.has_fma), strip.pixels, strip.vectors) * strip.taps
+        )
         per_run = max(arithmetic, (strip.columns + strip.taps) * strip.vectors / 1.5)
         if node.dilation[-1] > 1 and strip.taps == 1:
-            per_run *= _SCATTERED_TAPS
-        per_strip = runs * per_run + _STRIP_CYCLES + 1.5 * strip.pixels * strip.vectors
-        per_line = -(-block[3] // strip.pixels) * -(-channels // (lanes * strip.vectors)) * per_strip
-        cycles = cost.ITEM + math.prod(block[:3]) * (per_line + 2 * (cost.CALL + 8 * runs))
+            per_run *= costs.scattered_taps
+        per_strip = runs * per_run + costs.strip + 1.5 * strip.pixels * strip.vectors
+        per_line = ceil_div(block[3], strip.pixels) * ceil_div(channels, lanes * strip.vectors) * per_strip
+        cycles = costs.item + math.prod(block[:3]) * (per_line + 2 * (costs.call + 8 * runs))
         if not _reads_in_place(node):
-            patch = patch_pixels(axes, block) * channels
-            if channels == node.in_channels:
-                cycles += cost.move(patch, channels, lanes, transposes=not node.channels_last)
-            else:
-                cycles += cost.move(patch, 1, lanes, transposes=False)
-        if not staging.can_write_in_place(node):
+            run = channels if channels == node.in_channels else 1
+            transposes = run > 1 and not node.channels_last
             cycles += cost.move(
-                math.prod(block) * channels, channels, lanes, transposes=not node.channels_last
+                costs, patch_pixels(axes, block) * channels, run, lanes, transposes=transposes
             )
+        cycles += self.storing(node, math.prod(block), lanes, target)
         items = count_blocks(axes, block)
         return cycles * items, items
 
     def weight_format(self, node: ConvNode, plan: DepthwisePlan, target: Target) -> Panels:
-        return Panels.of(
-            node, target.isa, plan.vectors * target.isa.lanes(staging.work_dtype(node)), groups=1
-        )
-
-    def takes(self, node: ConvNode, strides: Strides) -> bool:
-        return staging.takes(node, strides)
+        isa, width = _isa(node, target.isa), plan.vectors * _lanes(node, target.isa)
+        return Panels.of(node, isa, dots.Dot(isa.has_fma), width, _product_dtype(node), groups=1)
 
     def steps(self, node: ConvNode, plan: DepthwisePlan, target: Target, operands: Operands) -> list[Step]:
-        axes, panels, scratch = axes_of(node), self.weight_format(node, plan, target), staging.Scratch()
-        block, dtype, channels = plan.block(axes), panels.work_dtype, node.out_channels
-        multiplier, strip = channels // node.in_channels, _strip(node, plan)
+        views, given, panels = operands.strides, operands.quantization, self.weight_format(node, plan, target)
+        axes, around, dtype = (
+            axes_of(node, views),
+            staging.Staging(node, panels.isa, operands),
+            _patch_dtype(node),
+        )
+        block, channels, copies = plan.block(axes), node.out_channels, node.out_channels // node.in_channels
         if _reads_in_place(node):
-            patch = staging.input_in_place(node, operands.strides)
-        else:
-            # Each input channel is staged once for each of its outputs.
+            patch = staging.input_in_place(node, views)
+        else:  # each input channel is staged once for each of its outputs
             extents = tuple(axis.patch(size) for axis, size in zip(axes, block, strict=True))
-            patch = staging.interleaved(
-                extents, staging.spread(channels * dtype.itemsize), multiplier * dtype.itemsize
-            )
-        pieces = [(0, 0, 0, copy * dtype.itemsize) for copy in range(multiplier)]
-        sums = staging.interleaved_sums(node, operands.strides, block, channels)
+            patch = staging.interleaved(dtype, extents, staging.spread(channels * dtype.itemsize), copies)
+        pieces = [(0, 0, 0, copy * dtype.itemsize) for copy in range(copies)]
+        sums, strip = staging.interleaved_sums(node, views, block, channels), _strip(axes[3], block[3], plan)
 
         # Each run of taps: its depth, height and width in the patch, and its offset in a panel.
         taps = np.indices([axis.kernel for axis in axes[1:]]).reshape(3, -1).T
         places = taps * [axis.dilation // axis.step for axis in axes[1:]]
-        runs = np.column_stack([places, np.arange(len(taps)) * panels.row_bytes])[:: strip.taps].astype(
-            np.int64, "C"
-        )
+        runs = np.column_stack([places, np.arange(len(taps)) * panels.row_bytes])[:: strip.taps]
         spacing = 1 if strip.taps > 1 else axes[3].stride // axes[3].step
         edges = _edges(axes[3], strip, spacing) if patch.is_in_place else ()
-        is_far = patch.is_in_place and math.prod(node.input_shape) * dtype.itemsize > target.l2_bytes
-        line = Line(
-            channels, spacing * patch.strides[3], sums.strides[3], edges, strip.jump**2 if is_far else 0
+        is_far = patch.is_in_place and example(math.prod(node.input_shape)) * dtype.itemsize > target.l2_bytes
+        pitches = int(spacing * patch.strides[3]), int(sums.strides[3])
+        zero_points = (
+            node.dtype if is_given(given.input_zero_point) else None,
+            is_given(given.weight_zero_point),
         )
+        line = Line(channels, *pitches, edges, strip.jump**2 if is_far else 0, dtype, *zero_points)
         args = {
-            "blocks": staging.describe(
-                node, target.isa, operands, scratch, block, patch, sums, pieces=pieces
-            ),
+            "blocks": around.record(axes, block, patch, sums, pieces),
             "weights": operands.weights,
-            "kernel": depthwise(target.isa, dtype, strip, line),
-            "runs": runs,
+            "kernel": depthwise(panels.isa, panels.stored_dtype, strip, line, around.epilogue),
+            "runs": runs.astype(np.int64, "C"),
             "run_count": len(runs),
-            "zeros": np.zeros(channels, dtype),
-            "table_offset": scratch.take(8 * len(runs) * (2 + len(edges))),
+            "zeros_offset": around.scratch.take(channels * dtype.itemsize),
+            "table_offset": around.scratch.take(8 * len(runs) * (2 + len(edges))),
             "inputs": node.in_channels,
             "outputs": channels,
             "panel_bytes": panels.panel_bytes,
@@ -235,18 +230,34 @@ class Depthwise(Family):
             "edge_count": len(edges),
             "reach": axes[3].patch(strip.pixels),
         }
-        cycles, items = self._work(node, plan, target)
-        return [Step(convolve, args, items, cost.seconds(cycles), scratch.size)]
+        seconds = self.seconds(node, plan, target)
+        return [Step(convolve, args, count_blocks(axes, block), seconds, around.scratch.size)]
+
+
+def _isa(node: ConvNode, isa: Isa) -> Isa:
+    return dots.for_integers(isa) if node.is_quantized else isa
+
+
+def _lanes(node: ConvNode, isa: Isa) -> int:
+    return _isa(node, isa).lanes(staging.work_dtype(node))
+
+
+def _product_dtype(node: ConvNode) -> np.dtype:
+    """Floats are multiplied several times as fast as int32."""
+    is_exact = node.is_quantized and math.prod(node.kernel_size) <= _MAX_FLOAT_TAPS
+    return np.dtype(np.float32) if is_exact else staging.work_dtype(node)
+
+
+def _patch_dtype(node: ConvNode) -> np.dtype:
+    return node.dtype if node.is_quantized else staging.work_dtype(node)
 
 
 def _reads_in_place(node: ConvNode) -> bool:
-    return staging.can_read_in_place(node) and node.in_channels == node.out_channels
+    return staging.can_read_in_place(node, _patch_dtype(node)) and node.in_channels == node.out_channels
 
 
-def _strip(node: ConvNode, plan: DepthwisePlan) -> Strip:
-    width = axes_of(node)[3]
-    narrowest = (width.out - 1) % min(plan.width, width.out) + 1
-    pixels, jump = min(plan.pixels, narrowest), width.stride // width.step
+def _strip(width: Axis, block: int, plan: DepthwisePlan) -> Strip:
+    pixels, jump = min(plan.pixels, narrowest(width, block)), width.stride // width.step
     if width.dilation == width.step and jump < width.kernel <= _MAX_SHARED_TAPS:
         return Strip(pixels, plan.vectors, width.kernel, jump)
     return Strip(pixels, plan.vectors, 1, 1)
@@ -254,7 +265,6 @@ def _strip(node: ConvNode, plan: DepthwisePlan) -> Strip:
 
 def _edges(width: Axis, strip: Strip, spacing: int) -> tuple[int, ...]:
     """The columns of a strip, `spacing` apart in the patch, that the padding on either side can reach."""
-    left = -(-width.before // width.step)
-    right = width.patch(width.out) - -(-(width.before + width.size) // width.step)
+    left, right = ceil_div(upper(width.before), width.step), ceil_div(width.overhang, width.step)
     columns = range(strip.columns)
     return tuple(j for j in columns if j * spacing < left or (columns[-1] - j) * spacing < right)

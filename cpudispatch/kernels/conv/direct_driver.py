@@ -1,30 +1,19 @@
-"""The driver of direct, 1×1 and im2col convolution: a block of pixels times panels of weights."""
+"""The driver of direct, 1×1, im2col and sparse convolution: a block of pixels times panels of weights."""
 
 import numpy as np
 
 from ...runtime.native import Record, call, ceil_div, fields, helper, pointer, record_at, task
 from ...runtime.program import is_new, resolve
-from .blocks import (
-    BLOCKS,
-    ZERO,
-    Box,
-    close_output,
-    has_new_shape,
-    locate,
-    moved,
-    open_output,
-    patch_address,
-    stage,
-)
+from .blocks import BLOCKS, ZERO, Box, close_output, has_new_shape, locate, open_output, patch_address, stage
 
-# One pass over part of the reduction: its taps, where it starts in a tap and in a panel, and its depth.
-# The last four are how far down and across a window its first and last taps lie.
-PASS = fields("tap_offset tap_count input_offset weight_offset depth top bottom left right")
+# One pass over part of the reduction: its taps, where it starts in a tap and in a panel, and its words.
+# Where passes are clipped, the last three say where in the window its one tap is.
+PASS = fields("tap_offset tap_count input_offset weight_offset depth d h w")
 _PASS_BYTES = PASS.itemsize
 
 
 @helper
-def list_rows(g: Record, count: Box, rows: int) -> None:
+def _list_rows(g: Record, count: Box, rows: int) -> None:
     """Write each pixel's offset in the patch and in the sums."""
     table = pointer(rows, np.int64)
     at = 0
@@ -39,75 +28,101 @@ def list_rows(g: Record, count: Box, rows: int) -> None:
 
 
 @helper
-def _meets_image(axis: Record, start: int, count: int, nearest: int, furthest: int) -> bool:
-    """Whether taps in this range of the window read anything but padding, for any of these outputs."""
-    origin = start * axis.stride - axis.before
-    return origin + (count - 1) * axis.stride + furthest >= 0 and origin + nearest < axis.size
+def _reached(axis: Record, start: int, count: int, shift: int) -> tuple[int, int, int]:
+    """Of these outputs, those for which a tap meets the image: how many, and where in patch and sums."""
+    origin = start * axis.stride - axis.before + shift
+    low = ceil_div(max(0, -origin), axis.stride)
+    high = min(ceil_div(max(0, axis.size - origin), axis.stride), count)
+    return max(0, high - low), low * axis.jump * axis.patch, low * axis.sums
 
 
 @helper
-def first_channel(args: Record, panel: int) -> int:
+def _clip(g: Record, start: Box, count: Box, part: Record, rows: int) -> tuple[int, int, int]:
+    """List the pixels for which a pass's tap meets the image. Gives what `_reached` does, for all axes."""
+    d, h = _reached(g.d, start[1], count[1], part.d), _reached(g.h, start[2], count[2], part.h)
+    w = _reached(g.w, start[3], count[3], part.w)
+    if not part.depth:  # it begins or ends all sums
+        d, h, w = (count[1], ZERO, ZERO), (count[2], ZERO, ZERO), (count[3], ZERO, ZERO)
+    _list_rows(g, (count[0], d[0], h[0], w[0]), rows)
+    return count[0] * d[0] * h[0] * w[0], d[1] + h[1] + w[1], d[2] + h[2] + w[2]
+
+
+@helper
+def _sum_rows(args: Record, patch: int, part: Record, pixels: int, scratch: int) -> None:
+    """Add up the window of each pixel, which is to multiply it by a column of ones."""
+    rows, table = pointer(scratch + args.rows_offset, np.int64), scratch + args.sum_rows_offset
+    for pixel in range(pixels):
+        pointer(table, np.int64)[2 * pixel] = rows[2 * pixel]
+        pointer(table, np.int64)[2 * pixel + 1] = 4 * pixel
+    pointers = (patch, args.ones, scratch + args.row_sums_offset, scratch, args.ones, 0, table, args.taps)
+    call(args.sum_kernel, *pointers, pixels, part.depth, 0, part.tap_count)
+
+
+@helper
+def _first_channel(args: Record, panel: int) -> int:
     return panel // args.per_group * args.outputs + panel % args.per_group * args.width
 
 
 @task(
     fields(
-        "weights kernel last_kernel taps passes pass_count rows_offset channels inputs outputs width "
-        "per_group panels chunk panel_bytes ahead_step next_sums itemsize",
+        "weights kernel last_kernel taps passes pass_count clips rows_offset spare_offset channels "
+        "group_bytes outputs width per_group panels chunk panel_bytes ahead_step next_sums "
+        "sum_kernel ones sum_rows_offset row_sums_offset",
         blocks=BLOCKS,
     )
 )
 def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     """One block of pixels times one chunk of panels."""
     g = args.blocks
-    chunks = ceil_div(args.panels, args.chunk)
-    block, begin = item // chunks, item % chunks * args.chunk
-    end = min(begin + args.chunk, args.panels)
+    block, chunk = divmod(item, ceil_div(args.panels, args.chunk))
+    begin, end = chunk * args.chunk, min((chunk + 1) * args.chunk, args.panels)
     start, count = locate(g, block)
     rows, pixels = scratch + args.rows_offset, count[0] * count[1] * count[2] * count[3]
     if is_new(scratch, 0, block):
         stage(g, frame, start, count, ZERO, args.channels, scratch)
-    if has_new_shape(g, count, scratch):
-        list_rows(g, count, rows)
+    if has_new_shape(count, scratch):
+        _list_rows(g, count, rows)
 
     patch, weights = patch_address(g, frame, start, scratch), resolve(frame, args.weights)
-    first = first_channel(args, begin)
-    channels = first_channel(args, end) - first
-    sums, addend = open_output(g, frame, start, count, first, channels, scratch)
-    bias = moved(resolve(frame, g.bias), first * args.itemsize)
+    first = _first_channel(args, begin)
+    channels = _first_channel(args, end) - first
+    epilogue = open_output(g, frame, start, count, first, channels, scratch)
+    epilogue.row_sums = scratch + args.row_sums_offset
+    sums, constants, in_patch, in_sums = epilogue.target, epilogue.constants, ZERO, ZERO
     for index in range(args.pass_count):
         part = record_at(args.passes + index * _PASS_BYTES, PASS)
         is_last = index == args.pass_count - 1
-        is_live = _meets_image(g.h, start[2], count[2], part.top, part.bottom)
-        is_live &= _meets_image(g.w, start[3], count[3], part.left, part.right)
-        if not (is_live or is_last or index == 0):  # the first brings the bias, and the last clamps
-            continue
-        for panel in range(begin, end):
+        epilogue.constants = constants if is_last else 0
+        if args.clips:
+            pixels, in_patch, in_sums = _clip(g, start, count, part, rows)
+        for panel in range(begin, end if pixels else begin):
             if panel + 1 < end:
                 ahead = (panel + 1) * args.panel_bytes + part.weight_offset
             elif is_last:
                 ahead = end % args.panels * args.panel_bytes
             else:
-                ahead = (
-                    begin * args.panel_bytes
-                    + record_at(args.passes + (index + 1) * _PASS_BYTES, PASS).weight_offset
-                )
-            column = (first_channel(args, panel) - first) * args.itemsize
+                following = record_at(args.passes + (index + 1) * _PASS_BYTES, PASS)
+                ahead = begin * args.panel_bytes + following.weight_offset
+            group, place = divmod(panel, args.per_group)
+            inputs = patch + in_patch + group * args.group_bytes + part.input_offset
+            if args.sum_kernel and (panel == begin or place == 0):
+                _sum_rows(args, inputs, part, pixels, scratch)
+            epilogue.column = group * args.outputs + place * args.width
+            column = (epilogue.column - first) * g.c.sums
             call(
-                args.kernel if (panel + 1) % args.per_group else args.last_kernel,
-                patch + panel // args.per_group * args.inputs * args.itemsize + part.input_offset,
+                args.kernel if place + 1 < args.per_group else args.last_kernel,
+                inputs,
                 weights + panel * args.panel_bytes + part.weight_offset,
-                sums + column,
+                sums + in_sums + column,
+                scratch,
+                sums + args.next_sums * pixels + column * pixels if args.next_sums else weights + ahead,
+                scratch + args.spare_offset,
                 rows,
                 args.taps + part.tap_offset,
-                moved(bias, column),
-                moved(addend, column),
-                g.bounds if is_last else 0,
-                sums + args.next_sums + column * pixels if args.next_sums else weights + ahead,
                 pixels,
-                part.tap_count if is_live else 0,
                 part.depth,
                 args.ahead_step,
+                part.tap_count,
             )
-        bias, addend = 0, sums
+        epilogue.bias, epilogue.residual = 0, sums
     close_output(g, frame, start, count, first, channels, sums)

@@ -11,6 +11,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from ...codegen.dots import Dot
 from ...codegen.rowwise import rowwise, two_lines
 from ...impl_type import ImplDescType
 from ...machine.isa import Isa
@@ -19,12 +20,25 @@ from ...runtime.memory import odd_lines
 from ...runtime.native import Record, call, ceil_div, fields, task
 from ...runtime.program import Step, resolve
 from .. import cost
-from ..family import Family, Key, Operands, Strides, Target, balanced
+from ..family import Key, Operands, Strides, Target, balanced
 from ..panels import Panels
 from . import staging
-from .blocks import BLOCKS, close_output, locate, moved, open_output, stage
+from .blocks import BLOCKS, close_output, locate, open_output, stage
 from .depthwise import not_depthwise
-from .geometry import Axis, BlockPlan, Extents, axes_of, count_blocks, dense_strides, fit_block, patch_pixels
+from .family import BlockFamily
+from .geometry import (
+    NO_VIEWS,
+    Axis,
+    BlockPlan,
+    Extents,
+    axes_of,
+    count_blocks,
+    dense_strides,
+    fit_block,
+    narrowest,
+    patch_pixels,
+    tap_places,
+)
 
 _MAX_OUTPUTS = 32  # in a group; with more, vectors of channels are nearly full
 _MAX_CHANNELS = 6
@@ -34,7 +48,7 @@ _MAX_VECTORS = 12
 @task(
     fields(
         "weights kernel last_kernel offsets terms line_terms groups chunk "
-        "inputs outputs width panel_bytes tile itemsize",
+        "inputs outputs width panel_bytes tile",
         blocks=BLOCKS,
     )
 )
@@ -46,10 +60,10 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     begin = item % chunks * args.chunk
     groups, first = min(args.chunk, args.groups - begin), begin * args.outputs
     stage(g, frame, start, count, begin * args.inputs, groups * args.inputs, scratch)
-    sums, addend = open_output(g, frame, start, count, first, groups * args.outputs, scratch)
-    lines, length = count[2], count[3]
+    epilogue = open_output(g, frame, start, count, first, groups * args.outputs, scratch)
+    sums, lines, length = epilogue.target, count[2], count[3]
     if not g.writes_in_place:
-        lines, length = 1, max((lines - 1) * g.h.sums // args.itemsize + length, args.tile)
+        lines, length = 1, max((lines - 1) * g.h.sums // g.w.sums + length, args.tile)
 
     per_group = ceil_div(args.outputs, args.width)
     for plane in range(count[0] * count[1]):
@@ -61,15 +75,14 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
             for panel in range(per_group):
                 channel = group * args.outputs + panel * args.width
                 place = n * g.n.sums + d * g.d.sums + channel * g.c.sums
+                epilogue.column = first + channel
                 call(
                     args.kernel if panel + 1 < per_group else args.last_kernel,
                     source,
                     args.offsets,
                     resolve(frame, args.weights) + ((begin + group) * per_group + panel) * args.panel_bytes,
                     sums + place,
-                    moved(resolve(frame, g.bias), (first + channel) * args.itemsize),
-                    moved(addend, place),
-                    g.bounds,
+                    scratch,
                     args.terms,
                     lines,
                     length,
@@ -94,9 +107,9 @@ class RowPlan(BlockPlan):
     }
 
 
-def _phase_axes(node: ConvNode) -> tuple[Axis, ...]:
+def _phase_axes(node: ConvNode, views: Strides = NO_VIEWS) -> tuple[Axis, ...]:
     """The axes of one phase, whose patch has one element for each stride."""
-    return tuple(a._replace(kernel=a.reach // a.stride + 1, dilation=a.stride) for a in axes_of(node))
+    return tuple(a._replace(kernel=a.reach // a.stride + 1, dilation=a.stride) for a in axes_of(node, views))
 
 
 def _phases(axis: Axis) -> list[int]:
@@ -115,7 +128,7 @@ def _most_vectors(isa: Isa, channels: int) -> int:
     return next(fitting)
 
 
-class Rowwise(Family):
+class Rowwise(BlockFamily):
     name = "rowwise"
     flags = ImplDescType.jit
     key = Key(frozenset({"ConvNode"}))
@@ -164,8 +177,6 @@ class Rowwise(Family):
             while pixels > 1 and patch_pixels(axes, block) * staged_bytes > staging.MAX_SCRATCH // 4:
                 pixels //= 2
                 block = fit_block(axes, pixels)
-            if block[2] > 2 and axes[2].out % block[2] == 1:  # a last block of one line could not pair it
-                block = (*block[:2], block[2] + 1, block[3])
             run = (block[2] - 1) * axes[3].patch(block[3]) + block[3]
             for channels in {balanced(outputs, height) for height in heights}:
                 vectors = balanced(-(-run // lanes), _most_vectors(target.isa, channels))
@@ -181,50 +192,47 @@ class Rowwise(Family):
         size = patch_pixels(axes, plan.block(axes)) * min(plan.chunk, node.groups) * planes
         return staging.scratch_misfit(node, size * staging.work_dtype(node).itemsize)
 
-    def estimate(self, node: ConvNode, plan: RowPlan, target: Target) -> float:
-        cycles, items = self._work(node, plan, target)
-        return cost.on_threads(cycles, items, node, 4 * math.prod(node.weight_shape), target)
-
-    def _work(self, node: ConvNode, plan: RowPlan, target: Target) -> tuple[float, int]:
+    def work(self, node: ConvNode, plan: RowPlan, target: Target) -> tuple[float, int]:
         axes, dtype = _phase_axes(node), staging.work_dtype(node)
-        block, lanes = plan.block(axes), target.isa.lanes(dtype)
+        block, lanes, costs = plan.block(axes), target.isa.lanes(dtype), target.costs
         tile, outputs = plan.vectors * lanes, node.out_channels // node.groups
-        in_place = _writes_in_place(node, block, tile)
+        in_place = _writes_in_place(node, axes[3], block, tile)
         run = (block[2] - 1) * axes[3].patch(block[3]) + block[3]
         tiles = block[2] * -(-block[3] // tile) if in_place else -(-run // tile)
         # About half of the loads straddle two cache lines.
         step = max(
-            cost.tile_step(target.isa.has_fma, plan.channels, plan.vectors) * 1.1,
+            cost.tile_step(costs, Dot(target.isa.has_fma), plan.channels, plan.vectors) * 1.1,
             0.8 * plan.vectors + plan.channels / 2,
         )
         if in_place and _can_pair_lines(node, block):
             step *= 0.65 + 0.35 / axes[2].kernel
         per_tile = math.prod(node.weight_shape[1:]) * step + 15 + plan.channels * plan.vectors
         cycles = (
-            node.groups * -(-outputs // plan.channels) * block[0] * block[1] * (cost.CALL + tiles * per_tile)
+            node.groups * -(-outputs // plan.channels) * block[0] * block[1] * (costs.call + tiles * per_tile)
         )
 
         def move(pixels: int, channels: int, is_strided: bool) -> float:
             if node.channels_last and channels > 1:
-                return cost.move(pixels * channels, min(channels, block[3]), lanes, transposes=True)
-            return cost.move(pixels * channels, 1 if is_strided else block[3], lanes, transposes=False)
+                return cost.move(costs, pixels * channels, min(channels, block[3]), lanes, transposes=True)
+            return cost.move(costs, pixels * channels, 1 if is_strided else block[3], lanes, transposes=False)
 
         cycles += move(patch_pixels(axes, block) * _phase_count(node), node.in_channels, axes[3].stride > 1)
         cycles += 0 if in_place else move(math.prod(block), node.out_channels, False)
         blocks = count_blocks(axes, block)
         items = blocks * -(-node.groups // plan.chunk)
-        return cycles * blocks + 2 * cost.ITEM * items, items
+        return cycles * blocks + 2 * costs.item * items, items
 
     def weight_format(self, node: ConvNode, plan: RowPlan, target: Target) -> Panels:
-        return Panels.of(node, target.isa, plan.channels)
+        return Panels.of(node, target.isa, Dot(target.isa.has_fma), plan.channels, staging.work_dtype(node))
 
     def takes(self, node: ConvNode, strides: Strides) -> bool:
         # A single output channel is written as a plane, whose lines must be dense.
-        return (node.out_channels > 1 or not strides.y) and staging.takes(node, strides)
+        return node.out_channels > 1 or not strides.y
 
     def steps(self, node: ConvNode, plan: RowPlan, target: Target, operands: Operands) -> list[Step]:
-        axes, panels, scratch = _phase_axes(node), self.weight_format(node, plan, target), staging.Scratch()
-        block, dtype, chunk = plan.block(axes), panels.work_dtype, min(plan.chunk, node.groups)
+        axes, panels = _phase_axes(node, operands.strides), self.weight_format(node, plan, target)
+        around = staging.Staging(node, target.isa, operands)
+        block, dtype, chunk = plan.block(axes), panels.stored_dtype, min(plan.chunk, node.groups)
         inputs, tile = node.weight_shape[1], plan.vectors * target.isa.lanes(dtype)
         extents = tuple(axis.patch(size) for axis, size in zip(axes, block, strict=True))
         strides = dense_strides(extents, dtype.itemsize)
@@ -234,41 +242,38 @@ class Rowwise(Family):
         # A run that is shorter than a tile reads and writes a whole one.
         slack = tile * dtype.itemsize
         patch = staging.Layout(
-            (*strides, plane), len(phases) * chunk * inputs * plane + slack, is_planar=True
+            dtype, (*strides, plane), len(phases) * chunk * inputs * plane + slack, is_planar=True
         )
-        if _writes_in_place(node, block, tile):
+        if _writes_in_place(node, axes[3], block, tile):
             sums = staging.Layout(
-                staging.output_strides(node, operands.strides), is_in_place=True, is_planar=True
+                dtype, staging.output_strides(node, operands.strides), is_in_place=True, is_planar=True
             )
         else:
             image = max(block[2] * strides[2], slack)
             channel = odd_lines(block[0] * block[1] * image)
             sums = staging.Layout(
+                dtype,
                 (block[1] * image, image, *strides[2:], channel),
                 chunk * panels.outputs * channel,
                 is_planar=True,
             )
 
         taps = []
-        for places in itertools.product(*(range(0, a.reach + 1, a.dilation) for a in axes_of(node)[1:])):
-            whole, phase = zip(
-                *(divmod(place, a.stride) for place, a in zip(places, axes[1:], strict=True)), strict=True
-            )
-            taps.append(
-                phase_offsets[phase] + sum(i * stride for i, stride in zip(whole, strides[1:], strict=True))
-            )
+        for places in tap_places(axes_of(node)):
+            whole, phase = zip(*map(divmod, places, [axis.stride for axis in axes[1:]]), strict=True)
+            taps.append(phase_offsets[phase] + sum(map(math.prod, zip(whole, strides[1:], strict=True))))
         offsets = np.add.outer(np.array(taps, np.int64), np.arange(inputs) * plane).ravel()
         pieces = [(*phase, offset) for phase, offset in phase_offsets.items()]
 
         def kernel(channels: int) -> object:
             if sums.is_in_place and _can_pair_lines(node, block) and plan.channels == 1:
-                return two_lines(target.isa, dtype, min(plan.vectors, _most_vectors(target.isa, 2)))
-            return rowwise(target.isa, dtype, channels, plan.vectors, plan.channels)
+                return two_lines(
+                    target.isa, dtype, around.epilogue, min(plan.vectors, _most_vectors(target.isa, 2))
+                )
+            return rowwise(target.isa, dtype, around.epilogue, channels, plan.vectors, plan.channels)
 
         args = {
-            "blocks": staging.describe(
-                node, target.isa, operands, scratch, block, patch, sums, axes=axes, pieces=pieces
-            ),
+            "blocks": around.record(axes, block, patch, sums, pieces),
             "weights": operands.weights,
             "kernel": kernel(min(plan.channels, panels.outputs)),
             "last_kernel": kernel(panels.outputs - (panels.per_group - 1) * plan.channels),
@@ -282,10 +287,9 @@ class Rowwise(Family):
             "width": plan.channels,
             "panel_bytes": panels.panel_bytes,
             "tile": tile,
-            "itemsize": dtype.itemsize,
         }
-        cycles, items = self._work(node, plan, target)
-        return [Step(convolve, args, items, cost.seconds(cycles), scratch.size)]
+        items = count_blocks(axes, block) * ceil_div(node.groups, chunk)
+        return [Step(convolve, args, items, self.seconds(node, plan, target), around.scratch.size)]
 
 
 class RowwiseDepthwise(Rowwise):
@@ -304,11 +308,12 @@ def _can_pair_lines(node: ConvNode, block: Extents) -> bool:
     """Whether a line's window is that of the line above, moved down by one of its rows."""
     _, depth, height, _ = axes_of(node)
     is_sliding = depth.kernel == height.stride == height.dilation == 1 and height.kernel > 1
-    return is_sliding and node.out_channels == node.groups and (height.out - 1) % block[2] > 0
+    return is_sliding and node.out_channels == node.groups and narrowest(height, block[2]) > 1
 
 
-def _writes_in_place(node: ConvNode, block: Extents, tile: int) -> bool:
+def _writes_in_place(node: ConvNode, width: Axis, block: Extents, tile: int) -> bool:
     """Planar output is written line by line, if lines are long enough that their last tile wastes little."""
     is_planar = not node.channels_last or node.out_channels == 1
-    shortest = (axes_of(node)[3].out - 1) % block[3] + 1
-    return is_planar and node.output_dtype == staging.work_dtype(node) and shortest >= 4 * tile
+    return (
+        is_planar and node.output_dtype == staging.work_dtype(node) and narrowest(width, block[3]) >= 4 * tile
+    )

@@ -10,36 +10,26 @@ import numpy as np
 
 from ...base.dtypes import sum_dtype
 from ...codegen import moves
+from ...codegen.epilogue import finish
 from ...machine.isa import Isa
 from ...problem import ConvNode
-from ...problem.activation import activation_parts
-from ...runtime.memory import aligned
-from ..family import Operands, Strides
+from ..family import Operands, Strides, is_given
+from ..finishing import Centring, Finishing, Scratch
 from . import blocks
-from .geometry import Axis, Extents, axes_of, dense_strides, merges_pixels
+from .geometry import Axis, Extents, axes_of, dense_strides, merges_pixels, pixel_stride
 
 # No plan may want more scratch for a thread than this, beyond what the weights themselves take.
 MAX_SCRATCH = 32 << 20
 
 _ZERO = np.zeros(1, np.float64)
-
-
-class Scratch:
-    """Hands out the parts of a thread's scratch memory."""
-
-    def __init__(self) -> None:
-        self.size = 0
-
-    def take(self, size: int) -> int:
-        """The offset of `size` bytes, aligned to a cache line."""
-        offset, self.size = self.size, self.size + aligned(size)
-        return offset
+Piece = tuple[int, ...]  # see `blocks.PIECE`
 
 
 @dataclass(frozen=True)
 class Layout:
     """Strides in bytes of (image, depth, height, width, channel), in scratch or in the caller's array."""
 
+    dtype: np.dtype
     strides: Extents
     nbytes: int = 0  # of scratch
     is_in_place: bool = False
@@ -51,61 +41,46 @@ def spread(pitch: int) -> int:
     return pitch + 64 if pitch % 512 == 0 and pitch else pitch
 
 
-def interleaved(extents: Extents, pitch: int, itemsize: int) -> Layout:
-    """Channels last in scratch, with `pitch` bytes for each pixel."""
-    return Layout((*dense_strides(extents, pitch), itemsize), math.prod(extents) * pitch)
+def interleaved(dtype: np.dtype, extents: Extents, pitch: int, copies: int = 1) -> Layout:
+    """Channels last in scratch, with `pitch` bytes for each pixel and room for `copies` of each channel."""
+    # A kernel may read the rest of the last pixel's last word.
+    return Layout(
+        dtype, (*dense_strides(extents, pitch), copies * dtype.itemsize), math.prod(extents) * pitch + 8
+    )
 
 
-def array_strides(node: ConvNode, extents: Sequence[int], channels: int, itemsize: int) -> Extents:
-    """The five strides of an input or output in the node's layout."""
+def _five_strides(
+    node: ConvNode, views: Strides, view: Extents | None, extents: Extents, channels: int, size: int
+) -> Extents:
+    if view and merges_pixels(node, views):
+        return 0, 0, 0, pixel_stride(node, view) or 0, size
+    if view:
+        return view[0], *[0] * (5 - len(view)), *view[1:]
     if node.channels_last:
-        return (*dense_strides(extents, channels * itemsize), itemsize)
-    image, channel, *spatial = dense_strides((extents[0], channels, *extents[1:]), itemsize)
+        return (*dense_strides(extents, channels * size), size)
+    image, channel, *spatial = dense_strides((extents[0], channels, *extents[1:]), size)
     return image, *spatial, channel
 
 
-def _view_strides(node: ConvNode, given: tuple[int, ...]) -> Extents | None:
-    """The five strides of a view, channels last. None if its pixels should be evenly spaced, and are not."""
-    image, *spatial, channel = given
-    if not merges_pixels(node):
-        return image, *[0] * (3 - len(spatial)), *spatial, channel
-    moving = [pair for pair in zip(node.input_shape[:-1], given, strict=False) if pair[0] > 1] or [(1, 0)]
-    extents, strides = zip(*moving, strict=True)
-    return (0, 0, 0, strides[-1], channel) if strides == dense_strides(extents, strides[-1]) else None
-
-
-def takes(node: ConvNode, strides: Strides) -> bool:
-    """`Family.takes`, for a family that finds its input and output through this module."""
-    return all(_view_strides(node, given) for given in (strides.x, strides.y) if given)
-
-
-def _taken(node: ConvNode, given: tuple[int, ...]) -> Extents:
-    strides = _view_strides(node, given)
-    assert strides is not None
-    return strides
-
-
 def input_strides(node: ConvNode, views: Strides) -> Extents:
-    if views.x:
-        return _taken(node, views.x)
-    return array_strides(node, [axis.size for axis in axes_of(node)], node.in_channels, node.dtype.itemsize)
+    extents = tuple(axis.size for axis in axes_of(node, views))
+    return _five_strides(node, views, views.x, extents, node.in_channels, node.dtype.itemsize)
 
 
 def output_strides(node: ConvNode, views: Strides) -> Extents:
-    if views.y:
-        return _taken(node, views.y)
-    extents = [axis.out for axis in axes_of(node)]
-    return array_strides(node, extents, node.out_channels, node.output_dtype.itemsize)
+    extents = tuple(axis.out for axis in axes_of(node, views))
+    return _five_strides(node, views, views.y, extents, node.out_channels, node.output_dtype.itemsize)
 
 
 @lru_cache(maxsize=64)
 def work_dtype(node: ConvNode) -> np.dtype:
+    """Of the sums. With a scale they become float32, which lies alike."""
     return sum_dtype(node.dtype, node.weight_dtype)
 
 
-def can_read_in_place(node: ConvNode) -> bool:
+def can_read_in_place(node: ConvNode, patch_dtype: np.dtype) -> bool:
     """Whether the input, padding aside, is what a kernel that vectorises over channels reads."""
-    return (node.channels_last or node.in_channels == 1) and node.dtype == work_dtype(node)
+    return (node.channels_last or node.in_channels == 1) and node.dtype == patch_dtype
 
 
 def can_write_in_place(node: ConvNode) -> bool:
@@ -114,36 +89,32 @@ def can_write_in_place(node: ConvNode) -> bool:
 
 def input_in_place(node: ConvNode, views: Strides) -> Layout:
     *strides, _ = input_strides(node, views)
-    stepped = [stride * axis.step for stride, axis in zip(strides, axes_of(node), strict=True)]
-    return Layout((*stepped, node.dtype.itemsize), is_in_place=True)
+    stepped = [stride * axis.step for stride, axis in zip(strides, axes_of(node, views), strict=True)]
+    return Layout(node.dtype, (*stepped, node.dtype.itemsize), is_in_place=True)
 
 
 def interleaved_sums(node: ConvNode, views: Strides, block: Extents, channels: int) -> Layout:
     """Where a kernel that vectorises over channels puts `channels` of a block's outputs."""
-    itemsize = work_dtype(node).itemsize
+    dtype = work_dtype(node)
     if can_write_in_place(node):
-        return Layout((*output_strides(node, views)[:4], itemsize), is_in_place=True)
-    return interleaved(block, spread(channels * itemsize), itemsize)
+        return Layout(dtype, (*output_strides(node, views)[:4], dtype.itemsize), is_in_place=True)
+    return interleaved(dtype, block, spread(channels * dtype.itemsize))
 
 
-def tap_offsets(axes: Sequence[Axis], strides: Extents) -> np.ndarray:
+def tap_offsets(axes: Sequence[Axis], strides: Extents) -> list[int]:
     """From a window's first element to each of its taps, in the weights' order."""
-    offsets = np.zeros(1, np.int64)
+    offsets = [0]
     for axis, stride in zip(axes, strides, strict=False):
-        if axis.kernel > 1:
-            offsets = np.add.outer(
-                offsets, np.arange(axis.kernel) * (axis.dilation // axis.step * stride)
-            ).ravel()
+        gap = axis.dilation // axis.step * stride
+        offsets = [offset + tap * gap for offset in offsets for tap in range(axis.kernel)]
     return offsets
 
 
 def scratch_misfit(node: ConvNode, size: int) -> str | None:
     limit = MAX_SCRATCH + 8 * math.prod(node.weight_shape)
-    return (
-        f"needs {size >> 20} MB of scratch for each thread; the limit is {limit >> 20}"
-        if size > limit
-        else None
-    )
+    if size > limit:
+        return f"needs {size >> 20} MB of scratch for each thread; the limit is {limit >> 20}"
+    return None
 
 
 def _order(node: ConvNode, is_planar: bool, channels: int, lanes: int) -> int:
@@ -153,66 +124,61 @@ def _order(node: ConvNode, is_planar: bool, channels: int, lanes: int) -> int:
     return blocks.HCW if is_planar and channels < lanes else blocks.HWC
 
 
-def describe(
-    node: ConvNode,
-    isa: Isa,
-    operands: Operands,
-    scratch: Scratch,
-    block: Extents,
-    patch: Layout,
-    sums: Layout,
-    *,
-    axes: Sequence[Axis] | None = None,
-    pieces: Sequence[Sequence[int]] = ((0, 0, 0, 0),),
-    units: Extents = (1, 1, 1, 1),
-) -> dict[str, Any]:
-    """The `blocks.BLOCKS` record. `axes` are those of one piece. A patch covers whole `units`."""
-    dtype, axes = work_dtype(node), axes or axes_of(node)
-    x, y = input_strides(node, operands.strides), output_strides(node, operands.strides)
-    strides = zip(x, y, patch.strides, sums.strides, strict=True)
-    record: dict[str, Any] = {
-        name: dict(zip(("x", "y", "patch", "sums"), four, strict=True))
-        for name, four in zip("ndhwc", strides, strict=True)
-    }
-    for name, axis, size, unit in zip("ndhw", axes, block, units, strict=True):
-        record[name] |= {"size": axis.size, "out": axis.out, "stride": axis.stride, "before": axis.before}
-        record[name] |= {"block": size, "blocks": -(-axis.out // size), "unit": unit}
-        record[name] |= {"step": axis.step, "jump": axis.stride // axis.step, "span": axis.patch(1)}
-    record |= {"x": operands.x, "y": operands.y, "bias": operands.bias, "residual": operands.residual}
-    record |= {
-        "reads_in_place": patch.is_in_place,
-        "writes_in_place": sums.is_in_place,
-        "is_planar": sums.is_planar,
-    }
+class Staging:
+    """What a step has around its kernels: their `epilogue`, the `scratch`, and the blocks' record."""
 
-    def move(source: np.dtype, target: np.dtype, layout: Layout, channels: int) -> dict[str, Any]:
-        order = _order(node, layout.is_planar, channels, isa.lanes(dtype))
-        return {"kernel": moves.copy(isa, dtype, source, target), "order": order}
+    def __init__(
+        self, node: ConvNode, isa: Isa, operands: Operands, centring: Centring | None = None
+    ) -> None:
+        self._node, self._isa, self._operands = node, isa, operands
+        dtype = work_dtype(node)
+        self._early, self._late = Finishing.of(node.activation, operands, dtype, dtype, centring).split(dtype)
+        self.epilogue, self.scratch = self._early.epilogue, Scratch()
 
-    if not patch.is_in_place:
-        record |= {"patch_offset": scratch.take(patch.nbytes), "zero": _ZERO}
-        record |= {"pieces": np.array(pieces, np.int64), "piece_count": len(pieces)}
-        record["load"] = move(node.dtype, dtype, patch, node.in_channels)
-        record["clear"] = {
-            "kernel": moves.copy(isa, dtype, dtype, dtype),
-            "order": blocks.CHW if patch.is_planar else blocks.HWC,
+    def record(
+        self,
+        axes: Sequence[Axis],
+        block: Extents,
+        patch: Layout,
+        sums: Layout,
+        pieces: Sequence[Piece] = ((0, 0, 0, 0),),
+        units: Extents = (1, 1, 1, 1),
+    ) -> dict[str, Any]:
+        """`blocks.BLOCKS`. `axes` are those of one piece. A block and its patch cover whole `units`."""
+        node, operands, scratch = self._node, self._operands, self.scratch
+        x, y = input_strides(node, operands.strides), output_strides(node, operands.strides)
+        strides = zip(x, y, patch.strides, sums.strides, strict=True)
+        record: dict[str, Any] = {
+            name: dict(zip(("x", "y", "patch", "sums"), four, strict=True))
+            for name, four in zip("ndhwc", strides, strict=True)
         }
-        # In a narrow plane, the margins one by one cost more than all of it in whole vectors.
-        record["clears_whole"] = patch.is_planar and block[3] < 64 and axes[3].is_padded
-    if not sums.is_in_place:
-        record["sums_offset"] = scratch.take(sums.nbytes)
-        record["store"] = move(dtype, node.output_dtype, sums, node.out_channels)
-        if node.residual:
-            record["addend_offset"] = scratch.take(sums.nbytes)
-            record["load_residual"] = move(node.output_dtype, dtype, sums, node.out_channels)
-    return record | activation_fields(node, isa, dtype)
+        for name, axis, size, unit in zip("ndhw", axes, block, units, strict=True):
+            record[name] |= {"size": axis.size, "out": axis.out, "stride": axis.stride, "before": axis.before}
+            record[name] |= {"blocks": -(-axis.out // size), "unit": unit}
+            record[name] |= {"step": axis.step, "jump": axis.stride // axis.step, "span": axis.patch(1)}
+        zero = operands.quantization.input_zero_point
+        record |= {"x": operands.x, "y": operands.y, "zero": zero if is_given(zero) else _ZERO}
+        record |= {"reads_in_place": patch.is_in_place, "writes_in_place": sums.is_in_place}
+        record |= {"is_planar": sums.is_planar, "early": self._early.operands}
+        if self._late:
+            record["finish"] = finish(self._isa, self.epilogue.output_dtype, self._late.epilogue)
+            record["late"] = self._late.operands
 
+        load = self._move(node.dtype, patch.dtype, patch, node.in_channels)
+        record["clear"] = load | {"order": blocks.CHW if patch.is_planar else blocks.HWC}
+        if not patch.is_in_place:
+            record |= {"load": load, "patch_offset": scratch.take(patch.nbytes)}
+            record |= {"pieces": np.array(pieces, np.int64), "piece_count": len(pieces)}
+            # In a narrow plane, the margins one by one cost more than all of it in whole vectors.
+            record["clears_whole"] = patch.is_planar and block[3] < 64 and axes[3].is_padded
+        if not sums.is_in_place:
+            record["sums_offset"] = scratch.take(sums.nbytes)
+            record["store"] = self._move(sums.dtype, node.output_dtype, sums, node.out_channels)
+            if node.residual:
+                record["addend_offset"] = scratch.take(sums.nbytes)
+                record["load_residual"] = self._move(node.output_dtype, sums.dtype, sums, node.out_channels)
+        return record
 
-def activation_fields(node: ConvNode, isa: Isa, dtype: np.dtype) -> dict[str, Any]:
-    """Kernels clamp by themselves, to `bounds`. Any other activation is a kernel of its own."""
-    name, constants = activation_parts(node.activation, dtype)
-    if name is None:
-        return {}
-    if name == "clip":
-        return {"bounds": constants}
-    return {"activate": moves.activate(isa, dtype, name), "constants": constants}
+    def _move(self, source: np.dtype, target: np.dtype, layout: Layout, channels: int) -> dict[str, Any]:
+        order = _order(self._node, layout.is_planar, channels, self._isa.lanes(layout.dtype))
+        return {"kernel": moves.copier(self._isa, source, target), "order": order}

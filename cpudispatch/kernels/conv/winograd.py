@@ -8,23 +8,27 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from ...codegen.brgemm import UNROLL, Tile, brgemm
+from ...codegen.dots import Dot
 from ...codegen.toom_cook import PAIRS
 from ...codegen.winograd import Filter, from_planes, to_planes
 from ...impl_type import ImplDescType
 from ...problem import ConvNode
 from ...runtime.memory import odd_lines
+from ...runtime.native import ceil_div
 from ...runtime.program import Step
 from .. import cost
-from ..family import FEATURES, Family, Key, Operands, Strides, Target, balanced
+from ..family import FEATURES, Key, Operands, Target, balanced
+from ..finishing import EPILOGUE
 from ..panels import Panels
-from ..tiles import TILE_BOUNDS, best_tile, register_tiles, tile_misfit
+from ..tiles import TILE_BOUNDS, best_tile, panel_kernels, register_tiles, tile_misfit
 from . import staging
+from .family import BlockFamily
 from .geometry import BlockPlan, Extents, axes_of, count_blocks, fit_block
 from .winograd_driver import WORK, convolve
 from .winograd_weights import TransformedPanels
 
 _MARGIN = 1.1  # in a near tie, the more accurate direct convolution wins
+_NO_OPERANDS = np.zeros(1, EPILOGUE)
 
 
 @dataclass(frozen=True)
@@ -91,13 +95,13 @@ def _memory(node: ConvNode, plan: WinogradPlan, target: Target) -> _Memory:
     per_group = -(-node.out_channels // node.groups * itemsize // (plan.vectors * vector_bytes))
     products_pitch = staging.spread(min(plan.chunk, per_group) * plan.vectors * vector_bytes)
     data_plane = odd_lines(tiles // block[1] * extents[1] * data_pitch)
-    patch = staging.interleaved(extents, data_pitch, itemsize)
+    patch = staging.interleaved(staging.work_dtype(node), extents, data_pitch)
     return _Memory(
         patch, data_bytes, data_pitch, data_plane, products_pitch, odd_lines(tiles * products_pitch)
     )
 
 
-class Winograd(Family):
+class Winograd(BlockFamily):
     name = "winograd"
     flags = ImplDescType.jit | ImplDescType.winograd
     key = Key(frozenset({"ConvNode"}), features=FEATURES - {"strict", "stride"})
@@ -141,8 +145,9 @@ class Winograd(Family):
         *,
         is_thorough: bool,
     ) -> Iterator[WinogradPlan]:
-        axes, isa = axes_of(node), target.isa
-        lanes, outputs = isa.lanes(staging.work_dtype(node)), node.out_channels // node.groups
+        axes, isa, dot = axes_of(node), target.isa, Dot(target.isa.has_fma)
+        lanes = isa.lanes(staging.work_dtype(node))
+        needed = ceil_div(node.out_channels // node.groups, lanes)
         for points in _sizes(node):
             tiling = _tiling(node, points)
             # Fewer points win only where the weights are the cost, and there a block should be large.
@@ -151,11 +156,9 @@ class Winograd(Family):
             ):
                 block = fit_block(axes, most * math.prod(tiling.outputs), tiling.units)
                 count = tiling.count(block)
-                shapes = (
-                    register_tiles(isa, count)[1:] if is_thorough else [best_tile(isa, count, outputs, lanes)]
-                )
-                for rows, vectors in shapes:
-                    panels = -(-outputs // (vectors * lanes))
+                best = best_tile(isa, target.costs, dot, count, needed)
+                for rows, vectors in register_tiles(isa, dot, count)[1:] if is_thorough else [best]:
+                    panels = ceil_div(needed, vectors)
                     for channels in chunk_channels:
                         yield WinogradPlan.of(
                             block, points, rows, vectors, balanced(panels, channels // (vectors * lanes))
@@ -169,89 +172,68 @@ class Winograd(Family):
         return tile_misfit(target.isa, plan.rows, plan.vectors) or staging.scratch_misfit(node, size)
 
     def estimate(self, node: ConvNode, plan: WinogradPlan, target: Target) -> float:
-        weights = self.weight_format(node, plan, target)
-        cycles, items = self._work(node, plan, target, weights)
-        return _MARGIN * cost.on_threads(cycles, items, node, cost.packing(weights.nbytes), target)
+        return _MARGIN * super().estimate(node, plan, target)
 
-    def _work(
-        self, node: ConvNode, plan: WinogradPlan, target: Target, weights: TransformedPanels
-    ) -> tuple[float, int]:
-        """Cycles on one thread, and the number of items."""
+    def work(self, node: ConvNode, plan: WinogradPlan, target: Target) -> tuple[float, int]:
         axes, tiling, memory = axes_of(node), _tiling(node, plan.points), _memory(node, plan, target)
-        block, planes, plain = plan.block(axes), weights.planes, weights.plain
-        lanes, blocks = target.isa.lanes(plain.work_dtype), count_blocks(axes, block)
+        weights, costs = self.weight_format(node, plan, target), target.costs
+        block, planes, plain = tiling.round_up(plan.block(axes)), weights.planes, weights.plain
+        lanes, blocks = target.isa.lanes(plain.stored_dtype), count_blocks(axes, block)
         chunks = node.groups * -(-plain.per_group // plan.chunk)
         tiles = -(-tiling.count(tuple(axis.out for axis in axes)) // blocks)
         share = tiles / tiling.count(block)
 
-        product = cost.product(
-            target.isa,
-            plan.rows,
-            plan.vectors,
-            tiles,
-            plain.outputs,
-            lanes,
-            node.weight_shape[1],
-            axes[1].kernel,
-        )
-        cycles = cost.overlapped(
-            node.groups * planes * product, cost.stream(weights.planes_bytes, weights.planes_bytes, target)
-        )
+        tile, vectors = (plan.rows, plan.vectors), ceil_div(plain.outputs, lanes)
+        product = cost.product(costs, plain.dot, tile, tiles, vectors, node.weight_shape[1], axes[1].kernel)
+        cycles = cost.overlapped(node.groups * planes * product, cost.stream(weights.planes_bytes, target))
         data, products = planes * memory.data_plane * share, planes * memory.products_plane * share
-        per_vector = cost.TRANSFORM * (1 if target.isa.has_fma else 1.5) / target.isa.vector_bytes
-        patch = memory.patch.nbytes * share / plain.work_dtype.itemsize
+        per_vector = costs.transform * (1 if target.isa.has_fma else 1.5) / target.isa.vector_bytes
+        patch = memory.patch.nbytes * share / plain.stored_dtype.itemsize
         inputs = data * per_vector + cost.move(
-            patch, node.in_channels, lanes, transposes=not node.channels_last
+            costs, patch, node.in_channels, lanes, transposes=not node.channels_last
         )
         cycles += inputs * max(1, min(target.threads, blocks * chunks) / blocks)
-        cycles += chunks * (products * per_vector + tiles * 2 * cost.CALL + cost.ITEM)
+        cycles += chunks * (products * per_vector + tiles * 2 * costs.call + costs.item)
         # What L2 cannot hold is written to L3 and read back.
         spilt = max(0.0, 1 - 0.7 * target.l2_bytes / (data + products))
         # What the threads' share of L3 cannot hold either goes all the way to memory.
         held = (data + products + memory.patch.nbytes) * min(target.threads, blocks * chunks)
         spilt *= 1 + 10 * max(0.0, 1 - target.l3_bytes / 6 / max(1, held))
-        cycles += spilt * cost.SPILL * (data * (1 + chunks / node.groups / 2) + products * chunks)
-        if not staging.can_write_in_place(node):
-            cycles += cost.move(
-                math.prod(block) * share * node.out_channels,
-                node.out_channels,
-                lanes,
-                transposes=not node.channels_last,
-            )
+        cycles += spilt * costs.spill * (data * (1 + chunks / node.groups / 2) + products * chunks)
+        cycles += self.storing(node, math.prod(block) * share, lanes, target)
         return cycles * blocks, max(1, blocks * chunks)
 
     def weight_format(self, node: ConvNode, plan: WinogradPlan, target: Target) -> TransformedPanels:
-        width = plan.vectors * target.isa.lanes(staging.work_dtype(node))
-        return TransformedPanels(Panels.of(node, target.isa, width), _tiling(node, plan.points).filter)
-
-    def takes(self, node: ConvNode, strides: Strides) -> bool:
-        return staging.takes(node, strides)
+        isa, dtype = target.isa, staging.work_dtype(node)
+        plain = Panels.of(node, isa, Dot(isa.has_fma), plan.vectors * isa.lanes(dtype), dtype)
+        return TransformedPanels(plain, _tiling(node, plan.points).filter)
 
     def steps(self, node: ConvNode, plan: WinogradPlan, target: Target, operands: Operands) -> list[Step]:
         axes, tiling, memory = axes_of(node), _tiling(node, plan.points), _memory(node, plan, target)
-        isa, weights, scratch = target.isa, self.weight_format(node, plan, target), staging.Scratch()
-        block, plain, dtype = plan.block(axes), weights.plain, weights.plain.work_dtype
-        tiles, lanes = tiling.count(block), isa.lanes(dtype)
+        isa, weights = target.isa, self.weight_format(node, plan, target)
+        around = staging.Staging(node, isa, operands)
+        block, plain, dtype = tiling.round_up(plan.block(axes)), weights.plain, weights.plain.stored_dtype
+        tiles, lanes, scratch, epilogue = (
+            tiling.count(block),
+            isa.lanes(dtype),
+            around.scratch,
+            around.epilogue,
+        )
         sums = staging.interleaved_sums(
             node, operands.strides, block, min(plain.outputs, plan.chunk * plain.width)
         )
-        direct_taps = staging.tap_offsets(axes, memory.patch.strides)
-
-        def kernel(columns: int) -> object:
-            return brgemm(isa, dtype, Tile(plan.rows, columns, plain.width, dtype))
-
-        args = {
-            "blocks": staging.describe(
-                node, isa, operands, scratch, block, memory.patch, sums, units=tiling.units
-            ),
+        direct_taps = np.array(staging.tap_offsets(axes, memory.patch.strides), np.int64)
+        args = panel_kernels(plain, plan.rows, tiles, epilogue, dtype, dtype) | {
+            "blocks": around.record(axes, block, memory.patch, sums, units=tiling.units),
+            "no_operands": _NO_OPERANDS,
             "h": {"outputs": tiling.outputs[0], "dilation": tiling.units[2] // tiling.outputs[0]},
             "w": {"outputs": tiling.outputs[1], "dilation": tiling.units[3] // tiling.outputs[1]},
             "weights": operands.weights,
-            "kernel": kernel(min(plain.width, plain.outputs)),
-            "last_kernel": kernel(plain.outputs - (plain.per_group - 1) * plain.width),
             "to_planes": to_planes(isa, dtype, tiling.filter, "data"),
-            "from_planes": from_planes(isa, dtype, tiling.filter, lanes),
-            "from_planes_tail": from_planes(isa, dtype, tiling.filter, plain.outputs % lanes or lanes),
+            "from_planes": from_planes(isa, dtype, tiling.filter, epilogue, lanes),
+            "from_planes_tail": from_planes(
+                isa, dtype, tiling.filter, epilogue, plain.outputs % lanes or lanes
+            ),
             "rows": np.outer(np.arange(tiles, dtype=np.int64), [memory.data_pitch, memory.products_pitch]),
             "direct_taps": direct_taps,
             "direct_tap_count": len(direct_taps),
@@ -259,7 +241,6 @@ class Winograd(Family):
             "planes": weights.planes,
             "planes_offset": weights.planes_offset,
             "panel_bytes": weights.panel_bytes,
-            "ahead_step": -(-UNROLL * plain.row_bytes // max(2, tiles // plan.rows)),
             "groups": node.groups,
             "inputs": node.weight_shape[1],
             "outputs": plain.outputs,
@@ -281,5 +262,5 @@ class Winograd(Family):
             "products_pitch": memory.products_pitch,
             "products_plane": memory.products_plane,
         }
-        cycles, items = self._work(node, plan, target, weights)
-        return [Step(convolve, args, items, cost.seconds(cycles), scratch.size)]
+        items = count_blocks(axes, block) * node.groups * ceil_div(plain.per_group, plan.chunk)
+        return [Step(convolve, args, items, self.seconds(node, plan, target), scratch.size)]

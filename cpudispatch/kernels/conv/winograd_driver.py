@@ -8,11 +8,12 @@ import numpy as np
 
 from ...runtime.native import Record, call, ceil_div, fields, helper, pointer, record_at, task
 from ...runtime.program import is_new, resolve
-from .blocks import BLOCKS, ZERO, Box, close_output, locate, moved, open_output, stage
+from ..finishing import EPILOGUE
+from .blocks import BLOCKS, ZERO, Box, close_output, locate, open_output, stage
 
 _TILING = fields("outputs dilation")
 # An item's own values, in scratch: its group, its panels from `begin` to `end`, and its addresses.
-WORK = fields("group begin end channel_bytes weights sums addend bias")
+WORK = fields("group begin end channels weights sums")
 
 
 @helper
@@ -86,22 +87,8 @@ def _multiply(args: Record, work: Record, count: Box, scratch: int) -> None:
                 ahead = planes + end % args.per_group * args.panel_bytes
             kernel = args.kernel if panel + 1 < args.per_group else args.last_kernel
             target = products + (panel - begin) * args.width * args.itemsize
-            call(
-                kernel,
-                data,
-                panel_address,
-                target,
-                args.rows,
-                taps,
-                0,
-                0,
-                0,
-                ahead,
-                tiles,
-                args.depth_taps,
-                args.inputs,
-                args.ahead_step,
-            )
+            pointers = (data, panel_address, target, args.no_operands, ahead, 0, args.rows, taps)
+            call(kernel, *pointers, tiles, args.inputs, args.ahead_step, args.depth_taps)
 
 
 @helper
@@ -113,48 +100,43 @@ def _redo(args: Record, work: Record, patch: int, place: int, rows: int, columns
         h, w = pixel // columns * args.h.dilation, pixel % columns * args.w.dilation
         offsets[2 * pixel] = patch + h * g.h.patch + w * g.w.patch
         offsets[2 * pixel + 1] = place + h * g.h.sums + w * g.w.sums
+    epilogue, inputs = (
+        record_at(scratch, EPILOGUE),
+        scratch + g.patch_offset + work.group * args.inputs * args.itemsize,
+    )
+    first = epilogue.column
     for panel in range(work.begin, work.end):
-        at = (panel - work.begin) * args.width * args.itemsize
+        skipped = (panel - work.begin) * args.width
+        epilogue.column = first + skipped
         plain = work.weights + (work.group * args.per_group + panel) * args.direct_panel_bytes
-        call(
-            args.kernel if panel + 1 < args.per_group else args.last_kernel,
-            scratch + g.patch_offset + work.group * args.inputs * args.itemsize,
+        pointers = (
+            inputs,
             plain,
-            work.sums + at,
+            work.sums + skipped * args.itemsize,
+            scratch,
+            plain,
+            0,
             table,
             args.direct_taps,
-            moved(work.bias, at),
-            moved(work.addend, at),
-            g.bounds,
-            plain,
-            rows * columns,
-            args.direct_tap_count,
-            args.inputs,
-            0,
         )
+        kernel = args.kernel if panel + 1 < args.per_group else args.last_kernel
+        call(kernel, *pointers, rows * columns, args.inputs, 0, args.direct_tap_count)
+    epilogue.column = first
 
 
 @helper
-def _transform_tile(args: Record, work: Record, products: int, place: int, rows: int, columns: int) -> bool:
+def _transform_tile(
+    args: Record, work: Record, products: int, place: int, rows: int, columns: int, scratch: int
+) -> bool:
     """From the planes to the sums: whole vectors, then the rest. Tells if a sum was not finite."""
-    g, vector_bytes = args.blocks, args.lanes * args.itemsize
-    whole = work.channel_bytes & -vector_bytes
+    g, whole = args.blocks, work.channels & -args.lanes
+    shape = (args.products_plane, rows, columns, g.h.sums * args.h.dilation, g.w.sums * args.w.dilation)
     is_poisoned = 0
-    for kernel, at, size in ((args.from_planes, 0, whole), (args.from_planes_tail, whole, vector_bytes)):
-        if at < work.channel_bytes:
+    for kernel, skipped, count in ((args.from_planes, 0, whole), (args.from_planes_tail, whole, args.lanes)):
+        if count and skipped < work.channels:
+            at = skipped * args.itemsize
             is_poisoned |= call(
-                kernel,
-                products + at,
-                work.sums + place + at,
-                moved(work.bias, at),
-                moved(work.addend, place + at),
-                g.bounds,
-                size,
-                args.products_plane,
-                rows,
-                columns,
-                g.h.sums * args.h.dilation,
-                g.w.sums * args.w.dilation,
+                kernel, products + at, work.sums + place + at, scratch, skipped, count * args.itemsize, *shape
             )
     return is_poisoned != 0
 
@@ -169,7 +151,7 @@ def _transform_outputs(args: Record, work: Record, count: Box, scratch: int) -> 
             rows, columns = _valid(args.h, count[2] - h), _valid(args.w, count[3] - w)
             products = scratch + args.products_offset + (line * across + j) * args.products_pitch
             place = n * g.n.sums + d * g.d.sums + h * g.h.sums + w * g.w.sums
-            if columns and _transform_tile(args, work, products, place, rows, columns):
+            if columns and _transform_tile(args, work, products, place, rows, columns, scratch):
                 patch = n * g.n.patch + d * g.d.patch + h * g.h.patch + w * g.w.patch
                 _redo(args, work, patch, place, rows, columns, scratch)
 
@@ -177,8 +159,9 @@ def _transform_outputs(args: Record, work: Record, count: Box, scratch: int) -> 
 @task(
     fields(
         "weights kernel last_kernel to_planes from_planes from_planes_tail rows direct_taps direct_tap_count "
-        "planes planes_offset panel_bytes direct_panel_bytes ahead_step groups inputs outputs width lanes "
-        "per_group chunk itemsize depth_taps depth_dilation taps_offset redo_offset work_offset "
+        "no_operands planes planes_offset panel_bytes direct_panel_bytes ahead_step groups inputs "
+        "outputs width lanes per_group chunk itemsize depth_taps depth_dilation "
+        "taps_offset redo_offset work_offset "
         "data_offset data_bytes data_pitch data_plane products_offset products_pitch products_plane",
         h=_TILING,
         w=_TILING,
@@ -201,9 +184,7 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     _multiply(args, work, count, scratch)
 
     first = work.group * args.outputs + work.begin * args.width
-    channels = min(work.end * args.width, args.outputs) - work.begin * args.width
-    work.channel_bytes = channels * args.itemsize
-    work.sums, work.addend = open_output(g, frame, start, count, first, channels, scratch)
-    work.bias = moved(resolve(frame, g.bias), first * args.itemsize)
+    work.channels = min(work.end * args.width, args.outputs) - work.begin * args.width
+    work.sums = open_output(g, frame, start, count, first, work.channels, scratch).target
     _transform_outputs(args, work, count, scratch)
-    close_output(g, frame, start, count, first, channels, work.sums)
+    close_output(g, frame, start, count, first, work.channels, work.sums)

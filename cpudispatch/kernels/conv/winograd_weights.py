@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...codegen.winograd import Filter, to_planes
+from ...machine.costs import ZEN
 from ...runtime.memory import aligned
 from ...runtime.native import Record, call, fields, task
 from ...runtime.program import Step, resolve
-from .. import cost
 from ..family import Ref
 from ..panels import Panels
 
@@ -61,7 +61,13 @@ class TransformedPanels:
 
     @property
     def planes_bytes(self) -> int:
-        return self.plain.nbytes // math.prod(self.filter.taps) * self.planes
+        return (
+            self.plain.groups
+            * self.plain.per_group
+            * self.plain.panel_bytes
+            // math.prod(self.filter.taps)
+            * self.planes
+        )
 
     @property
     def nbytes(self) -> int:
@@ -72,7 +78,7 @@ class TransformedPanels:
         depth_taps = math.prod(plain.shape[2:]) // taps
         args = {
             "weights": target,
-            "kernel": to_planes(plain.isa, plain.work_dtype, self.filter, "weight"),
+            "kernel": to_planes(plain.isa, plain.stored_dtype, self.filter, "weight"),
             "planes_offset": self.planes_offset,
             "planes": self.planes,
             "per_group": plain.per_group,
@@ -84,7 +90,7 @@ class TransformedPanels:
         items = plain.groups * plain.per_group * depth_taps
         return [
             *plain.steps(source, target),
-            Step(transform, args, items, cost.seconds(cost.packing(self.planes_bytes))),
+            Step(transform, args, items, ZEN.seconds(self.planes_bytes / ZEN.packed)),
         ]
 
     def unpack(self, packed: np.ndarray) -> np.ndarray:

@@ -7,11 +7,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ...base.dtypes import is_8bit, is_half, sum_dtype
+from ...base.symbols import surely_equal
 from ...codegen import dots
 from ...machine.isa import Isa
 from ...problem import FullyConnectedNode, GemmNode
 from ...problem.activation import Activation
 from ..family import Plan, Strides
+from ..panels import Panels
 
 NATIVE, RESHAPED_ONLY_RHS, RESHAPED = KERNEL_TYPES = ("native", "reshaped_only_rhs", "reshaped")
 
@@ -56,7 +58,8 @@ class Matrices:
         *batch, row, column = strides or [dtype.itemsize * prod(shape[i + 1 :]) for i in range(len(shape))]
         # An axis with a single element may as well count as dense.
         row, column = (
-            dtype.itemsize if n == 1 else s for n, s in zip(shape[-2:], (row, column), strict=True)
+            dtype.itemsize if surely_equal(n, 1) else s
+            for n, s in zip(shape[-2:], (row, column), strict=True)
         )
         return Matrices(dtype, tuple(batch), row, column)
 
@@ -65,11 +68,11 @@ class Matrices:
 
     @property
     def has_dense_rows(self) -> bool:
-        return self.column == self.dtype.itemsize
+        return surely_equal(self.column, self.dtype.itemsize)
 
     @property
     def has_dense_columns(self) -> bool:
-        return self.row == self.dtype.itemsize
+        return surely_equal(self.row, self.dtype.itemsize)
 
 
 @dataclass(frozen=True)
@@ -91,14 +94,10 @@ class Product:
         vars(self)["sum_dtype"] = sum_dtype(self.a.dtype, self.b.dtype)
 
     @staticmethod
-    def of(
-        node: GemmNode | FullyConnectedNode,
-        strides: Strides | None = None,
-        output_dtype: np.dtype | None = None,
-    ) -> "Product":
+    def of(node: GemmNode | FullyConnectedNode, strides: Strides | None = None) -> "Product":
         """The product that `node` asks for. Matrices that share the right side become one, if they can."""
         strides = strides or Strides()
-        y = Matrices.of(output_dtype or node.output_dtype, node.output_shape, strides.y)
+        y = Matrices.of(node.output_dtype, node.output_shape, strides.y)
         b = Matrices.of(node.weight_dtype, node.weight_shape, strides.weights)
         common = (node.constant_weights, node.activation)
         if isinstance(node, FullyConnectedNode):
@@ -130,16 +129,20 @@ class Product:
     def takes_dot_products(self) -> bool:
         """Whether the native kernel runs along the depth. Otherwise it runs along the rows of B."""
         is_dense = self.a.has_dense_rows and self.b.has_dense_columns
-        return is_dense and (self.n == 1 or not self.b.has_dense_rows)
+        return is_dense and (surely_equal(self.n, 1) or not self.b.has_dense_rows)
 
     def kernel_isa(self, isa: Isa) -> Isa:
         return dots.for_integers(isa) if self.is_quantized else isa
 
-    def group(self, kernel: str, isa: Isa) -> int:
-        """How many neighbours along the depth make one word; see `codegen.dots`."""
-        if kernel == NATIVE or not self.is_quantized:
-            return 1
-        return 4 if isa.has_vnni else 2
+    def dot(self, kernel: str, isa: Isa) -> dots.Dot:
+        return dots.Dot(isa.has_fma) if kernel == NATIVE else dots.best_dot(isa, self.a.dtype, self.b.dtype)
+
+    def panels(self, plan: GemmPlan, isa: Isa) -> Panels:
+        """The right side, packed. Constant weights keep their own type, however narrow it is."""
+        b, dot = self.b, self.dot(plan.kernel, isa)
+        stored = b.dtype if self.is_rhs_constant or self.is_quantized else self.sum_dtype
+        shape = (self.k, self.n) if b.has_dense_rows else (self.n, self.k)
+        return Panels(isa, dot, plan.tile_columns, stored, b.dtype, shape, self.n, self.k, (b.column, b.row))
 
     def obstacle(self, kernel: str, isa: Isa) -> str | None:
         """Why a kernel type cannot run this product, or None."""
@@ -148,6 +151,6 @@ class Product:
         if kernel == RESHAPED_ONLY_RHS:
             if not self.a.has_dense_rows:
                 return "reshaped_only_rhs needs a left side that is not transposed"
-            if self.k % self.group(kernel, isa):
-                return f"reshaped_only_rhs needs a depth that is a multiple of {self.group(kernel, isa)}"
+            if self.k % (group := self.dot(kernel, isa).group):
+                return f"reshaped_only_rhs needs a depth that is a multiple of {group}"
         return None

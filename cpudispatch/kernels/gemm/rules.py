@@ -8,7 +8,8 @@ changed places in `python -m benchmarks.gemm_rules`; docs/matrix-products.md say
 from dataclasses import dataclass
 from math import prod
 
-from ...codegen.gemm import BAND
+from ...base.symbols import example
+from ...codegen.tile import BAND
 from ...machine.isa import Isa
 from ...runtime.native import ceil_div
 from ..family import Target, balanced
@@ -74,11 +75,6 @@ SELECTORS: dict[str, dict[str, Rule]] = {
     },
 }
 
-# For estimates, which only decide whether threads are worth waking: a core's clock, and its memory's speed.
-_CYCLES_PER_SECOND = 3e9
-_BYTES_PER_SECOND = 30e9
-_SECONDS_PER_MATRIX = 40e-9
-
 
 def choose(product: Product, isa: Isa) -> tuple[str, str]:
     """The kernel type for a product, and why."""
@@ -96,15 +92,16 @@ def choose(product: Product, isa: Isa) -> tuple[str, str]:
     return kernel, reason
 
 
-def seconds_on_one_thread(product: Product, isa: Isa) -> float:
-    """A rough time: the multiplications, or the operands' way from memory if that is longer."""
-    m, n, k, lanes = product.m, product.n, product.k, isa.lanes(product.sum_dtype)
-    per_cycle = lanes * (2 if isa.has_fma else 1.5) * (1.5 if product.is_quantized else 1)
-    compute = m * (n if n == 1 else max(n, lanes)) * k / per_cycle / _CYCLES_PER_SECOND
+def seconds_on_one_thread(product: Product, target: Target) -> float:
+    """A rough time, for whether threads are worth waking: the products, or the operands' way from L3."""
+    m, n, k, matrices = example((product.m, product.n, product.k, prod(product.batch)))
+    isa, costs = product.kernel_isa(target.isa), target.costs
+    lanes, rate = isa.lanes(product.sum_dtype), costs.rates[product.dot(RESHAPED, isa).name]
+    compute = m * (n if n == 1 else max(n, lanes)) * k / (lanes * costs.fmas * rate)
     size = (
         m * k * product.a.dtype.itemsize + k * n * product.b.dtype.itemsize + m * n * product.y.dtype.itemsize
     )
-    return prod(product.batch) * (max(compute, size / _BYTES_PER_SECOND) + _SECONDS_PER_MATRIX)
+    return costs.seconds(matrices * (max(compute, size / costs.from_l3) + costs.matrix))
 
 
 def widest_tile(product: Product, isa: Isa, rows: int) -> int:
@@ -112,8 +109,7 @@ def widest_tile(product: Product, isa: Isa, rows: int) -> int:
 
     Beside the sums go the tile's shorter side, one vector of its longer side, and perhaps a product.
     """
-    is_fused = isa.has_vnni if product.is_quantized else isa.has_fma
-    spare = isa.registers - (1 if is_fused else 2)
+    spare = isa.registers - (1 if product.dot(RESHAPED, isa).is_fused else 2)
     useful = range(8 if rows == 1 else 4, 1, -1)
     return next((vectors for vectors in useful if rows * vectors + min(rows, vectors) <= spare), 1)
 

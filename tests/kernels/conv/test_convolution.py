@@ -131,7 +131,9 @@ def test_whole_networks_run_on_the_best_isa(network, channels_last):
     [
         ((1, 56, 56, 64), (64, 64, 3, 3), {}, "_winograd", "winograd"),
         ((1, 56, 56, 64), (64, 64, 3, 3), {"strict": True}, "", "direct"),
-        ((1, 56, 56, 64), (64, 64, 3, 3), {"stride": 2}, "", "direct"),
+        ((1, 56, 56, 32), (64, 32, 3, 3), {"stride": 2}, "", "direct"),
+        ((1, 120, 120, 128), (64, 128, 3, 3), {"stride": 2}, "_winograd", "input phases"),
+        ((1, 33, 33, 256), (64, 256, 3, 3), {"dilation": 24}, "", "sparse taps"),
         ((1, 56, 56, 64), (256, 64, 1, 1), {}, "_1x1", "pointwise"),
         ((1, 56, 56, 64), (128, 64, 1, 1), {"stride": 2}, "_1x1", "pointwise"),
         ((1, 56, 56, 64), (64, 1, 3, 3), {"groups": 64}, "_dw", "depthwise"),
@@ -184,12 +186,13 @@ def test_blocks_leave_out_taps_that_lie_in_the_padding(stride, padding):
                 np.testing.assert_array_equal(small.prepare(w, bias)(x, residual=residual), expected)
 
 
-def test_a_huge_dilation_goes_to_im2col():
+@pytest.mark.parametrize(("priority", "family"), [(None, "sparse taps"), (GEMM, "im2col")])
+def test_a_huge_dilation_needs_no_huge_patch(priority, family):
     rng = np.random.default_rng(3)
     x, w = rng.standard_normal((1, 40, 6, 6), "float32"), rng.standard_normal((40, 40, 3, 3), "float32")
     node = cd.ConvNode(x.shape, w.shape, padding=9973, dilation=(9973, 9973), stride=2)
-    impl = cd.select_impl(node)
-    assert impl.name == GEMM
+    impl = cd.select_impl(node, priority=priority)
+    assert impl.family.name == family
     assert_close(impl.prepare(w)(x), np.einsum("nchw,oc->nohw", x[..., ::2, ::2], w[..., 1, 1]), 1e-5)
 
 

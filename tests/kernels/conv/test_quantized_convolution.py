@@ -50,8 +50,9 @@ def check(impl, **quantization):
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers_are_exact_and_padding_counts_as_zero(name, channels_last):
-    impl = cd.select_impl(make(name, channels_last))
-    assert impl.name == f"jit_{usable_isas()[0]}{LAYERS[name][3]}"
+    wanted = f"jit_{usable_isas()[0]}{LAYERS[name][3]}"
+    impl = cd.select_impl(make(name, channels_last), priority=wanted)
+    assert impl.name == wanted
     check(impl)
     each = np.arange(impl.node.out_channels)
     check(impl, input_zero_point=131, weight_zero_point=each - 128)

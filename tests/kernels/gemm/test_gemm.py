@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 import cpudispatch as cd
+from cpudispatch.codegen.addressing import Strided
 from cpudispatch.codegen.compiler import Generator
-from cpudispatch.codegen.dots import for_integers
-from cpudispatch.codegen.gemm import BAND, UNROLL, Tile, by_rows
+from cpudispatch.codegen.dots import Pairs, best_dot, for_integers
+from cpudispatch.codegen.epilogue import USUAL, Epilogue
+from cpudispatch.codegen.tile import BAND, UNROLL, Tile, by_rows
 from cpudispatch.dispatch.impl import Impl
 from cpudispatch.dispatch.ranking import target_for
 from cpudispatch.kernels.family import Operands, Quantization, Strides
@@ -259,7 +261,10 @@ def test_real_targets_use_their_instruction_and_keep_the_sums_in_registers(
 ):
     rows, vectors = gemm_rules.SELECTORS[isa.name]["f32" if group == 1 else "q8"].tile
     width = vectors * isa.vector_bytes // 4
-    loop = busiest_block(isa, types[2], Tile(rows, width, *map(np.dtype, types), width, group), instruction)
+    a, b, sums = map(np.dtype, types)
+    dot = Pairs(isa.has_vnni) if group == 2 else best_dot(isa, a, b)
+    tile = Tile(rows, width, Strided, dot, Epilogue(USUAL, sums, sums), a, b, width)
+    loop = busiest_block(isa, sums, tile, instruction)
     lines = loop.splitlines()
     assert sum(instruction in line and register in line for line in lines) == UNROLL * rows * vectors
     assert not [line for line in lines if re.search(r"mm\d.*%rsp|%rsp.*mm\d|q\d.*\[sp", line)]

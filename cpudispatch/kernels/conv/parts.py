@@ -1,0 +1,236 @@
+"""Decompositions: a layer as convolutions of stride 1, each with some taps, on views of its arrays."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...base.symbols import least, most
+from ...machine.isa import Isa
+from ...problem import ConvNode, Convolution
+from ...runtime.memory import aligned
+from ...runtime.native import ceil_div
+from ...runtime.program import Step
+from ..box_copy import Place, copy_step
+from ..family import Family, Operands, Ref, Strides, Target, WeightFormat, after, is_given, quickest, sample
+from . import layouts
+from .geometry import dense_strides
+
+Taps = tuple[range, ...]  # along each axis, in the order in which a part takes them
+
+
+class Reach(NamedTuple):
+    """One axis of a part. Its output i meets its tap t at `first_input + input_step * (i + t * dilation)`."""
+
+    taps: range
+    outputs: int
+    first_input: int  # negative in the padding
+    input_step: int = 1
+    first_output: int = 0
+    output_step: int = 1
+    dilation: int = 1
+
+    @property
+    def before(self) -> int:
+        return ceil_div(most(0, -self.first_input), self.input_step)
+
+    @property
+    def start(self) -> int:
+        """The first input that is not padding."""
+        return self.first_input + self.before * self.input_step
+
+
+class Part(NamedTuple):
+    node: ConvNode
+    axes: tuple[Reach, ...]
+    filters: tuple[Taps, ...]  # its weights are these taps of the layer's, one set after the other
+
+    @staticmethod
+    def of(layer: Convolution, axes: Sequence[Reach], filters: Sequence[Taps] = (), **options: Any) -> "Part":
+        """A part of a layer with channels last. Without taps it has no inputs, and is all epilogue."""
+        has_taps = all(axis.taps for axis in axes)
+        filters = filters or [tuple(axis.taps for axis in axes)] * has_taps
+        sizes, padding = [], []
+        for axis, size in zip(axes, layer.input_size, strict=True):
+            read = most(axis.outputs, 1) + max(len(axis.taps) - 1, 0) * axis.dilation
+            before = least(axis.before, read)
+            sizes.append(least(most(ceil_div(size - axis.start, axis.input_step), 0), read - before))
+            padding.append((before, most(read - before - sizes[-1], 0)))
+        channels, groups = (layer.in_channels, layer.groups) if has_taps else (0, 1)
+        node = ConvNode(
+            (layer.batch, *sizes, channels),
+            (
+                layer.out_channels * max(1, len(filters)),
+                channels // groups,
+                *(max(1, len(a.taps)) for a in axes),
+            ),
+            padding=padding,
+            dilation=[axis.dilation for axis in axes],
+            groups=groups,
+            dtype=layer.dtype,
+            weight_dtype=layer.weight_dtype,
+            channels_last=True,
+            strict=layer.strict,
+            **{"activation": layer.activation, "residual": layer.residual} | options,
+        )
+        return Part(node, tuple(axes), tuple(filters))
+
+    def views(self, layer: Convolution, operands: Operands) -> Operands:
+        """Its operands, as views of the layer's."""
+        x = operands.strides.x or dense_strides(layer.input_shape, layer.dtype.itemsize)
+        y = operands.strides.y or dense_strides(layer.output_shape, layer.output_dtype.itemsize)
+        source, x = _sliced(x, [(axis.start, axis.input_step) for axis in self.axes])
+        place, y = _sliced(y, [(axis.first_output, axis.output_step) for axis in self.axes])
+        residual = after(operands.residual, place) if is_given(operands.residual) else 0
+        x_start, y_start = after(operands.x, source), after(operands.y, place)
+        return replace(operands, x=x_start, y=y_start, residual=residual, strides=Strides(x=x, y=y))
+
+
+def _sliced(strides: tuple[int, ...], slices: list[tuple[int, int]]) -> tuple[int, tuple[int, ...]]:
+    """The offset and the strides of a view with these (start, step) on its spatial axes."""
+    pairs = list(zip(slices, strides[1:-1], strict=True))
+    stepped = [step * stride for (_, step), stride in pairs]
+    return sum(start * stride for (start, _), stride in pairs), (strides[0], *stepped, strides[-1])
+
+
+@dataclass(frozen=True)
+class PartWeights:
+    """A `WeightFormat`: each part's taps as its convolution wants them, then room to gather one part's."""
+
+    isa: Isa
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    groups: int
+    is_transposed: bool
+    parts: tuple[tuple[tuple[Taps, ...], WeightFormat], ...]
+
+    @property
+    def offsets(self) -> list[int]:
+        return [0, *itertools.accumulate(aligned(inner.nbytes) for _, inner in self.parts)]
+
+    @property
+    def nbytes(self) -> int:
+        taps = max(sum(math.prod(map(len, taps)) for taps in filters) for filters, _ in self.parts)
+        return self.offsets[-1] + math.prod(self.shape[:2]) * taps * self.dtype.itemsize
+
+    def _by_group(self, numbers: Sequence[int]) -> tuple[int, ...]:
+        """From the order of the given weights to (group, output, input, *taps), or back."""
+        return (numbers[0], numbers[2], numbers[1], *numbers[3:]) if self.is_transposed else tuple(numbers)
+
+    @property
+    def _grouped_shape(self) -> tuple[int, ...]:
+        return self.groups, self.shape[0] // self.groups, *self.shape[1:]
+
+    def steps(self, source: Ref, target: Ref) -> list[Step]:
+        size, channels = self.dtype.itemsize, self._by_group(self._grouped_shape)[:3]
+        strides = self._by_group(dense_strides(self._grouped_shape, size))
+        *offsets, spare = self.offsets
+        steps = []
+        for (filters, inner), offset in zip(self.parts, offsets, strict=True):
+            for index, taps in enumerate(filters):
+                kernel = [len(along) for along in taps]
+                start = sum(along.start * stride for along, stride in zip(taps, strides[3:], strict=True))
+                of = [along.step * stride for along, stride in zip(taps, strides[3:], strict=True)]
+                by_set, *to = dense_strides((len(filters), *channels, *kernel), size)
+                given = Place(after(source, start), (*of, *strides[:3]))
+                gathered = Place(after(target, spare + index * by_set), (*to[3:], *to[:3]))
+                steps.append(copy_step(self.isa, size, (*kernel, *channels), given, gathered))
+            steps += inner.steps(after(target, spare), after(target, offset)) if inner.nbytes else []
+        return steps
+
+    def unpack(self, packed: np.ndarray) -> np.ndarray:
+        weights = np.empty(self._grouped_shape, self.dtype)
+        by_group = weights.transpose(self._by_group(range(weights.ndim)))
+        for (filters, inner), offset in zip(self.parts, self.offsets, strict=False):
+            sets = np.split(inner.unpack(packed[offset:]), len(filters)) if filters else []
+            for taps, values in zip(filters, sets, strict=True):
+                where: Any = (..., *np.ix_(*taps))
+                by_group[where] = values.reshape(*by_group.shape[:3], *map(len, taps))
+        return weights.reshape(self.shape)
+
+
+class Chosen(NamedTuple):
+    """A part, and how it is run."""
+
+    part: Part
+    seconds: float
+    family: Family
+    plan: Any
+
+
+_quickest = lru_cache(maxsize=256)(quickest)
+
+
+class Decomposition(Family):
+    """Each part gets the quickest of some families. A layer with channels first changes its layout once."""
+
+    def parts(self, node: Any) -> list[Part]:
+        """Of a node with channels last."""
+        raise NotImplementedError
+
+    def families(self, part: Part, plan: Any) -> tuple[Family, ...]:
+        raise NotImplementedError
+
+    def own_bytes(self, node: Any) -> int:
+        """Of the workspace, for `run`."""
+        return 0
+
+    def own_cycles(self, node: Any, target: Target) -> float:
+        """What `run` takes beside its parts."""
+        return 0
+
+    def run(
+        self, node: Any, parts: list[tuple[Chosen, Ref]], target: Target, operands: Operands
+    ) -> list[Step]:
+        """The steps of a node with channels last, from its parts and their weights."""
+        raise NotImplementedError
+
+    @lru_cache(maxsize=32)  # noqa: B019 - families live as long as the process
+    def _chosen(self, node: Convolution, plan: Any, target: Target) -> list[Chosen]:
+        """Empty if a part has no family."""
+        chosen = []
+        for part in self.parts(layouts.channels_last(node)):
+            if not (found := _quickest(self.families(part, plan), sample(part.node), target)):
+                return []
+            chosen.append(Chosen(part, *found))
+        return chosen
+
+    def misfit(self, node: Convolution, plan: Any, target: Target) -> str | None:
+        return None if self._chosen(node, plan, target) else "needs parts that the families under it can run"
+
+    def estimate(self, node: Convolution, plan: Any, target: Target) -> float:
+        cycles = layouts.cycles(node, target) + self.own_cycles(node, target)
+        if not node.constant_weights:
+            cycles += 2 * self.weight_format(node, plan, target).nbytes / target.costs.packed
+        parts = sum(chosen.seconds for chosen in self._chosen(node, plan, target))
+        return parts + target.costs.seconds(cycles) / target.threads
+
+    def remarks(self, node: Convolution, plan: Any, target: Target) -> list[str]:
+        names = [chosen.family.name for chosen in self._chosen(node, plan, target)]
+        counts = ", ".join(f"{names.count(name)} {name}" for name in dict.fromkeys(names))
+        return [f"{self.name}: the layer runs as convolutions of stride 1 ({counts})"]
+
+    def weight_format(self, node: Convolution, plan: Any, target: Target) -> PartWeights:
+        parts: Any = tuple(
+            (part.filters, family.weight_format(part.node, inner, target))
+            for part, _, family, inner in self._chosen(node, plan, target)
+        )
+        return PartWeights(
+            target.isa, node.weight_shape, node.weight_dtype, node.groups, node.is_transposed, parts
+        )
+
+    def workspace_bytes(self, node: Convolution, plan: Any, target: Target) -> int:
+        return layouts.workspace_bytes(node) + self.own_bytes(layouts.channels_last(node))
+
+    def takes(self, node: Convolution, strides: Strides) -> bool:
+        return True
+
+    def steps(self, node: Convolution, plan: Any, target: Target, operands: Operands) -> list[Step]:
+        weights = [after(operands.weights, at) for at in self.weight_format(node, plan, target).offsets]
+        parts = list(zip(self._chosen(node, plan, target), weights, strict=False))
+        first, inner, last = layouts.around(node, target.isa, operands)
+        return [*first, *self.run(layouts.channels_last(node), parts, target, inner), *last]

@@ -1,0 +1,114 @@
+"""A node's epilogue: which operations it has, what part a kernel can do, and their record in a driver."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..codegen.epilogue import LONG_ACTIVATIONS, OPERANDS, READS, USUAL, Epilogue
+from ..problem.activation import Activation, activation_parts
+from ..runtime.memory import aligned
+from ..runtime.native import Record, fields, helper, pointer, record_at
+from ..runtime.program import resolve
+from .family import Operands, Ref, is_given
+
+EPILOGUE = fields(OPERANDS)
+_WORDS = len(OPERANDS.split())
+RECORD_BYTES = aligned(EPILOGUE.itemsize)
+
+
+@helper
+def open_epilogue(refs: int, frame: int, place: int) -> Record:
+    """A copy of the record at `refs` in scratch, with this call's addresses, for a driver to change."""
+    source, target = pointer(refs, np.int64), pointer(place, np.int64)
+    for word in range(_WORDS):
+        target[word] = resolve(frame, source[word])
+    return record_at(place, EPILOGUE)
+
+
+class Scratch:
+    """Hands out the parts of a thread's scratch, which starts with the record of the kernel's epilogue."""
+
+    def __init__(self) -> None:
+        self.size = RECORD_BYTES
+
+    def take(self, size: int) -> int:
+        """The offset of `size` bytes, aligned to a cache line."""
+        offset, self.size = self.size, self.size + aligned(size)
+        return offset
+
+
+class Finishing(NamedTuple):
+    """An epilogue, and its operands for an `EPILOGUE` record."""
+
+    epilogue: Epilogue
+    operands: dict[str, Any]
+
+    @staticmethod
+    def of(
+        activation: Activation,
+        operands: Operands,
+        sum_dtype: np.dtype,
+        output_dtype: np.dtype,
+        centring: "Centring | None" = None,
+    ) -> "Finishing":
+        """With a scale, the work and the output are float32 whatever these types are."""
+        given, work = operands.quantization, sum_dtype
+        operations: list[str] = []
+        refs = {"bias": operands.bias, "residual": operands.residual}
+        refs |= {"input_zero": given.input_zero_point, "weight_zero": given.weight_zero_point}
+        details: dict[str, Any] = {}
+        if centring is not None:
+            refs |= {
+                "column_sums": centring.column_sums,
+                "row_sums": centring.row_sums,
+                "depth": centring.depth,
+            }
+            operations += [name for name in ("input_zero", "weight_zero") if is_given(refs[name])]
+            operations += ["weight_shift"] * (centring.weight_shift != 0)
+            details["weight_shift"] = centring.weight_shift
+            details["input_dtype"] = centring.input_dtype if "input_zero" in operations else None
+        if is_given(given.scale):
+            work = output_dtype = np.dtype(np.float32)
+            refs |= {"scale": given.scale, "input_scale": given.input_scale}
+            operations.append("scale")
+        name, constants = activation_parts(activation, work)
+        refs["constants"] = constants if name else 0
+        return Finishing(
+            Epilogue((*operations, "bias", "residual", name or "clip"), work, output_dtype, **details), refs
+        )
+
+    def split(self, sum_dtype: np.dtype, *, is_cut: bool = False) -> "tuple[Finishing, Finishing | None]":
+        """What a kernel does, and what is left to a pass over its results.
+
+        With `is_cut` the kernel adds to its own results, a part of the depth at a time.
+        """
+        whole = self.epilogue
+        operations, work = whole.operations, whole.work_dtype
+        if is_cut and not (operations[:-1] == USUAL[:-1] and sum_dtype == whole.output_dtype):
+            count, work = 0, sum_dtype
+        elif operations[-1] in LONG_ACTIVATIONS:
+            count = -1 if work == whole.output_dtype else -2  # the residual has the output's type
+        else:
+            return self, None
+        first, rest = operations[:count], operations[count:]
+        padded = (*first, *(name for name in USUAL if name not in first))
+        centring = (whole.input_dtype, whole.weight_shift) if first else ()
+        withheld = {operand for name in rest for operand in READS.get(name, ("constants",))}
+        early = {name: ref for name, ref in self.operands.items() if name not in withheld}
+        late = Epilogue(
+            rest,
+            whole.work_dtype,
+            whole.output_dtype,
+            *(() if first else (whole.input_dtype, whole.weight_shift)),
+        )
+        return Finishing(Epilogue(padded, work, work, *centring), early), Finishing(late, self.operands)
+
+
+class Centring(NamedTuple):
+    """What brings the zero points into sums of 8-bit values as they are stored."""
+
+    input_dtype: np.dtype
+    depth: int
+    weight_shift: int
+    column_sums: Ref
+    row_sums: Ref

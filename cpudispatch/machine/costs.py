@@ -1,0 +1,64 @@
+"""What the parts of a kernel cost: one record for each kind of CPU. Only the ratios decide anything.
+
+The defaults follow from a core with two FMA units and two load ports, and were checked against plans timed on
+Zen 3. `benchmarks/estimate.py` shows how much the estimate loses to tuning. A kind that has not been timed
+differs only in what follows from its instructions.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from .isa import IS_ARM
+
+_RATES = {"fused": 1.0, "unfused": 0.5, "pairs": 1.5, "fused pairs": 2.0, "quads": 4.0}
+
+
+@dataclass(frozen=True, eq=False)
+class Costs:
+    """In cycles, unless a field says otherwise."""
+
+    kind: str
+    hertz: float = 3e9
+    fmas: float = 2  # vectors in a cycle
+    loads: float = 1.8
+    fma_latency: float = 4.2
+    # Products in a cycle for each `Dot.name`, as a multiple of the FMA's.
+    rates: Mapping[str, float] = field(default_factory=_RATES.copy, repr=False)
+
+    # Bytes that one core moves in a cycle, by where they are.
+    from_l2: float = 20
+    from_l3: float = 10
+    from_memory: float = 5
+    packed: float = 4  # into panels
+
+    step: float = 3000  # waking other threads and waiting for the last
+    item: float = 250  # claiming an item and finding its block
+    matrix: float = 120  # finding one matrix of a batch
+    call: float = 30  # entering a kernel
+    tile: float = 12  # beginning and ending a register tile,
+    tile_vector: float = 1.2  # and for each of its vectors
+    move: float = 1.5  # copying a vector
+    transpose: float = 2.8
+    move_element: float = 1.3  # in a run that is shorter than a vector
+    transform: float = 2.8  # one vector into or out of a Winograd plane
+    spill: float = 0.05  # one byte of scratch that does not stay in L2
+    strip: float = 28  # of depthwise pixels: addresses, bias, and waiting for new cache lines
+
+    # Times a depthwise layer's cycles.
+    scattered_taps: float = 1.6  # when every tap loads lines of its own; 1.3 to 2.1 were measured
+    choppy: float = 1.6  # for pixels of under 1 kB with gaps between them, from beyond L2
+
+    def seconds(self, cycles: float) -> float:
+        return cycles / self.hertz
+
+
+ZEN = Costs("AMD Zen")
+# Three ports share `pmaddwd` and its addition, or two with 512 bits, where Zen has four.
+INTEL = replace(ZEN, kind="Intel", rates=_RATES | {"pairs": 1.25})
+# A pair is two `smlal`, each as fast as an FMA.
+ARM = replace(ZEN, kind="Arm", rates=_RATES | {"pairs": 1.0})
+
+
+def costs_for(hw_id: str) -> Costs:
+    """The record for a `Cpu.hw_id`."""
+    return ARM if IS_ARM else INTEL if hw_id.startswith("GenuineIntel") else ZEN
