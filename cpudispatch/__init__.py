@@ -20,6 +20,7 @@ from .problem import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode
 if TYPE_CHECKING:
     from . import logs as logs
     from . import onnx as onnx
+    from . import signal as signal
     from .dispatch.explanation import explain
     from .dispatch.impl import Impl
     from .dispatch.primitive import Primitive
@@ -51,7 +52,7 @@ _LAZY = {
     "set_flush_subnormals": "runtime.pool",
     "tune": "tuning.tuner",
 }
-_SUBPACKAGES = ("logs", "onnx")
+_SUBPACKAGES = ("logs", "onnx", "signal")
 
 __all__ = [
     "ConvNode", "ConvTransposeNode", "Error", "FullyConnectedNode", "GemmNode", "Impl", "ImplDescType",

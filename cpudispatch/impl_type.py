@@ -48,8 +48,10 @@ class ImplDescType(enum.IntFlag):
     kleidiai = 1 << 27
     shl = 1 << 28
     gv = 1 << 29
+    fft = 1 << 30
 
     ref_any = ref | any
+    fft_any = fft | any
 
     gemm_any = gemm | any
     gemm_blas = gemm | blas
@@ -92,8 +94,8 @@ _T = ImplDescType
 
 # Every single flag, in the order that a name spells them.
 _SPELLING = (
-    "undef ref jit brgconv brgemm gemm sparse sse42 avx avx2 avx512 amx asimd gv blas mlas acl kleidiai shl "
-    "any _1x1 _dw winograd reorder"
+    "undef ref jit brgconv brgemm gemm fft sparse sse42 avx avx2 avx512 amx asimd gv blas mlas acl kleidiai "
+    "shl any _1x1 _dw winograd reorder"
 ).split()
 
 _WORDS = {name.lstrip("_"): ImplDescType[name] for name in _SPELLING} | {

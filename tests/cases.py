@@ -14,6 +14,7 @@ import cpudispatch as cd
 # In units of the epsilon of the type that is summed in. docs/guarantees.md states both.
 PLAIN_ERROR = 16  # times the sum of an output's absolute terms
 WINOGRAD_ERROR = 1024  # times the largest such sum
+FFT_ERROR = 16  # times the largest input and the largest sum of a filter's absolute weights
 
 
 def is_quantized(node):
@@ -150,6 +151,9 @@ class Case:
             error = WINOGRAD_ERROR * epsilon * self._magnitude.max(initial=0)
         else:
             error = PLAIN_ERROR * epsilon * self._magnitude
+        if impl.type & cd.ImplDescType.fft:
+            x, w = (np.nan_to_num(abs(_widened(array)), posinf=0) for array in (self.x, self.w))
+            error = error + FFT_ERROR * epsilon * x.max() * w.reshape(len(w), -1).sum(axis=1).max()
         if self.node.activation is not None:
             error = error + 4 * epsilon
         limits = ml_dtypes.finfo(self.dtype)

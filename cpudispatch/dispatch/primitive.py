@@ -68,6 +68,8 @@ class Runner:
                 **refs, workspace=WORKSPACE, quantization=centring, strides=strides or Strides()
             )
             self.program = Program(impl.steps(operands), impl.workspace_for(packs=packed is None))
+        else:
+            self._in_python = impl.family.bind(node, impl.plan, flushed(packed.data) if packed else None)
 
     def run(self, out: Any, *inputs: np.ndarray) -> np.ndarray:
         if out is not None:
@@ -77,7 +79,7 @@ class Runner:
         if self.program is not None:
             self.program.run(y, *inputs)
         elif y.size:
-            y[...] = self._compute(dict(zip(self.names, inputs, strict=True))).reshape(self.shape)
+            self._compute(y, dict(zip(self.names, inputs, strict=True)))
         if self._is_verbose:
             verbose.report(self.impl.node, self.impl.name, time.perf_counter() - start)
         if out is None or out is y:
@@ -102,13 +104,14 @@ class Runner:
             return memory.empty(self.shape, self.dtype, "the output")
         return np.empty(self.shape, self.dtype)
 
-    def _compute(self, given: dict[str, Any]) -> np.ndarray:
+    def _compute(self, y: np.ndarray, given: dict[str, Any]) -> None:
         if self.packed is not None:
             given |= {"weights": self.packed.data, "bias": self.packed.bias}
         operands = [given.get(name) for name in self.impl.node.operands]
         seen: list[Any] = [None if array is None else flushed(array) for array in operands]
         centring = self._constants | {name: given[name] for name in quantization.NAMES if name in given}
-        return flushed(self.impl.family.compute(self.impl.node, *seen, **centring))
+        self._in_python(self.impl.node, y, *seen, **centring)
+        y[...] = flushed(y)
 
 
 def _is_usable(out: np.ndarray, inputs: tuple[np.ndarray, ...]) -> bool:

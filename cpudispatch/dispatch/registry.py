@@ -5,6 +5,7 @@ from ..kernels.conv import depthwise, direct_driver, rowwise, winograd_driver, w
 from ..kernels.conv.depthwise import Depthwise
 from ..kernels.conv.depthwise_dilated import DilatedDepthwise
 from ..kernels.conv.direct import Direct, Im2col, Pointwise
+from ..kernels.conv.fft import Fft
 from ..kernels.conv.input_phases import InputPhases
 from ..kernels.conv.merged_phases import MergedPhases, MergedWinograd
 from ..kernels.conv.rowwise import Rowwise, RowwiseDepthwise
@@ -35,6 +36,7 @@ FAMILIES: list[Family] = [
     MergedWinograd(),
     Gemm(),
     FullyConnected(),
+    Fft(),
     Blas(),
     Reference(),
 ]

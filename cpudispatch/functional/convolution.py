@@ -43,7 +43,7 @@ def conv(
     """Return `activation(x ⋆ w + bias + residual)`: cross-correlation over 1, 2 or 3 axes, as in PyTorch.
 
     `x` is `(n, c, *spatial)`, or `(n, *spatial, c)` with `channels_last`. `w` is
-    `(out, c // groups, *kernel)`. `strict=True` rules out Winograd's algorithm, and `impl` demands an
+    `(out, c // groups, *kernel)`. `strict=True` rules out Winograd and the FFT, and `impl` demands an
     implementation by name. The weights are packed at every call. To pack them only once, use
     `select_impl(node).prepare(w, bias)`.
 

@@ -174,14 +174,14 @@ class Dispatch:
         quantisation = {name: linker.array(view) for name, view in self.quantisation.items()}
         key = ("plain", key_of(self.weights), key_of(self.bias)) if not changing else None
         constants = linker.shared(key, self._constants) if key else None
+        compute = family.bind(node, self.impl.plan, constants[0] if constants else None)
 
         def run(memory: Memory) -> None:
             weights, bias = constants or _with_bias(*(get(memory) for get in changing))
             operands = x(memory).reshape(node.input_shape), weights.reshape(node.weight_shape), bias
             added = residual(memory).reshape(node.output_shape) if residual else None
             parameters = {name: get(memory) for name, get in quantisation.items()}
-            result = y(memory)
-            result[...] = family.compute(node, *operands, added, **parameters).reshape(result.shape)
+            compute(node, y(memory), *operands, added, **parameters)
 
         return run
 

@@ -191,6 +191,11 @@ class Family:
     # A family that is not native runs in Python through `compute`, and has no instruction set in its name.
     is_native: ClassVar[bool] = True
 
+    @property
+    def is_tuned(self) -> bool:
+        """Whether the tuner searches its plans. The others are last resorts, with no estimate to go by."""
+        return self.is_native or self.plan_type is not Plan
+
     def impl_type(self, node: Any, isa: Isa) -> ImplDescType:
         """The flags that name this family's code for `isa`."""
         return self.flags | isa.flag if self.is_native else self.flags
@@ -238,6 +243,17 @@ class Family:
     def steps(self, node: Any, plan: Any, target: Target, operands: Operands) -> list[Step]:
         """The native work, for a node whose output is not empty."""
         raise NotImplementedError
+
+    def bind(self, node: Any, plan: Any, weights: np.ndarray | None) -> Any:
+        """`compute` as `run(node, y, x, weights, …)`, which writes to `y`, for a node of any input size.
+
+        `weights` are given if they are constant, so that a family can keep what it derives from them.
+        """
+
+        def run(node: Any, y: np.ndarray, *operands: Any, **quantization: Any) -> None:
+            y[...] = self.compute(node, *operands, **quantization).reshape(y.shape)
+
+        return run
 
     def compute(
         self, node: Any, x: np.ndarray, weights: np.ndarray, *others: Any, **quantization: Any

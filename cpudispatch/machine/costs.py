@@ -43,6 +43,16 @@ class Costs:
     transform: float = 2.8  # one vector into or out of a Winograd plane
     spill: float = 0.05  # one byte of scratch that does not stay in L2
     strip: float = 28  # of depthwise pixels: addresses, bias, and waiting for new cache lines
+    row_load: float = 0.8  # of a vector at any place in a row; about half straddle two cache lines
+    wide_row_load: float = 2.0  # of 64 bytes, where nearly all do; measured on Ice Lake
+
+    # NumPy's FFT, measured on Ice Lake. The first three are for one float32 of a block.
+    fft: float = 7.8  # along one axis of up to 512 elements; longer ones leave L1 and then L2
+    fft_product: float = 0.9
+    fft_copy: float = 2.4
+    fft_item: float = 180_000
+    numpy_call: float = 9_000
+    python_thread: float = 450_000  # starting and joining one
 
     # Times a depthwise layer's cycles.
     scattered_taps: float = 1.6  # when every tap loads lines of its own; 1.3 to 2.1 were measured

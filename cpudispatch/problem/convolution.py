@@ -230,5 +230,6 @@ class Convolution(Node):
         return image, notation.layout(self.rank + 2 + (self.groups > 1)), image
 
     def log_notes(self, impl_name: str) -> list[str]:
-        algorithm = f"alg:{self.log_kind}_{'winograd' if 'winograd' in impl_name else 'direct'}"
+        method = next((word for word in ("winograd", "fft") if word in impl_name), "direct")
+        algorithm = f"alg:{self.log_kind}_{method}"
         return [algorithm, TWO_AXES] if self.rank == 2 and self.input_size[0] == 1 else [algorithm]

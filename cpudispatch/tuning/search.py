@@ -143,7 +143,7 @@ class Search:
         best, *lower = self._ranking.targets
         targets = [best, *(t for t in lower[:1] if t.isa.vector_bytes < best.isa.vector_bytes)]
         for family, target in self._ranking.runnable():
-            if family.is_native and target in targets and not family.repeats_another(node):
+            if family.is_tuned and target in targets and not family.repeats_another(node):
                 plans = dict.fromkeys([*family.plans(node, target), *family.variants(node, target)])
                 impls = [
                     Impl(node, family, plan, target, family.estimate(node, plan, target)) for plan in plans
@@ -220,7 +220,7 @@ class Search:
         node = self._ranking.node
         for family, target in self._ranking.runnable():
             # It brings its own threads, so it would win unfairly where we are held to fewer than all cores.
-            if family.is_native or family is self._incumbent.family or target.threads < usable_cores():
+            if family.is_tuned or family is self._incumbent.family or target.threads < usable_cores():
                 continue
             plan = family.plans(node, target)[0]
             impl = Impl(node, family, plan, target, family.estimate(node, plan, target))

@@ -44,7 +44,7 @@ def add_to_table(node: Node, budget: float, cold: bool, max_isa: str | None) -> 
         outcome = measure(node, budget, cold, max_isa)
     if isinstance(outcome, str):
         return outcome
-    if not outcome.after.is_native:
+    if not outcome.after.family.is_tuned:
         return f"{outcome.after.name} won, and another installation may have another BLAS"
     files.update(shipped.path_for(detect_cpu().hw_id), [entry_for(_key(node, max_isa), outcome)], provenance)
     return replace(outcome, after=replace(outcome.after, source="table"))

@@ -48,7 +48,8 @@ def test_outputs_that_see_only_padding_hold_the_bias(channels_last, dtype):
     node = conv_node((16, 1, 1), (1, 1, 1), channels_last, padding=1, dtype=dtype)
     for impl in oracle.every_impl(node):
         y = impl.prepare([[[3]]], [5])(np.full(node.input_shape, 2, dtype))
-        assert y.reshape(16, 3).tolist() == [[5, 11, 5]] * 16, impl
+        rounding = 1e-6 if impl.name == "fft_any" else 0
+        np.testing.assert_allclose(y.reshape(16, 3), [[5, 11, 5]] * 16, rounding, err_msg=str(impl))
 
 
 @each_layout

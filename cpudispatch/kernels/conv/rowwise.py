@@ -199,10 +199,10 @@ class Rowwise(BlockFamily):
         in_place = _writes_in_place(node, axes[3], block, tile)
         run = (block[2] - 1) * axes[3].patch(block[3]) + block[3]
         tiles = block[2] * -(-block[3] // tile) if in_place else -(-run // tile)
-        # About half of the loads straddle two cache lines.
+        is_wide = target.isa.vector_bytes == 64 and node.kernel_size[-1] > 1
         step = max(
             cost.tile_step(costs, Dot(target.isa.has_fma), plan.channels, plan.vectors) * 1.1,
-            0.8 * plan.vectors + plan.channels / 2,
+            (costs.wide_row_load if is_wide else costs.row_load) * plan.vectors + plan.channels / 2,
         )
         if in_place and _can_pair_lines(node, block):
             step *= 0.65 + 0.35 / axes[2].kernel

@@ -1,0 +1,258 @@
+"""Overlap-save in NumPy: the work of `fft_any`.
+
+The input is cut into blocks that overlap by the filter's span less one. A block's spectrum times the filter's
+gives their circular correlation, whose first outputs have not wrapped around. Threads share items of a few
+blocks, which the plan alone decides, so their number changes no bit.
+
+Inputs are `(images, groups, inputs, *blocks, *sizes)`, and filters `(groups, outputs, inputs, *sizes)`.
+"""
+
+import itertools
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from ...base.dtypes import sum_dtype
+from ...machine.threads import get_num_threads
+from ...problem import ConvNode
+from ...problem.activation import activate
+from ...runtime import memory
+
+LANE_BYTES = 16  # of the vectors that NumPy's FFT is built for
+_ITEM_ELEMENTS = 1 << 16  # so that an item's blocks, spectra and results stay in L2
+
+Box = tuple[slice, ...]
+
+
+class Span(NamedTuple):
+    """One axis, as if its stride were 1."""
+
+    length: int  # of the dilated filter
+    outputs: int
+    before: int  # padding
+    inputs: int
+
+    @property
+    def whole(self) -> int:
+        """The least block that gives all outputs. It wraps around, so one run of zeros pads both ends."""
+        after = self.outputs + self.length - 1 - self.before - self.inputs
+        return max(self.inputs + max(self.before, after), self.outputs, self.length)
+
+
+def spans_of(node: ConvNode) -> list[Span]:
+    axes = node.kernel_size, node.dilation, node.output_size, node.stride, node.padding, node.input_size
+    return [
+        Span((taps - 1) * gap + 1, (outputs - 1) * stride + 1, before, inputs)
+        for taps, gap, outputs, stride, (before, _), inputs in zip(*axes, strict=True)
+    ]
+
+
+def transformed_axes(node: ConvNode) -> list[int]:
+    """An axis with a single tap needs no transform."""
+    return [axis for axis, taps in enumerate(node.kernel_size) if taps > 1] or [node.rank - 1]
+
+
+class Blocks:
+    """How a node is cut into blocks of `sizes`, and those into items."""
+
+    def __init__(self, node: ConvNode, sizes: tuple[int, ...]) -> None:
+        self.sizes, self.spans = sizes, spans_of(node)
+        # The outputs that a block gives along each axis.
+        self.steps = [
+            span.outputs if size >= span.whole else min(size - span.length + 1, span.outputs)
+            for size, span in zip(sizes, self.spans, strict=True)
+        ]
+        along = [-(-span.outputs // step) for span, step in zip(self.spans, self.steps, strict=True)]
+        self.counts = [node.batch, node.groups, *along]
+
+        channels = max(node.in_channels, node.out_channels) // node.groups
+        room = max(1, _ITEM_ELEMENTS // (channels * math.prod(sizes)))
+        if node.rank == 1:
+            room += -room % (LANE_BYTES // sum_dtype(node.dtype, node.weight_dtype).itemsize)
+        self.share: list[int] = []  # an item's part of each count
+        for count in reversed(self.counts):
+            self.share.insert(0, min(count, room))
+            room //= self.share[0]
+        self.items = math.prod(-(-count // part) for count, part in zip(self.counts, self.share, strict=True))
+
+    def boxes(self) -> Iterator[Box]:
+        """Each item's images, groups and blocks."""
+        parts = [
+            [slice(start, min(start + part, count)) for start in range(0, count, part)]
+            for count, part in zip(self.counts, self.share, strict=True)
+        ]
+        return itertools.product(*parts)
+
+    def read(self, x: np.ndarray, box: Box, dtype: np.dtype) -> np.ndarray:
+        """An item's blocks, as overlapping views of the input, or of a copy with its padding."""
+        counts = [part.stop - part.start for part in box[2:]]
+        extents, sources, targets = [], [], []
+        for part, span, step, size in zip(box[2:], self.spans, self.steps, self.sizes, strict=True):
+            start, extent = part.start * step - span.before, (part.stop - part.start - 1) * step + size
+            first, last = (min(max(place, 0), span.inputs) for place in (start, start + extent))
+            extents.append(extent)
+            sources.append(slice(first, last))
+            targets.append(slice(first - start, last - start))
+        patch = inside = x[*box[:2], :, *sources]
+        if list(inside.shape[3:]) != extents or x.dtype != dtype:
+            patch = np.zeros((*inside.shape[:3], *extents), dtype)
+            patch[..., *targets] = inside
+        leaps = [step * stride for step, stride in zip(self.steps, patch.strides[3:], strict=True)]
+        strides = (*patch.strides[:3], *leaps, *patch.strides[3:])
+        return as_strided(patch, (*patch.shape[:3], *counts, *self.sizes), strides, writeable=False)
+
+    def write(self, sums: np.ndarray, y: np.ndarray, box: Box, strides: tuple[int, ...]) -> None:
+        """Join an item's blocks, and store the outputs that the strides keep."""
+        rank = len(strides)
+        paired = sums.transpose(0, 1, 2, *(3 + axis + rank * i for axis in range(rank) for i in (0, 1)))
+        extents, sources, targets = [], [], []
+        for part, span, step, stride in zip(box[2:], self.spans, self.steps, strides, strict=True):
+            start, stop = part.start * step, min(part.stop * step, span.outputs)
+            extents.append((part.stop - part.start) * step)
+            sources.append(slice(-start % stride, stop - start, stride))
+            targets.append(slice(-(-start // stride), -(-stop // stride)))
+        target = y[*box[:2], :, *targets]
+        if target.size == sums.size:  # which spares a copy
+            target.reshape(paired.shape)[...] = paired
+        else:
+            target[...] = paired.reshape(*sums.shape[:3], *extents)[..., *sources]
+
+
+class Filters:
+    """Filters with their spectra. Every transform is "ortho": one without a factor would run in float64."""
+
+    def __init__(self, weights: np.ndarray, sizes: tuple[int, ...], dilation: Box, axes: list[int]) -> None:
+        """`dilation` is where the taps lie in a block, and `axes` count from the end."""
+        self.weights, self.sizes, self._dilation, self._axes = weights, sizes, dilation, axes
+        padded = [size if axis in axes else 1 for axis, size in enumerate(sizes, -len(sizes))]
+        # Lines of zeros need no transform, so the other axes are padded after the first pass.
+        extents = [part.stop for part in dilation]
+        extents[axes[-1]] = padded[axes[-1]]
+        spread = np.zeros((*weights.shape[:3], *extents), weights.dtype)
+        with np.errstate(all="ignore"):
+            spread[..., *dilation] = weights * math.sqrt(math.prod(padded))
+            spectra = self._forward(spread)
+        self._spectra = np.expand_dims(np.conjugate(spectra, out=spectra), tuple(range(3, 3 + len(sizes))))
+
+    @staticmethod
+    def of(node: ConvNode, sizes: tuple[int, ...], weights: np.ndarray) -> "Filters":
+        grouped = weights.reshape(node.groups, -1, *node.weight_shape[1:])
+        taps = tuple(slice(0, s.length, gap) for s, gap in zip(spans_of(node), node.dilation, strict=True))
+        axes = [axis - node.rank for axis in transformed_axes(node)]
+        return Filters(
+            grouped.astype(sum_dtype(node.dtype, node.weight_dtype), copy=False), sizes, taps, axes
+        )
+
+    def _forward(self, blocks: np.ndarray) -> np.ndarray:
+        spectra = np.fft.rfft(blocks, axis=self._axes[-1], norm="ortho")
+        for axis in self._axes[:-1]:
+            if lacking := self.sizes[axis] - spectra.shape[axis]:
+                shape = list(spectra.shape)
+                shape[axis] = lacking
+                spectra = np.concatenate([spectra, np.zeros(shape, spectra.dtype)], axis)
+            np.fft.fft(spectra, axis=axis, norm="ortho", out=spectra)
+        return spectra
+
+    def correlate(self, blocks: np.ndarray, groups: slice, steps: list[int]) -> np.ndarray:
+        """The first `steps` outputs of each block. One input that is not finite spoils its whole block."""
+        spectra, filters = self._forward(blocks), self._spectra[groups]
+        is_single = filters.shape[1:3] == (1, 1)
+        total = np.multiply(spectra[:, :, :1], filters[:, :, 0], out=spectra if is_single else None)
+        for channel in range(1, filters.shape[2]):
+            total += spectra[:, :, channel : channel + 1] * filters[:, :, channel]
+        for axis in self._axes[:-1]:
+            np.fft.ifft(total, axis=axis, norm="ortho", out=total)
+            total = total[..., : steps[axis], *[slice(None)] * (-1 - axis)]
+        sums = np.fft.irfft(total, self.sizes[self._axes[-1]], self._axes[-1], norm="ortho")
+        return sums[..., *map(slice, steps)]
+
+    def correlate_with_care(self, blocks: np.ndarray, groups: slice, steps: list[int]) -> np.ndarray:
+        """The same where a value is not finite, or a spectrum overflowed: what plain sums would give."""
+
+        def correlate(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+            filters = Filters(weights.astype(np.float64), self.sizes, self._dilation, self._axes)
+            return filters.correlate(x.astype(np.float64), slice(None), steps)
+
+        x, w = blocks, self.weights[groups]
+        x_odd, w_odd = ~np.isfinite(x), ~np.isfinite(w)
+        finite = [np.where(odd, 0, values).astype(np.float64) for odd, values in ((x_odd, x), (w_odd, w))]
+        shifts = [np.frexp(abs(values).max())[1] for values in finite]
+        sums = np.ldexp(correlate(*map(np.ldexp, finite, np.negative(shifts))), sum(shifts))
+
+        # Count each output's terms that are not finite, and add their signs. NaN and 0 have none.
+        x_sign, w_sign = np.nan_to_num(np.sign(x)), np.nan_to_num(np.sign(w))
+        count, balance = correlate(x_odd, np.ones_like(w)), correlate(x_sign * x_odd, w_sign)
+        if w_odd.any():
+            count += correlate(~x_odd, w_odd)
+            balance += correlate(x_sign * ~x_odd, w_sign * w_odd)
+        agree = abs(balance) > count - 0.5
+        return np.where(count < 0.5, sums, np.where(agree, np.copysign(np.inf, balance), np.nan))
+
+
+def convolve(
+    node: ConvNode,
+    filters: Filters,
+    y: np.ndarray,
+    x: np.ndarray,
+    bias: np.ndarray | None = None,
+    residual: np.ndarray | None = None,
+) -> None:
+    """Write the node's result to `y`."""
+    blocks, dtype = Blocks(node, filters.sizes), filters.weights.dtype
+    result = y if y.dtype == dtype else memory.empty(y.shape, dtype, "the sums")
+
+    def grouped(array: np.ndarray) -> np.ndarray:
+        planar = np.moveaxis(array, -1, 1) if node.channels_last else array
+        return planar.reshape(node.batch, node.groups, -1, *planar.shape[2:])
+
+    source, target = grouped(x), grouped(result)
+
+    def work(box: Box) -> None:
+        with np.errstate(all="ignore"):
+            patches = blocks.read(source, box, dtype)
+            sums = filters.correlate(patches, box[1], blocks.steps)
+            if not np.isfinite(sums).all():
+                sums = filters.correlate_with_care(patches, box[1], blocks.steps)
+            blocks.write(sums, target, box, node.stride)
+
+    _share(work, blocks.boxes(), min(blocks.items, get_num_threads()))
+    with np.errstate(all="ignore"):
+        if bias is not None:
+            target += bias.reshape(node.groups, -1, *[1] * node.rank)
+        if residual is not None:
+            result += residual.astype(dtype, copy=False)
+        y[...] = activate(result, node.activation)
+
+
+def _share(work: Callable[[Box], None], boxes: Iterator[Box], threads: int) -> None:
+    """NumPy releases the GIL. The threads last for one call, so a fork or an exit finds nothing to mend."""
+    errors: list[BaseException] = []
+    lock = threading.Lock()
+
+    def serve() -> None:
+        try:
+            while not errors:
+                with lock:
+                    box = next(boxes, None)
+                if box is None:
+                    return
+                work(box)
+        except BaseException as error:
+            errors.append(error)
+
+    helpers = []
+    with suppress(RuntimeError):  # the system has no more threads, or Python is ending
+        for _ in range(threads - 1):
+            helper = threading.Thread(target=serve, daemon=True)
+            helper.start()
+            helpers.append(helper)
+    serve()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]

@@ -1,0 +1,113 @@
+"""A window of the full convolution of two arrays, for every type of number, in terms of `conv`."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+
+from ..base.capacity import contiguous
+from ..base.dtypes import sum_dtype
+from ..functional.convolution import conv
+
+Method = Literal["auto", "direct", "fft"]
+Window = list[tuple[int, int]]  # for each axis, the first output and their number
+Padding = list[tuple[int, int]]
+
+_FEW_PRODUCTS = 30_000  # `numpy.convolve` has done as many before `conv` has begun
+# Sums below this power of two leave float64 enough spare bits that any algorithm's error is less than a half.
+_EXACT_BITS = 40
+_OPTIONS: dict[str, dict[str, Any]] = {"auto": {}, "direct": {"strict": True}, "fft": {"impl": "fft_any"}}
+
+
+def convolution(x: np.ndarray, w: np.ndarray, window: Window, method: Method) -> np.ndarray:
+    """The arrays have one type and the same number of axes, and none of the three is empty."""
+    if x.ndim == 1 and x.size * w.size <= _FEW_PRODUCTS and method != "fft":
+        ((start, size),) = window
+        return np.convolve(x, w)[start : start + size]
+    if w.size > x.size:
+        x, w = w, x
+    crop, padding = [], []
+    for (start, size), taps, extent in zip(window, w.shape, x.shape, strict=True):
+        first = start - taps + 1
+        crop.append(slice(max(first, 0), start + size))
+        padding.append((max(-first, 0), max(start + size - extent, 0)))
+    x, w, kind = x[*crop], w[(slice(None, None, -1),) * w.ndim], x.dtype.kind
+    if kind in "biu":
+        return _of_integers(x, w, padding, method)
+    if x.dtype.char in "OgG":
+        return _tap_by_tap(x, w, padding)
+    if kind == "c":
+        return _of_complex(x, w, padding, method)
+    return _of_channels(x[..., None], w[None, None], padding, method)[..., 0]
+
+
+def _of_channels(x: np.ndarray, w: np.ndarray, padding: Padding, method: Method) -> np.ndarray:
+    """Correlate `(*sizes, inputs)` with `(outputs, inputs, *taps)`. All but three axes are a batch."""
+    rank = len(padding)
+    plain = next((axis for axis in range(rank) if w.shape[2 + axis] > 1), rank - 1)
+    outer = max(rank - 3, plain)
+    is_planar = w.shape[:2] == (1, 1)
+
+    def inner(images: np.ndarray, filters: np.ndarray) -> np.ndarray:
+        sizes = images.shape[outer:]
+        batch = images.reshape(-1, 1, *sizes[:-1]) if is_planar else images.reshape(-1, *sizes)
+        y = conv(batch, filters, padding=padding[outer:], channels_last=not is_planar, **_OPTIONS[method])
+        return y.reshape(*images.shape[:outer], *((*y.shape[2:], 1) if is_planar else y.shape[1:]))
+
+    if outer == plain:
+        return inner(x, w.reshape(*w.shape[:2], *w.shape[2 + outer :]))
+    dtype, work = x.dtype, sum_dtype(x.dtype, x.dtype)
+    x = np.pad(x.astype(work, copy=False), [*padding[:outer], *[(0, 0)] * (x.ndim - outer)])
+    parts = (inner(x[seen], w[:, :, *tap]) for tap, seen in _taps(x.shape[:outer], w.shape[2 : 2 + outer]))
+    return sum(parts, next(parts)).astype(dtype, copy=False)
+
+
+def _taps(
+    sizes: tuple[int, ...], taps: tuple[int, ...]
+) -> Iterator[tuple[tuple[int, ...], tuple[slice, ...]]]:
+    """Each tap, and the inputs that it meets."""
+    for tap in itertools.product(*map(range, taps)):
+        yield tap, tuple(slice(t, t + n - k + 1) for t, n, k in zip(tap, sizes, taps, strict=True))
+
+
+def _of_complex(x: np.ndarray, w: np.ndarray, padding: Padding, method: Method) -> np.ndarray:
+    """The two parts of a number are two channels."""
+    pairs = contiguous(x, x.dtype, "the input")[..., None].view(x.real.dtype)
+    filters = np.array([[w.real, -w.imag], [w.imag, w.real]])
+    return _of_channels(pairs, filters, padding, method).view(x.dtype)[..., 0]
+
+
+def _of_integers(x: np.ndarray, w: np.ndarray, padding: Padding, method: Method) -> np.ndarray:
+    """Exact, and wrapping around as NumPy's integers do. Numbers too long for float64 are cut into digits."""
+    room = _EXACT_BITS - math.ceil(math.log2(w.size))
+    x_bits, w_bits = (max(-int(a.min()), int(a.max()), 1).bit_length() for a in (x, w))
+    w_width = min(w_bits, max(room - x_bits, room // 2))
+    total = None
+    for x_shift, x_digit in _digits(x, x_bits, room - w_width):
+        for w_shift, w_digit in _digits(w, w_bits, w_width):
+            if x_shift + w_shift < 8 * x.itemsize:
+                y = _of_channels(x_digit[..., None], w_digit[None, None], padding, method)[..., 0]
+                term = np.rint(y, out=y).astype(np.int64)
+                total = term if total is None else total + (term << x_shift + w_shift)
+    assert total is not None
+    return total.astype(x.dtype, copy=False)
+
+
+def _digits(array: np.ndarray, bits: int, width: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Each digit's shift, and its values in float64. The last has the sign."""
+    for shift in range(0, bits, width):
+        digit = array >> shift if shift else array
+        yield shift, (digit if shift + width >= bits else digit & (1 << width) - 1).astype(np.float64)
+
+
+def _tap_by_tap(x: np.ndarray, w: np.ndarray, padding: Padding) -> np.ndarray:
+    """For long doubles and Python's numbers, which no kernel has."""
+    padded = np.zeros(
+        [before + n + after for n, (before, after) in zip(x.shape, padding, strict=True)], x.dtype
+    )
+    padded[*(slice(before, before + n) for n, (before, _) in zip(x.shape, padding, strict=True))] = x
+    with np.errstate(all="ignore"):
+        terms = (padded[seen] * w[tap] for tap, seen in _taps(padded.shape, w.shape))
+        return sum(terms, next(terms))
