@@ -27,6 +27,7 @@ TAPS = (5, 17, 65, 257, 1025, 4097, 16_385, 50_000)
 SIDES = (3, 7, 15, 31, 63, 127)
 CASES: dict[str, list[tuple[Shape, Shape]]] = {
     "signals": [((length,), (taps,)) for length in (100_000, 1_000_000) for taps in TAPS],
+    "short": [((10_000,), (taps,)) for taps in TAPS[:6]],
     "images": [((size, size), (side, side)) for size in (256, 1024) for side in SIDES],
 }
 # With more taps than this SciPy's direct method is far behind its FFT, and takes up to minutes.
@@ -71,7 +72,7 @@ def measure(shapes: tuple[Shape, Shape], dtype: str, mode: str, rounds: int) -> 
 @click.option("--mode", default="same", type=click.Choice(["full", "same", "valid"]))
 @click.option("--rounds", default=5, show_default=True)
 def main(kinds: tuple[str, ...], threads: int, dtype: str, mode: str, rounds: int) -> None:
-    """Time filters on signals, on images, or on both."""
+    """Time filters on signals, images or short signals; by default on all."""
     cd.set_num_threads(threads)
     click.echo(f"{cpu_brand()}, {threads} threads, {dtype}, mode {mode!r}, SciPy {scipy.__version__}\n")
     click.echo("| Input | Filter | Ours, ms | SciPy's best, ms | Which | Ratio |\n" + "|---" * 6 + "|")

@@ -14,7 +14,7 @@ from ...base.symbols import upper
 from ...impl_type import ImplDescType
 from ...problem import ConvNode
 from ..family import FEATURES, Family, Key, Plan, Target
-from .overlap_save import LANE_BYTES, Blocks, Filters, Span, convolve, spans_of, transformed_axes
+from .overlap_save import LANE_BYTES, Blocks, Filters, Span, convolve, is_folded, spans_of, transformed_axes
 
 _MAX_SPECTRA_BYTES = 256 << 20  # and 64 for each weight
 _SHORT_FILTER = 64  # taps. No size would make the FFT win with fewer, so only one is estimated.
@@ -111,10 +111,13 @@ class Fft(Family):
         itemsize = sum_dtype(node.dtype, node.weight_dtype).itemsize
         elements = math.prod(blocks.sizes) * (1 if itemsize == 4 else 1.6)
         transform = costs.fft * sum(_slowdown(blocks.sizes[axis]) for axis in transformed_axes(node))
+        is_batched = node.rank == 1 and not is_folded(blocks.sizes)
+        if is_folded(blocks.sizes):
+            transform = costs.fft * (1.2 + _slowdown(blocks.sizes[0] >> 7))
 
         def transforms(count: int) -> float:
             """NumPy transforms a vector's worth of lines at once, and the rest singly at half the speed."""
-            single = count % (LANE_BYTES // itemsize) if node.rank == 1 else 0
+            single = count % (LANE_BYTES // itemsize) if is_batched else 0
             return elements * ((count + 0.8 * single) * transform + count * costs.fft_copy)
 
         def item(count: int) -> float:

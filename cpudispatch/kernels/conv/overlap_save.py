@@ -12,6 +12,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ from ...runtime import memory
 
 LANE_BYTES = 16  # of the vectors that NumPy's FFT is built for
 _ITEM_ELEMENTS = 1 << 16  # so that an item's blocks, spectra and results stay in L2
+_FOLDED_SIZES = range(12_288, (1 << 20) + 1, 16)  # the limit bounds what `_twiddles` keeps
 
 Box = tuple[slice, ...]
 
@@ -57,6 +59,22 @@ def transformed_axes(node: ConvNode) -> list[int]:
     return [axis for axis, taps in enumerate(node.kernel_size) if taps > 1] or [node.rank - 1]
 
 
+def is_folded(sizes: tuple[int, ...]) -> bool:
+    """Whether a block is a line so long that it is transformed as a matrix: columns, twiddles, then rows.
+
+    NumPy does many short transforms in vectors and in cache, twice as fast as one long one. The frequencies
+    come out in another order, which a product does not mind.
+    """
+    return len(sizes) == 1 and sizes[0] in _FOLDED_SIZES
+
+
+@lru_cache(maxsize=8)
+def _twiddles(size: int, dtype: np.dtype) -> np.ndarray:
+    rows = math.gcd(size, 1 << size.bit_length() // 2 - 1)
+    turns = np.outer(np.arange(rows // 2 + 1), np.arange(size // rows))
+    return np.exp(turns * (-2j * np.pi / size)).astype(np.promote_types(dtype, np.complex64))
+
+
 class Blocks:
     """How a node is cut into blocks of `sizes`, and those into items."""
 
@@ -72,7 +90,7 @@ class Blocks:
 
         channels = max(node.in_channels, node.out_channels) // node.groups
         room = max(1, _ITEM_ELEMENTS // (channels * math.prod(sizes)))
-        if node.rank == 1:
+        if node.rank == 1 and not is_folded(sizes):
             room += -room % (LANE_BYTES // sum_dtype(node.dtype, node.weight_dtype).itemsize)
         self.share: list[int] = []  # an item's part of each count
         for count in reversed(self.counts):
@@ -149,6 +167,12 @@ class Filters:
         )
 
     def _forward(self, blocks: np.ndarray) -> np.ndarray:
+        if is_folded(self.sizes):
+            twiddles = _twiddles(*self.sizes, blocks.dtype)
+            matrices = blocks.reshape(*blocks.shape[:-1], -1, twiddles.shape[1])
+            spectra = np.fft.rfft(matrices, axis=-2, norm="ortho")
+            spectra *= twiddles
+            return np.fft.fft(spectra, norm="ortho", out=spectra)
         spectra = np.fft.rfft(blocks, axis=self._axes[-1], norm="ortho")
         for axis in self._axes[:-1]:
             if lacking := self.sizes[axis] - spectra.shape[axis]:
@@ -158,6 +182,16 @@ class Filters:
             np.fft.fft(spectra, axis=axis, norm="ortho", out=spectra)
         return spectra
 
+    def _backward(self, spectra: np.ndarray, steps: list[int]) -> np.ndarray:
+        if is_folded(self.sizes):
+            np.fft.ifft(spectra, norm="ortho", out=spectra)
+            spectra *= _twiddles(*self.sizes, self.weights.dtype).conj()
+            return np.fft.irfft(spectra, axis=-2, norm="ortho").reshape(*spectra.shape[:-2], -1)
+        for axis in self._axes[:-1]:
+            np.fft.ifft(spectra, axis=axis, norm="ortho", out=spectra)
+            spectra = spectra[..., : steps[axis], *[slice(None)] * (-1 - axis)]
+        return np.fft.irfft(spectra, self.sizes[self._axes[-1]], self._axes[-1], norm="ortho")
+
     def correlate(self, blocks: np.ndarray, groups: slice, steps: list[int]) -> np.ndarray:
         """The first `steps` outputs of each block. One input that is not finite spoils its whole block."""
         spectra, filters = self._forward(blocks), self._spectra[groups]
@@ -165,11 +199,7 @@ class Filters:
         total = np.multiply(spectra[:, :, :1], filters[:, :, 0], out=spectra if is_single else None)
         for channel in range(1, filters.shape[2]):
             total += spectra[:, :, channel : channel + 1] * filters[:, :, channel]
-        for axis in self._axes[:-1]:
-            np.fft.ifft(total, axis=axis, norm="ortho", out=total)
-            total = total[..., : steps[axis], *[slice(None)] * (-1 - axis)]
-        sums = np.fft.irfft(total, self.sizes[self._axes[-1]], self._axes[-1], norm="ortho")
-        return sums[..., *map(slice, steps)]
+        return self._backward(total, steps)[..., *map(slice, steps)]
 
     def correlate_with_care(self, blocks: np.ndarray, groups: slice, steps: list[int]) -> np.ndarray:
         """The same where a value is not finite, or a spectrum overflowed: what plain sums would give."""

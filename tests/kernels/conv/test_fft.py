@@ -52,6 +52,14 @@ def test_every_block_size_gives_the_same_sums(monkeypatch):
         case.check(impl, case.prepare(impl)())
 
 
+@pytest.mark.parametrize("size", [12_288, 12_304, 12_305, 19_200])
+def test_long_blocks_of_several_channels(size):
+    node = cd.ConvNode((2, 30_000, 4), (6, 2, 5), 3, 7, 100, 2, channels_last=True)
+    case, impl = Case.random(node, np.random.default_rng(0)), fft(node, size)
+    case.x[1, 4000, 3] = np.inf
+    case.check(impl, case.prepare(impl)())
+
+
 @pytest.mark.parametrize("shapes", [((100_000,), (20_000,)), ((300, 300), (127, 127))], ids=str)
 @pytest.mark.parametrize("kind", ["noise", "constant", "alternating", "spike"])
 def test_the_error_bound_holds(shapes, kind):
