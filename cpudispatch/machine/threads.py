@@ -1,6 +1,8 @@
 """How many threads a call may use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from ..base.arguments import as_int
 from ..base.settings import variable
@@ -11,6 +13,8 @@ MAX_THREADS = 1024
 
 _num_threads = 0  # until it is first asked for or set
 _thread_callbacks: list[Callable[[int], object]] = []
+# The count of the session whose call is under way in this thread. 0 if it has none of its own.
+own_threads: ContextVar[int] = ContextVar("own_threads", default=0)
 
 
 def get_num_threads() -> int:
@@ -22,6 +26,20 @@ def get_num_threads() -> int:
     >>> get_num_threads() >= 1
     True
     """
+    return own_threads.get() or _num_threads or process_threads()
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """Plan and run for `count` threads in this block and this thread. 0 is the process's setting."""
+    token = own_threads.set(count)
+    try:
+        yield
+    finally:
+        own_threads.reset(token)
+
+
+def process_threads() -> int:
     global _num_threads
     if not _num_threads:
         default = _default_num_threads()

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, helper, numpy_helper
 
+from ..base.stopping import TerminatedError
 from ..base.text import printable
 from ..graph.errors import ModelError
 
@@ -70,7 +71,7 @@ class SourceNode:
         """Turn a failure inside into a ModelError that names this node."""
         try:
             yield
-        except ModelError:
+        except (ModelError, TerminatedError):
             raise
         except Exception as error:  # onnx.reference raises every kind
             cause = error

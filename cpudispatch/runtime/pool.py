@@ -7,7 +7,7 @@ import numpy as np
 from ..base.arguments import as_bool
 from ..base.dtypes import is_bfloat16
 from ..base.locking import LOCK
-from ..machine.threads import MAX_THREADS, get_num_threads, on_thread_change
+from ..machine.threads import MAX_THREADS, on_thread_change, own_threads, process_threads
 from . import scheduler, system
 
 
@@ -34,9 +34,21 @@ class Pool:
 
     def start(self) -> int:
         """Have as many threads as the setting says, or as the system gives. Returns their number."""
-        serve = scheduler.serve.code if get_num_threads() > 1 else None
+        threads = self._grow(wanted := process_threads())
         with LOCK:
-            wanted = get_num_threads() if serve else 1
+            if process_threads() == wanted:  # not changed meanwhile
+                self._state["threads"] = self.threads = threads
+        return threads
+
+    def team(self) -> int:
+        """How many threads the caller's next program gets."""
+        if own := own_threads.get():
+            return own if own <= self._started else self._grow(own)
+        return self.threads or self.start()
+
+    def _grow(self, wanted: int) -> int:
+        serve = scheduler.serve.code if wanted > 1 else None
+        with LOCK:
             while serve and self._started < wanted:
                 index = self._started
                 worker = self._workers[index : index + 1]
@@ -48,10 +60,7 @@ class Pool:
                     break
                 # Counted last, for Ctrl-C: a worker may start twice, but a missing one would wake nobody.
                 self._started = index + 1
-            self._state["threads"] = self.threads = threads = min(wanted, self._started)
-            if get_num_threads() != wanted:  # changed meanwhile
-                self.threads = 0
-        return threads
+            return min(wanted, self._started)
 
     def follow(self, threads: int) -> None:
         """Take note of a new thread count. More workers start at the next call."""

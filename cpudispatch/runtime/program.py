@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.stopping import stop_if_asked
 from ..base.symbols import Size, example, least, most, upper
 from ..codegen.compiler import Code
 from ..errors import UnsupportedError
@@ -205,12 +206,13 @@ class Program:
         count = len(arrays)
         if count > _MAX_SLOTS:
             raise UnsupportedError(f"a program takes at most {_MAX_SLOTS} arrays, got {count}")
-        threads = (pool.threads or pool.start()) if self.is_shared else 1
+        threads = pool.team() if self.is_shared else 1
         nbytes, sheet = self.frame_bytes + threads * self.scratch_stride + self.workspace_bytes, self.sheet
         block = memory.borrow(nbytes + 8 * sheet.words if sheet else nbytes)
         if sheet:
             sheet.fill(block.address + nbytes, sizes)
         for launch in self.launches:
+            stop_if_asked()
             address = block.address + nbytes + 8 * launch if type(launch) is _OnSheet else launch
             self._launch(address, block.address, threads, arrays, count)
         memory.give_back(block)

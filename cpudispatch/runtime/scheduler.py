@@ -236,7 +236,8 @@ def _share(pool: Record, step: int, threads: int) -> None:
 def _launch(program: Record, memory: int, threads: int, arrays: int, array_count: int) -> None:
     """Run steps. `memory` has scratch for `threads`, and `arrays` is a tuple of ndarrays, as an object.
 
-    A caller without Python objects puts the addresses into the frame itself, and passes no arrays.
+    A caller without Python objects puts the addresses into the frame itself, and passes no arrays. It gets
+    no more threads than the process's setting.
     """
     pool = record_at(program.pool, POOL)
     scratch = memory + program.frame_bytes + MEMO_BYTES
@@ -247,7 +248,8 @@ def _launch(program: Record, memory: int, threads: int, arrays: int, array_count
         frame[2 + i] = pointer(pointer(arrays + TUPLE_ITEMS, np.int64)[i] + ARRAY_DATA, np.int64)[0]
 
     callers_mode = swap_float_mode(pool.float_mode)
-    threads = min(threads, pool.threads)
+    if not arrays:
+        threads = min(threads, pool.threads)
     has_pool = threads > 1 and atomic_replace(address_of(pool, "busy"), 0, 1)
     if has_pool:
         pool.current.cpu = _cpu(pool)

@@ -9,6 +9,7 @@ import numpy as np
 from onnx import TensorProto, helper
 from onnx.reference.op_run import OpRun
 
+from ...base.stopping import stop_if_asked
 from .registry import REPLACEMENTS
 
 
@@ -22,6 +23,7 @@ class _Repeated(OpRun):
         return True
 
     def _turn(self, context: dict[str, Any], *inputs: Any) -> list[Any]:
+        stop_if_asked()
         return self.body.run(None, context | dict(zip(self.body.input_names, inputs, strict=True)))
 
     def _stacked(self, turns: Sequence[Sequence[np.ndarray]], first: int) -> list[np.ndarray]:
