@@ -47,10 +47,10 @@ class Costs:
     wide_row_load: float = 2.0  # of 64 bytes, where nearly all do; measured on Ice Lake
 
     # NumPy's FFT, measured on Ice Lake. The first three are for one float32 of a block.
-    fft: float = 7.8  # along one axis of up to 512 elements; longer ones leave L1 and then L2
+    fft: float = 9  # along one axis of up to 512 elements; longer ones leave L1 and then L2
     fft_product: float = 0.9
-    fft_copy: float = 2.4
-    fft_item: float = 180_000
+    fft_copy: float = 3
+    fft_item: float = 250_000
     numpy_call: float = 9_000
     python_thread: float = 450_000  # starting and joining one
 

@@ -15,7 +15,7 @@ Method = Literal["auto", "direct", "fft"]
 Window = list[tuple[int, int]]  # for each axis, the first output and their number
 Padding = list[tuple[int, int]]
 
-_FEW_PRODUCTS = 30_000  # `numpy.convolve` has done as many before `conv` has begun
+_FEW_PRODUCTS = 100_000  # `numpy.convolve` has done as many before `conv` has begun
 # Sums below this power of two leave float64 enough spare bits that any algorithm's error is less than a half.
 _EXACT_BITS = 40
 _OPTIONS: dict[str, dict[str, Any]] = {"auto": {}, "direct": {"strict": True}, "fft": {"impl": "fft_any"}}

@@ -117,7 +117,7 @@ class Blocks:
             sources.append(slice(first, last))
             targets.append(slice(first - start, last - start))
         patch = inside = x[*box[:2], :, *sources]
-        if list(inside.shape[3:]) != extents or x.dtype != dtype:
+        if list(inside.shape[3:]) != extents or x.dtype != dtype or x.strides[-1] > x.itemsize:
             patch = np.zeros((*inside.shape[:3], *extents), dtype)
             patch[..., *targets] = inside
         leaps = [step * stride for step, stride in zip(self.steps, patch.strides[3:], strict=True)]
@@ -136,9 +136,12 @@ class Blocks:
             targets.append(slice(-(-start // stride), -(-stop // stride)))
         target = y[*box[:2], :, *targets]
         if target.size == sums.size:  # which spares a copy
-            target.reshape(paired.shape)[...] = paired
+            target = target.reshape(paired.shape)
         else:
-            target[...] = paired.reshape(*sums.shape[:3], *extents)[..., *sources]
+            paired = paired.reshape(*sums.shape[:3], *extents)[..., *sources]
+        # Where a few channels lie last, NumPy would make them its inner loop.
+        for channel in np.ndindex(target.shape[1:3]) if math.prod(target.shape[1:3]) < 8 else [()]:
+            target[:, *channel] = paired[:, *channel]
 
 
 class Filters:
