@@ -15,7 +15,7 @@ from .base.version import __version__ as __version__
 from .errors import Error, UnsupportedError
 from .impl_type import ImplDescType, format_impl_name, parse_impl_name
 from .machine.threads import get_num_threads, set_num_threads
-from .problem import ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode
+from .problem import AttentionNode, ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode
 
 if TYPE_CHECKING:
     from . import logs as logs
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .dispatch.impl import Impl
     from .dispatch.primitive import Primitive
     from .dispatch.selection import rank_impls, select_impl
+    from .functional.attention import attention
     from .functional.config import show_config
     from .functional.convolution import conv, conv_transpose
     from .functional.products import linear, matmul, quantized_matmul
@@ -42,6 +43,7 @@ _LAZY = {
     "Primitive": "dispatch.primitive",
     "rank_impls": "dispatch.selection",
     "select_impl": "dispatch.selection",
+    "attention": "functional.attention",
     "conv": "functional.convolution",
     "conv_transpose": "functional.convolution",
     "linear": "functional.products",
@@ -59,7 +61,7 @@ __all__ = [
     "Primitive", "UnsupportedError", "conv", "conv_transpose", "detect_cpu", "explain", "format_impl_name",
     "get_flush_subnormals", "get_num_threads", "linear", "load", "matmul", "parse_impl_name",
     "quantized_matmul", "rank_impls", "select_impl", "set_flush_subnormals", "set_num_threads",
-    "show_config", "tune",
+    "show_config", "tune", "AttentionNode", "attention",
 ]  # fmt: skip
 
 

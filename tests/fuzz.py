@@ -21,6 +21,7 @@ from dataclasses import fields, replace
 from functools import partial
 from unittest import mock
 
+import attention_cases
 import fences
 import numpy as np
 from cases import Case, channel_axis, is_quantized
@@ -55,6 +56,7 @@ TYPES = {
 }
 CLAMPS = ["relu", "relu6", ("clip", -1, 2)]
 CURVES = ["sigmoid", "tanh", "silu", "gelu", "hardswish", ("leaky_relu", 0.1)]
+ATTENTION_SHARE = 0.1  # of the seeds
 NODES_PER_SEED = 12
 PLANS_PER_FAMILY = 8
 # The fields of plans that kernels are generated for.
@@ -116,6 +118,8 @@ def random_fully_connected(layer, rng, options):
 
 def random_node(layer, rng):
     """`layer` draws what the nodes of one seed have in common, and `rng` the rest."""
+    if layer.random() < ATTENTION_SHARE:
+        return attention_cases.random_node(layer, rng, extent, pick)
     shares = np.array(list(TYPES.values()))
     dtype, weight_dtype = list(TYPES)[layer.choice(len(TYPES), p=shares / shares.sum())]
     options = {"dtype": dtype, "weight_dtype": weight_dtype, "constant_weights": layer.random() < 0.6}
@@ -149,6 +153,8 @@ def random_quantization(node, rng):
 
 
 def random_case(node, rng):
+    if isinstance(node, cd.AttentionNode):
+        return attention_cases.AttentionCase.random(node, rng)
     case = Case.random(node, rng, has_bias=rng.random() < 0.7, quantization=random_quantization(node, rng))
     if case.x.size and case.x.dtype.kind in "fV" and rng.random() < 0.15:
         # A curve's limit at infinity depends on how its formula is written.

@@ -8,6 +8,7 @@ import json
 
 import numpy as np
 import oracle
+from attention_cases import AttentionCase
 
 import cpudispatch as cd
 from cpudispatch.machine.cpu import usable_isas
@@ -32,6 +33,7 @@ NODES = [
     cd.GemmNode(3, 50, 90, transpose_b=True),
     cd.GemmNode(20, 70, 64, dtype="uint8", rhs_dtype="int8", is_rhs_constant=True),
     cd.FullyConnectedNode((2, 90), (75, 90)),
+    cd.AttentionNode((2, 37, 24), (1, 110, 24), (1, 110, 20), mask_shape=(37, 110), causal=True),
 ]
 
 
@@ -54,10 +56,15 @@ def _answer(node, x, w, residual):
 def check(node, isa):
     """Run each family that has code for this node and instruction set. Returns the implementations."""
     rng = np.random.default_rng(0)
+    impls = [impl for impl in oracle.every_impl(node) if impl.is_native and impl.target.isa == isa]
+    if isinstance(node, cd.AttentionNode):
+        case = AttentionCase.random(node, rng)
+        for impl in impls:
+            case.check(impl, case.prepare(impl)())
+        return impls
     x, w = _draw(rng, node.input_shape, node.dtype), _draw(rng, node.weight_shape, node.weight_dtype)
     residual = _draw(rng, node.output_shape, node.output_dtype) if node.residual else None
     expected = _answer(node, x, w, residual)
-    impls = [impl for impl in oracle.every_impl(node) if impl.is_native and impl.target.isa == isa]
     for impl in impls:
         y = impl.prepare(w)(x, residual=residual) if node.constant_weights else impl.prepare()(x, w)
         is_exact = node.activation != "gelu" and "winograd" not in impl.name

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import oracle
 import pytest
+from attention_cases import AttentionCase
 from cases import Case
 
 import cpudispatch as cd
@@ -35,6 +36,7 @@ NODES = {
     "8-bit depthwise": cd.ConvNode((2, 7, 9, 11), (7, 1, 3, 3), padding=1, groups=7, **EIGHT_BIT),
     "8-bit product": cd.GemmNode(13, 19, 23, dtype="uint8", rhs_dtype="int8"),
 }
+ATTENTION = cd.AttentionNode((2, 4, 19, 9), (2, 2, 23, 9), (2, 2, 23, 7), causal=True)
 each_sample = pytest.mark.parametrize("name", NODES)
 each_float_sample = pytest.mark.parametrize("name", [name for name in NODES if "8-bit" not in name])
 
@@ -65,7 +67,7 @@ def prepare_all():
     usual, program._SECONDS_PER_THREAD = program._SECONDS_PER_THREAD, 1e-30
     prepared = []
     try:
-        for case in map(sample, NODES):
+        for case in [*map(sample, NODES), AttentionCase.random(ATTENTION, np.random.default_rng(0))]:
             for impl in best_impls(case.node):
                 run = case.prepare(in_small_blocks(impl))
                 prepared.append((run, run()))

@@ -12,7 +12,7 @@ import numpy as np
 from ..base import arrays, settings
 from ..base.locking import LOCK
 from ..base.pickles import remake
-from ..errors import ArgumentError, ArgumentTypeError
+from ..errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ..kernels.family import Operands, Quantization, Strides
 from ..runtime import memory
 from ..runtime.pool import flushed
@@ -133,6 +133,10 @@ class Primitive:
 
     @staticmethod
     def prepare(impl: Impl, weights: Any, bias: Any, constants: dict[str, np.ndarray]) -> Primitive:
+        if "values" in impl.node.operands:
+            if weights is not None or bias is not None:
+                raise ArgumentError("attention has no constants: pass q, k and v to what prepare() returns")
+            return Attention(Runner(impl, None))
         if weights is not None:
             packed = impl.pack(weights, bias, is_scaled="scale" in constants)
             return Primitive(Runner(impl, packed, constants=constants))
@@ -192,3 +196,25 @@ class Product(Primitive):
         if residual is None and not node.residual:
             return self._runner.run(out, a, b)
         return self._runner.run(out, a, b, self._dense_residual(residual))
+
+
+class Attention(Primitive):
+    """Attention, all of whose operands change: `run(q, k, v, mask=None, out=None)`."""
+
+    def __call__(self, q: Any, k: Any, v: Any, mask: Any = None, out: Any = None) -> np.ndarray:  # type: ignore[override]
+        given = {"q": q, "k": k, "v": v} if mask is None else {"q": q, "k": k, "v": v, "mask": mask}
+        if self._shortcut is not None:
+            y = self._runner.new_output() if out is None else out
+            if self._shortcut(y, *given.values()):
+                return y
+        wanted = self._node.operands
+        if mask is None and "mask" in wanted:
+            raise ArgumentError("mask is missing: the node was made with a mask_shape")
+        if mask is not None and "mask" not in wanted:
+            raise ArgumentError("mask was given, but the node was made without a mask_shape")
+        pairs = zip(given.items(), wanted.values(), strict=True)
+        return self._runner.run(out, *[arrays.dense(x, name, *spec[:2]) for (name, x), spec in pairs])
+
+    @property
+    def _numba_type_(self) -> Any:
+        raise UnsupportedError("attention cannot be called from Numba code; call it from Python")

@@ -1,5 +1,6 @@
 """The kernel families. Selection, tuning, the tests and the benchmarks all walk this one list."""
 
+from ..kernels.attention.families import ByKeys, ByQueries
 from ..kernels.blas import Blas
 from ..kernels.conv import depthwise, direct_driver, rowwise, winograd_driver, winograd_weights
 from ..kernels.conv.depthwise import Depthwise
@@ -37,6 +38,8 @@ FAMILIES: list[Family] = [
     Gemm(),
     FullyConnected(),
     Fft(),
+    ByQueries(),
+    ByKeys(),
     Blas(),
     Reference(),
 ]

@@ -151,6 +151,9 @@ class Strides:
     x: tuple[int, ...] | None = None
     weights: tuple[int, ...] | None = None  # only for a right side that is not constant
     y: tuple[int, ...] | None = None
+    # Attention takes any strides for what it reads. Its queries are `x`, and its keys `weights`.
+    values: tuple[int, ...] | None = None
+    mask: tuple[int, ...] | None = None
 
 
 def is_given(ref: Ref) -> bool:
@@ -175,6 +178,8 @@ class Operands:
     workspace: int = 0  # aligned to a cache line
     quantization: Quantization = Quantization()
     strides: Strides = Strides()
+    values: Ref = 0  # of attention
+    mask: Ref = 0
 
 
 class Family:
@@ -276,7 +281,7 @@ def quickest(families: Iterable[Family], node: Node, target: Target) -> tuple[fl
 
 def sample(node: _Node) -> _Node:
     """The node with an example for each of its symbolic sizes. Plans and estimates are made for that."""
-    if not is_symbolic((node.input_shape, node.output_shape)):
+    if not is_symbolic((node.input_shape, node.weight_shape, node.output_shape)):
         return node
     return node.with_options(**{name: example(value) for name, value in node.arguments.items()})
 

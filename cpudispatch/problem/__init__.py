@@ -1,5 +1,6 @@
 """What is to be computed: a file for each kind of node, activations, and nodes as text."""
 
+from .attention import AttentionNode
 from .conv import ConvNode
 from .conv_transpose import ConvTransposeNode
 from .convolution import Convolution
@@ -7,4 +8,13 @@ from .fully_connected import FullyConnectedNode
 from .gemm import GemmNode
 from .node import KINDS, Node
 
-__all__ = ["KINDS", "ConvNode", "ConvTransposeNode", "Convolution", "FullyConnectedNode", "GemmNode", "Node"]
+__all__ = [
+    "KINDS",
+    "AttentionNode",
+    "ConvNode",
+    "ConvTransposeNode",
+    "Convolution",
+    "FullyConnectedNode",
+    "GemmNode",
+    "Node",
+]

@@ -1,0 +1,278 @@
+"""The native loops of attention. `codegen/softmax.py` describes states and lines.
+
+A *matrix* is the query heads that share their keys and values, in one element of the batch. Its *rows* are
+all their queries, head after head. Where items are cut has no effect on any bit of a result.
+"""
+
+import numpy as np
+
+from ...codegen.addressing import STRIDES
+from ...codegen.softmax import LIMITS, SUMS
+from ...runtime.native import Record, address_of, call, ceil_div, fields, helper, pointer, task
+from ...runtime.program import resolve
+from ..finishing import EPILOGUE, open_epilogue
+from ..tiles import TILE_BOUNDS
+
+MAX_VECTORS = TILE_BOUNDS["vectors"][-1]
+
+# An operand. `axes` is a table of extents and strides, for the batch axes from the fastest on. A head serves
+# `share` query heads. `copy` moves a block to or from the scratch, at `place`; it is 0 for keys and values
+# that are read where they lie. The kernels find their tokens `pitch` apart.
+SIDE = fields("start axes axis_count share head token element size copy place pitch")
+
+ATTENTION = fields(
+    "heads group queries keys first_limit limit_step"  # the first query sees so many keys, and each one more
+    " rows_per_item row_parts keys_per_item key_parts block itemsize lanes width"
+    " states state_bytes sum_lines query_lines scores scores_bytes partial_states"
+    " numbers begin sees_any weigh end"
+    # For `by_keys`: each product's tile, its width, and the tile for the rest.
+    " score_tile score_width score_tail value_tile value_width value_tail ahead_step",
+    tiles=(np.int64, MAX_VECTORS),  # for `by_queries`, by their vectors
+    q=SIDE,
+    k=SIDE,
+    v=SIDE,
+    mask=SIDE,
+    y=SIDE,
+    score_strides=fields(STRIDES),
+    value_strides=fields(STRIDES),
+    epilogue=EPILOGUE,
+)
+
+
+@helper
+def _origin(args: Record, side: Record, frame: int, matrix: int) -> int:
+    index, head = divmod(matrix * args.group, args.heads)
+    address, axes = resolve(frame, side.start) + head // side.share * side.head, pointer(side.axes, np.int64)
+    for axis in range(side.axis_count):
+        index, place = divmod(index, axes[2 * axis])
+        address += place * axes[2 * axis + 1]
+    return address
+
+
+@helper
+def _limit(args: Record, query: int) -> int:
+    """How many keys a query sees."""
+    return max(0, min(args.first_limit + query * args.limit_step, args.keys))
+
+
+@helper
+def _limits(args: Record, first: int, rows: int) -> tuple[int, int]:
+    """The lowest and the highest limit among some rows."""
+    query = first % args.queries
+    if query + rows > args.queries:
+        return _limit(args, 0), _limit(args, args.queries - 1)
+    return _limit(args, query), _limit(args, query + rows - 1)
+
+
+@helper
+def _block_of(args: Record, side: Record, origin: int, front: int, keys: int, scratch: int) -> int:
+    """Where the kernels find these keys or values."""
+    source, target = origin + front * side.token, scratch + side.place
+    if not side.copy:
+        return source
+    call(
+        side.copy,
+        source,
+        target,
+        1,
+        keys,
+        side.size,
+        0,
+        side.token,
+        side.element,
+        0,
+        side.pitch,
+        args.itemsize,
+    )
+    return target
+
+
+@helper
+def _turn(
+    args: Record, side: Record, start: int, first: int, rows: int, lines: int, count: int, out: bool
+) -> None:
+    """Copy the first `count` elements of some rows into the lanes of as many lines, or `out` of them."""
+    size, pitch, done = args.itemsize, args.width * args.itemsize, 0
+    while done < rows:
+        head, query = divmod(first + done, args.queries)
+        run = min(rows - done, args.queries - query)
+        there, here = start + head * side.head + query * side.token, lines + done * size
+        if out:
+            call(side.copy, here, there, 1, run, count, 0, size, pitch, 0, side.token, side.element)
+        elif abs(side.token) > abs(side.element):
+            call(side.copy, there, here, 1, run, count, 0, side.token, side.element, 0, size, pitch)
+        else:
+            call(side.copy, there, here, 1, count, run, 0, side.element, side.token, 0, pitch, size)
+        done += run
+
+
+@task(ATTENTION)
+def by_queries(args: Record, frame: int, item: int, scratch: int) -> None:
+    """Each lane is a query. Then keys and values are the left sides of the products, and need no packing."""
+    matrix, part = divmod(item, args.row_parts)
+    top = part * args.rows_per_item
+    bottom = min(top + args.rows_per_item, args.group * args.queries)
+    if top >= bottom:  # parts are counted for the largest of the sizes that a plan serves
+        return
+    q, k = _origin(args, args.q, frame, matrix), _origin(args, args.k, frame, matrix)
+    v, mask = _origin(args, args.v, frame, matrix), _origin(args, args.mask, frame, matrix)
+    width, pitch = args.width, args.width * args.itemsize
+    sums, queries = SUMS * pitch, (SUMS + args.sum_lines) * pitch
+    scores, masks = scratch + args.scores, scratch + args.mask.place
+    epilogue = open_epilogue(address_of(args, "epilogue"), frame, scratch)
+    score_strides, value_strides = address_of(args, "score_strides"), address_of(args, "value_strides")
+
+    for first in range(top, bottom, width):
+        rows, state = (
+            min(width, bottom - first),
+            scratch + args.states + (first - top) // width * args.state_bytes,
+        )
+        _turn(args, args.q, q, first, rows, state + queries, args.q.size, False)
+        call(args.begin, state, args.numbers, rows, args.sum_lines, args.query_lines)
+        limits, query = pointer(state + LIMITS * pitch, np.int32), first % args.queries
+        for lane in range(width):
+            limits[lane] = _limit(args, query) if lane < rows else 0
+            query = query + 1 if query + 1 < args.queries else 0
+
+    back = _limits(args, top, bottom - top)[1]
+    for front in range(0, back, args.block):
+        own_k = own_v = 0
+        for first in range(top, bottom, width):
+            rows = min(width, bottom - first)
+            state, vectors = (
+                scratch + args.states + (first - top) // width * args.state_bytes,
+                ceil_div(rows, args.lanes),
+            )
+            lowest, highest = _limits(args, first, rows)
+            keys = min(args.block, highest - front)
+            if keys <= 0:
+                continue
+            if args.mask.copy:
+                _turn(args, args.mask, mask + front * args.mask.element, first, rows, masks, keys, False)
+                if args.sees_any and not call(args.sees_any, masks, state, front, keys, vectors):
+                    continue
+            if not own_k:
+                own_k = _block_of(args, args.k, k, front, min(args.block, back - front), scratch)
+                own_v = _block_of(args, args.v, v, front, min(args.block, back - front), scratch)
+            tile = pointer(address_of(args, "tiles"), np.int64)[vectors - 1]
+            epilogue.residual = 0
+            pointers = (own_k, state + queries, scores, scratch, own_v, 0, score_strides)
+            call(tile, *pointers, keys, args.q.size, args.ahead_step, 1)
+            is_cut = lowest < front + keys
+            call(args.weigh, scores, masks, state, args.numbers, front, keys, vectors, args.sum_lines, is_cut)
+            epilogue.residual = epilogue.target = state + sums
+            pointers = (own_v, scores, state + sums, scratch, own_k + keys * args.k.pitch, 0, value_strides)
+            call(tile, *pointers, args.v.size, keys, args.ahead_step, 1)
+
+    y = _origin(args, args.y, frame, matrix)
+    for first in range(top, bottom, width):
+        rows, state = (
+            min(width, bottom - first),
+            scratch + args.states + (first - top) // width * args.state_bytes,
+        )
+        call(args.end, state, args.numbers, ceil_div(rows, args.lanes), args.sum_lines)
+        _turn(args, args.y, y, first, rows, state + sums, args.y.size, True)
+
+
+@helper
+def _row(args: Record, side: Record, origin: int, row: int) -> int:
+    head, query = divmod(row, args.queries)
+    return origin + head * side.head + query * side.token
+
+
+@task(ATTENTION)
+def by_keys(args: Record, frame: int, item: int, scratch: int) -> None:
+    """For a few queries, each with a state of its own. Keys and values are the right sides, as they lie."""
+    matrix, part = divmod(item // args.key_parts, args.row_parts)
+    top, start = part * args.rows_per_item, item % args.key_parts * args.keys_per_item
+    rows = min(args.rows_per_item, args.group * args.queries - top)
+    if rows <= 0:
+        return
+    q, k = _origin(args, args.q, frame, matrix), _origin(args, args.k, frame, matrix)
+    v, mask = _origin(args, args.v, frame, matrix), _origin(args, args.mask, frame, matrix)
+    size, pitch = args.itemsize, args.lanes * args.itemsize
+    sums, queries = SUMS * pitch, (SUMS + args.sum_lines) * pitch
+    states, scores, masks = scratch + args.states, scratch + args.scores, scratch + args.mask.place
+    if args.partial_states:
+        states = resolve(frame, args.partial_states) + item * args.rows_per_item * args.state_bytes
+    epilogue = open_epilogue(address_of(args, "epilogue"), frame, scratch)
+    score_strides, value_strides = address_of(args, "score_strides"), address_of(args, "value_strides")
+
+    for row in range(rows):
+        state, source = states + row * args.state_bytes, _row(args, args.q, q, top + row)
+        call(args.q.copy, source, state + queries, 1, 1, args.q.size, 0, 0, args.q.element, 0, 0, size)
+        call(args.begin, state, args.numbers, args.lanes, args.sum_lines, args.query_lines)
+        limits, limit = pointer(state + LIMITS * pitch, np.int32), _limit(args, (top + row) % args.queries)
+        for lane in range(args.lanes):
+            limits[lane] = limit - lane
+
+    lowest, highest = _limits(args, top, rows)
+    back = min(highest, start + args.keys_per_item)
+    for front in range(start, back, args.block):
+        keys = min(args.block, back - front)
+        lines, is_seen = ceil_div(keys, args.lanes), not args.sees_any
+        for row in range(rows if args.mask.copy else 0):
+            source = _row(args, args.mask, mask, top + row) + front * args.mask.element
+            target = masks + row * args.scores_bytes
+            call(args.mask.copy, source, target, 1, 1, keys, 0, 0, args.mask.element, 0, 0, size)
+            is_seen = (
+                is_seen or call(args.sees_any, target, states + row * args.state_bytes, front, lines, 1) != 0
+            )
+        if not is_seen:
+            continue
+
+        own_k, whole = _block_of(args, args.k, k, front, keys, scratch), keys - keys % args.score_width
+        epilogue.residual = 0
+        for tile, done, count in ((args.score_tile, 0, whole), (args.score_tail, whole, keys - whole)):
+            pointers = (states + queries, own_k + done * args.k.pitch, scores + done * size, scratch, 0, 0)
+            call(tile, *pointers, score_strides, rows, args.q.size, 0, count)
+        is_cut = lowest < front + lines * args.lanes
+        for row in range(rows):
+            offset, state = row * args.scores_bytes, states + row * args.state_bytes
+            call(
+                args.weigh,
+                scores + offset,
+                masks + offset,
+                state,
+                args.numbers,
+                front,
+                lines,
+                1,
+                args.sum_lines,
+                is_cut,
+            )
+
+        own_v, ahead = _block_of(args, args.v, v, front, keys, scratch), own_k + keys * args.k.pitch
+        whole = args.v.size - args.v.size % args.value_width
+        epilogue.residual = epilogue.target = states + sums
+        for tile, done, count in ((args.value_tile, 0, whole), (args.value_tail, whole, args.v.size - whole)):
+            if count:
+                weights = own_v + done // args.value_width * args.value_strides.b_panel
+                pointers = (scores, weights, states + sums + done * size, scratch, ahead, 0)
+                call(tile, *pointers, value_strides, rows, keys, args.ahead_step, count)
+
+    if not args.partial_states:
+        y = _origin(args, args.y, frame, matrix)
+        for row in range(rows):
+            target = _row(args, args.y, y, top + row)
+            call(args.end, states + row * args.state_bytes, target, args.numbers, 1, 0, args.y.size)
+
+
+@task(ATTENTION)
+def merge_parts(args: Record, frame: int, item: int, scratch: int) -> None:
+    """Finish the rows of items of `by_keys` that have shared out the keys."""
+    matrix, part = divmod(item, args.row_parts)
+    top, stride = part * args.rows_per_item, args.rows_per_item * args.state_bytes
+    states = resolve(frame, args.partial_states) + item * args.key_parts * stride
+    y = _origin(args, args.y, frame, matrix)
+    for row in range(min(args.rows_per_item, args.group * args.queries - top)):
+        target = _row(args, args.y, y, top + row)
+        call(
+            args.end,
+            states + row * args.state_bytes,
+            target,
+            args.numbers,
+            args.key_parts,
+            stride,
+            args.y.size,
+        )

@@ -1,0 +1,271 @@
+"""The two forms of attention: `brgemm_<isa>` for many queries, and `jit_<isa>` for a few."""
+
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ...base.symbols import example, lower, upper
+from ...codegen import moves, softmax
+from ...codegen.dots import Dot
+from ...codegen.tile import UNROLL, by_columns, by_rows
+from ...impl_type import ImplDescType
+from ...machine.isa import CACHE_LINE
+from ...problem.attention import AttentionNode
+from ...runtime.native import ceil_div, compile_together
+from ...runtime.program import Step
+from .. import cost
+from ..family import Family, Key, Operands, Plan, Target, balanced, sample
+from ..tiles import TILE_BOUNDS, best_tile, register_tiles, tile_misfit
+from . import drivers
+from .record import Record, matrices_of, work_dtype
+
+compile_together(drivers.by_queries, drivers.by_keys, drivers.merge_parts)
+
+_MAX_KEYS = 2**31 - 2**12  # kernels count them in int32, to the end of a block
+_MAX_SIZE = 1 << 14  # of a head, which bounds the scratch
+_WEIGHING = 9  # cycles for a vector of scores: some eighteen operations on two ports
+_ITEMS_PER_THREAD = 6  # so that a thread that is held up, or has the longer causal rows, can be relieved
+
+
+class _Attention(Family):
+    key = Key(frozenset({"AttentionNode"}))
+
+    def decline(self, node: AttentionNode, target: Target) -> str | None:
+        if upper(node.keys) > _MAX_KEYS:
+            return f"needs at most {_MAX_KEYS} keys"
+        if upper(max(node.q_shape[-1], node.v_shape[-1])) > _MAX_SIZE:
+            return f"needs heads of at most {_MAX_SIZE} elements"
+        if node.mask_dtype.itemsize > work_dtype(node).itemsize:
+            return f"needs a mask that {work_dtype(node)} holds, got {node.mask_dtype}"
+        return None
+
+    def estimate(self, node: AttentionNode, plan: Any, target: Target) -> float:
+        cycles, items = self._cycles(node, plan, target)
+        return cost.on_threads(cycles + items * target.costs.item, max(items, 1), 0, target)
+
+    def _cycles(self, node: AttentionNode, plan: Any, target: Target) -> tuple[float, int]:
+        """All the work, and into how many items it can be cut."""
+        raise NotImplementedError
+
+
+def _keys_seen(node: AttentionNode, rows: int) -> float:
+    """How many keys a run of so many rows goes through, on average."""
+    own = node.visible_scores / max(node.queries, 1)
+    return min(node.keys, own + node.causal * min(rows, node.queries) / 2)
+
+
+def _kv_bytes(node: AttentionNode) -> int:
+    """Of one token in one head."""
+    return (node.k_shape[-1] + node.v_shape[-1]) * node.kv_dtype.itemsize
+
+
+@dataclass(frozen=True)
+class QueriesPlan(Plan):
+    rows: int  # of the tile: keys in one product, and elements of a value in the other
+    vectors: int  # of queries, which make a panel
+    block: int  # keys
+    panels: int  # that meet a block of keys while it is in cache
+
+    ALLOWED = TILE_BOUNDS | {"block": range(1, 1025), "panels": range(1, 17)}
+
+
+class ByQueries(_Attention):
+    name = "attention"
+    flags = ImplDescType.brgemm
+    plan_type = QueriesPlan
+
+    def plans(self, node: AttentionNode, target: Target) -> list[QueriesPlan]:
+        isa = target.isa
+        needed = ceil_div(node.group * node.queries, isa.lanes(work_dtype(node)))
+        rows, vectors = best_tile(isa, target.costs, Dot(isa.has_fma), 1 << 20, needed if needed < 4 else 48)
+        # Scores take half of L1, beside a panel of queries and the keys that pass.
+        block = min(target.l1_bytes // 2 // (vectors * isa.vector_bytes), 256)
+        return [QueriesPlan(rows, vectors, max(block // (2 * rows), 1) * 2 * rows, 4)]
+
+    def variants(self, node: AttentionNode, target: Target) -> list[QueriesPlan]:
+        (plan,) = self.plans(node, target)
+        tiles = register_tiles(target.isa, Dot(target.isa.has_fma), 1 << 20)
+        return [
+            *(
+                replace(plan, block=block, panels=panels)
+                for block in (48, 96, 192, 384)
+                for panels in (1, 4, 8)
+            ),
+            *(replace(plan, rows=rows, vectors=vectors) for rows, vectors in tiles),
+        ]
+
+    def misfit(self, node: AttentionNode, plan: QueriesPlan, target: Target) -> str | None:
+        return tile_misfit(target.isa, plan.rows, plan.vectors)
+
+    def _cycles(self, node: AttentionNode, plan: QueriesPlan, target: Target) -> tuple[float, int]:
+        costs, lanes, dot = target.costs, target.isa.lanes(work_dtype(node)), Dot(target.isa.has_fma)
+        rows, size, value_size = node.group * node.queries, node.q_shape[-1], node.v_shape[-1]
+        vectors, keys = ceil_div(rows, lanes), _keys_seen(node, plan.vectors * lanes)
+        panels, tile = ceil_div(vectors, plan.vectors), (plan.rows, plan.vectors)
+        block = max(1, min(plan.block, node.keys))
+        per_block = cost.product(costs, dot, tile, block, vectors, size, 1)
+        per_block += cost.product(costs, dot, tile, max(value_size, 1), vectors, block, 1)
+        per_block += vectors * block * (_WEIGHING + costs.transpose * (node.mask_shape is not None))
+        turning = cost.move(costs, rows * (size + value_size), node.queries, lanes, transposes=True)
+        reading = cost.stream(keys * _kv_bytes(node), target) * ceil_div(panels, plan.panels)
+        ends = turning + vectors * (size + 2 * value_size) + panels * 8 * costs.call
+        each = cost.overlapped(per_block * keys / block, reading) + ends
+        return matrices_of(node) * each, matrices_of(node) * panels
+
+    def steps(self, node: AttentionNode, plan: QueriesPlan, target: Target, operands: Operands) -> list[Step]:
+        isa, rows, typical = target.isa, node.group * node.queries, sample(node)
+        record = Record(node, isa, operands, plan.block, plan.vectors, along_keys=False)
+        args, work = record.args, record.work
+        lanes, width, pitch = args["lanes"], args["width"], args["width"] * work.itemsize
+        cycles, items = self._cycles(typical, plan, target)
+        affordable = items // (_ITEMS_PER_THREAD * target.threads) if target.threads > 1 else items
+        panels = balanced(ceil_div(upper(rows), width), min(plan.panels, affordable))
+        record.take(states=panels, blocks=1)
+        for name in ("k", "v"):
+            if node.kv_dtype != work:
+                record.stage(name)
+        k, v = args["k"], args["v"]
+        k_element, v_element = (work.itemsize if "copy" in side else side["element"] for side in (k, v))
+
+        # A whole panel's tile, and the last panel's.
+        counts = range(ceil_div(lower(rows), lanes), ceil_div(upper(rows), lanes) + 1)[: plan.vectors]
+        widths = {(count - 1) % plan.vectors + 1 for count in counts} | {min(plan.vectors, counts[-1])}
+        tiles = [
+            by_rows(isa, work, record.tile(plan.rows, vectors * lanes, work, prefetch_lines=1))
+            if vectors in widths
+            else 0
+            for vectors in range(1, drivers.MAX_VECTORS + 1)
+        ]
+        args["y"]["copy"] = moves.copier(isa, work, node.output_dtype)
+        args |= {
+            "rows_per_item": panels * width,
+            "row_parts": ceil_div(rows, panels * width),
+            "tiles": tiles,
+            "end": softmax.divide(isa, work, plan.vectors),
+            "score_strides": {"a_row": k["pitch"], "a_step": k_element, "b_step": pitch, "c_row": pitch},
+            "value_strides": {"a_row": v_element, "a_step": v["pitch"], "b_step": pitch, "c_row": pitch},
+            # Each product prefetches what the next one reads.
+            "ahead_step": min(CACHE_LINE, UNROLL * plan.rows * work.itemsize),
+        }
+        count, seconds = matrices_of(node) * args["row_parts"], target.costs.seconds(cycles)
+        return [Step(drivers.by_queries, args, count, seconds, record.scratch.size)]
+
+
+@dataclass(frozen=True)
+class KeysPlan(Plan):
+    rows: int  # of both tiles: queries
+    block: int  # keys
+    parts: int  # of the keys, for threads to share out
+
+    ALLOWED = {"rows": range(1, 5), "block": range(16, 1025, 16), "parts": range(1, 65)}
+
+
+class ByKeys(_Attention):
+    name = "attention_by_keys"
+    flags = ImplDescType.jit
+    plan_type = KeysPlan
+
+    _MAX_ROWS = 12  # in an item
+    _MIN_PART_BYTES = 128 << 10  # of keys and values: some 10 µs, beside which merging costs little
+    # Matrices are cut until there are so many, whatever the thread count, on which no bit may depend.
+    _ITEMS = 32
+
+    def plans(self, node: AttentionNode, target: Target) -> list[KeysPlan]:
+        rows = balanced(node.group * node.queries, 4 if target.isa.registers > 16 else 3)
+        wanted = ceil_div(self._ITEMS, max(1, matrices_of(node) * self._row_parts(node)))
+        parts = max(1, min(wanted, node.keys * _kv_bytes(node) // self._MIN_PART_BYTES))
+        return [KeysPlan(rows, 64, parts)]
+
+    def variants(self, node: AttentionNode, target: Target) -> list[KeysPlan]:
+        (plan,) = self.plans(node, target)
+        choices = itertools.product({plan.rows, ceil_div(plan.rows, 2)}, (32, 64, 128, 256), {1, plan.parts})
+        return [KeysPlan(*choice) for choice in choices]
+
+    def _row_parts(self, node: AttentionNode) -> int:
+        return ceil_div(node.group * node.queries, self._rows_per_item(node))
+
+    def _rows_per_item(self, node: AttentionNode) -> int:
+        return balanced(upper(node.group * node.queries), self._MAX_ROWS)
+
+    @staticmethod
+    def _widths(plan: KeysPlan, target: Target) -> tuple[int, int]:
+        """The keys in a tile of scores, and the most vectors in a tile of sums."""
+        room = (target.isa.registers - 1 - (not target.isa.has_fma)) // plan.rows - 1
+        return 8 if room >= 8 else 4 if room >= 4 else 2, 4 if room >= 5 else 2
+
+    def _cycles(self, node: AttentionNode, plan: KeysPlan, target: Target) -> tuple[float, int]:
+        costs, lanes, dot = target.costs, target.isa.lanes(work_dtype(node)), Dot(target.isa.has_fma)
+        rows, parts = self._rows_per_item(node), matrices_of(node) * self._row_parts(node)
+        size, value_vectors = node.q_shape[-1], ceil_div(node.v_shape[-1], lanes)
+        keys, (columns, vectors) = _keys_seen(node, rows), self._widths(plan, target)
+        # Adding up the lanes of a score takes two shuffles, for which there is one port.
+        scoring = (size // lanes + size % lanes) * cost.tile_step(costs, dot, plan.rows, columns)
+        scoring = (scoring + costs.tile) / (plan.rows * columns) + 3
+        per_block = rows * (plan.block * (scoring + _WEIGHING / lanes) + 3 * costs.call)
+        per_block += cost.product(costs, dot, (plan.rows, vectors), rows, value_vectors, plan.block, 1)
+        reading = cost.stream(keys * _kv_bytes(node), target)
+        each = cost.overlapped(per_block * keys / plan.block, reading) + rows * plan.parts * 5 * costs.call
+        return parts * each, parts * plan.parts
+
+    def workspace_bytes(self, node: AttentionNode, plan: KeysPlan, target: Target) -> int:
+        """The states of all parts."""
+        if plan.parts == 1:
+            return 0
+        lanes = target.isa.lanes(work_dtype(node))
+        lines = softmax.SUMS + sum(ceil_div(shape[-1], lanes) for shape in (node.q_shape, node.v_shape))
+        states = matrices_of(node) * self._row_parts(node) * self._rows_per_item(node) * plan.parts
+        return states * lines * target.isa.vector_bytes
+
+    def steps(self, node: AttentionNode, plan: KeysPlan, target: Target, operands: Operands) -> list[Step]:
+        isa, rows = target.isa, self._rows_per_item(node)
+        record = Record(node, isa, operands, plan.block, 1, along_keys=True)
+        args, work = record.args, record.work
+        record.take(states=rows, blocks=rows)
+        for name in ("k", "v"):
+            if args[name]["element"] != node.kv_dtype.itemsize:
+                record.stage(name)
+        k, v = args["k"], args["v"]
+        k_type, v_type = (work if "copy" in side else node.kv_dtype for side in (k, v))
+        keys, vectors = self._widths(plan, target)
+        size = int(node.v_shape[-1])
+        columns = min(size, vectors * args["lanes"])
+        scoring = record.tile(plan.rows, keys, k_type)
+        # Meanwhile the next block of keys is fetched.
+        ahead_step = UNROLL * columns * v_type.itemsize
+        adding = record.tile(plan.rows, columns, v_type, prefetch_lines=ceil_div(ahead_step, CACHE_LINE))
+        state, scores = args["state_bytes"], args["scores_bytes"]
+        args |= {
+            "rows_per_item": rows,
+            "row_parts": self._row_parts(node),
+            "keys_per_item": ceil_div(node.keys, plan.parts * plan.block) * plan.block,
+            "key_parts": plan.parts,
+            "partial_states": operands.workspace if plan.parts > 1 else 0,
+            "score_tile": by_columns(isa, work, scoring),
+            "score_tail": by_columns(isa, work, replace(scoring, is_small=True, is_masked=True)),
+            "score_width": keys,
+            "value_tile": by_rows(isa, work, adding),
+            "value_tail": size % columns and by_rows(isa, work, replace(adding, columns=size % columns)),
+            "value_width": columns,
+            "ahead_step": ahead_step,
+            "end": softmax.merge(isa, work, node.output_dtype),
+            "score_strides": {
+                "a_row": state,
+                "b_column": k["pitch"],
+                "b_panel": keys * k["pitch"],
+                "c_row": scores,
+            },
+            "value_strides": {
+                "a_row": scores,
+                "a_step": work.itemsize,
+                "b_step": v["pitch"],
+                "b_panel": columns * v_type.itemsize,
+                "c_row": state,
+            },
+        }
+        count, costs = matrices_of(node) * args["row_parts"], target.costs
+        seconds = costs.seconds(self._cycles(sample(node), plan, target)[0])
+        steps = [Step(drivers.by_keys, args, count * plan.parts, seconds, record.scratch.size)]
+        if plan.parts > 1:
+            merging = costs.seconds(example(count) * rows * plan.parts * costs.call)
+            steps.append(Step(drivers.merge_parts, args, count, merging))
+        return steps
