@@ -5,9 +5,10 @@ program with that call in it would run.
 """
 
 from importlib import import_module
+from operator import attrgetter
 from typing import Any
 
 
 def remake(owner: Any, name: str, keywords: dict[str, Any]) -> Any:
-    """`owner.name(**keywords)`. An owner of None is the package."""
-    return getattr(import_module("cpudispatch") if owner is None else owner, name)(**keywords)
+    """`owner.name(**keywords)`. An owner of None is the package, and the name may have dots."""
+    return attrgetter(name)(import_module("cpudispatch") if owner is None else owner)(**keywords)

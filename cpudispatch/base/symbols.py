@@ -16,6 +16,9 @@ Whatever needs a plain number (`int`, `range`, `/`, `repr`) gets it, and *pins* 
 that knows nothing of symbols stays right, and only serves fewer sizes. `least`, `most`, `choose`, `lower`,
 `upper`, `example` and `surely_equal` leave no guard, and take ints too. The value at hand shows only through
 guards, so no result depends on which call came first.
+
+A *late* symbol has a range and no value, since a step of the call computes it. A question about it that the
+range does not decide raises `Undecided`.
 """
 
 from __future__ import annotations
@@ -46,6 +49,10 @@ OPERATIONS: dict[str, Callable[..., int]] = {
     "least": min,
     "if_negative": lambda a, b, c: b if a < 0 else c,
 }
+
+
+class Undecided(LookupError):
+    """The answer depends on a symbol that has no value yet."""
 
 
 class Atom:
@@ -298,7 +305,7 @@ class Range(NamedTuple):
     lower: int
     upper: int
     example: int
-    value: int
+    value: int | None  # None for a late symbol
 
 
 def bucket(value: int) -> Range:
@@ -347,7 +354,7 @@ class Valuation:
     def _factor(self, atom: Atom) -> int:
         if atom not in self._known:
             if not atom.operands:
-                raise LookupError(f"the symbol {atom.name} has no value here")
+                raise Undecided(f"the symbol {atom.name} has no value here")
             self._known[atom] = OPERATIONS[atom.name](*map(self, atom.operands))
         return self._known[atom]
 
@@ -362,6 +369,7 @@ class Scope:
         self._bounds: dict[Any, tuple[int, int]] = {}
         self._guards: dict[object, Guard] = {}
         self._entries: list[Any] = []
+        self._aliases: dict[Atom, Any] = {}  # what guards have shown an atom to be equal to
         for item in ranges.items() if isinstance(ranges, Mapping) else ranges:
             self.declare(*item)
 
@@ -369,7 +377,53 @@ class Scope:
         self.ranges.append((symbol, known))
         self._bounds[atom_of(symbol)] = known.lower, known.upper
         self.example.add(symbol, known.example)
-        self.value.add(symbol, known.value)
+        if known.value is not None:
+            self.value.add(symbol, known.value)
+
+    def assume(self, guard: Guard) -> None:
+        """Take over a guard of another scope, whose work this one goes on with."""
+        own = self._guard(guard.size)
+        own.lower, own.upper = max(own.lower, guard.lower), min(own.upper, guard.upper)
+        own.excluded |= {number for number in guard.excluded if own.lower <= number <= own.upper}
+        if own.lower == own.upper:
+            self._fix(own, own.lower)
+
+    def narrowed(self, x: Any) -> tuple[int, int]:
+        """As `bounds`, but with what the guards so far say about `x` or its multiples."""
+        if type(x) is not Size:
+            return x, x
+        core, factor, constant = x.split()
+        guard = self._guard(core)
+        ends = guard.lower * factor + constant, guard.upper * factor + constant
+        return min(ends), max(ends)
+
+    def is_surely_zero(self, x: Size) -> bool:
+        """Whether the ranges and the guards so far show it."""
+        low, high = self.narrowed(x)
+        if low == high or low > 0 or high < 0 or not self._aliases:
+            return low == high == 0
+        return self.narrowed(self._renamed(x)) == (0, 0)
+
+    def _renamed(self, x: Any) -> Any:
+        if type(x) is not Size or not any(atom in self._aliases for term in x.terms for atom in term):
+            return x
+        total = 0
+        for term, factor in x.terms.items():
+            for atom in term:
+                factor *= self._aliases[atom] if atom in self._aliases else _from_terms({(atom,): 1})
+            total += factor
+        return total
+
+    def _fix(self, guard: Guard, number: int) -> None:
+        """Narrow a guard to one number. If that tells what one of its atoms is, the atom gets an alias."""
+        guard.lower = guard.upper = number
+        zero = self._renamed(guard.size - number)
+        terms = _terms(zero)
+        for term in sorted(terms, key=_rank, reverse=True):
+            if len(term) == 1 and abs(terms[term]) == 1 and sum(term[0] in other for other in terms) == 1:
+                self._aliases[term[0]] = _from_terms({term: 1}) - zero * terms[term]
+                self._aliases = {atom: self._renamed(alias) for atom, alias in self._aliases.items()}
+                return
 
     def __enter__(self) -> Scope:
         self._entries.append(_scope.set(self))
@@ -439,17 +493,18 @@ class Scope:
         guard, root = self._guard(core), -constant // factor
         if constant % factor or not guard.admits(root):
             return False
-        if guard.lower < guard.upper and self.value(core) != root:
-            guard.excluded.add(root)
-            return False
-        guard.lower = guard.upper = root
+        if guard.lower < guard.upper:
+            if self.value(core) != root:
+                guard.excluded.add(root)
+                return False
+            self._fix(guard, root)
         return True
 
     def pin(self, x: Size) -> int:
         core, factor, constant = x.split()
         guard = self._guard(core)
         if guard.lower < guard.upper:
-            guard.lower = guard.upper = self.value(core)
+            self._fix(guard, self.value(core))
         return guard.lower * factor + constant
 
 
@@ -485,14 +540,28 @@ def is_symbolic(x: Any) -> bool:
     return type(x) is Size or (isinstance(x, tuple | list) and any(map(is_symbolic, x)))
 
 
+def symbols_in(x: Any) -> set[Atom]:
+    """The symbols that a size, or a tuple or list of them, is made of."""
+    atoms = {atom for size in sizes_in(x) for term in size.terms for atom in term}
+    return {found for atom in atoms for found in (symbols_in(atom.operands) if atom.operands else [atom])}
+
+
+def is_late(x: Any) -> bool:
+    """Whether a size, or one in a tuple, depends on a late symbol."""
+    try:
+        return is_symbolic(x) and _scope.get().value(x) is None
+    except Undecided:
+        return True
+
+
 def lower(x: int) -> int:
     """A number that `x` is never below."""
-    return _scope.get().bounds(x)[0] if is_symbolic(x) else x
+    return _scope.get().bounds(x)[0] if type(x) is Size else x
 
 
 def upper(x: int) -> int:
     """A number that `x` is never above: for memory."""
-    return _scope.get().bounds(x)[1] if is_symbolic(x) else x
+    return _scope.get().bounds(x)[1] if type(x) is Size else x
 
 
 def example(x: Any) -> Any:
@@ -504,11 +573,13 @@ def example(x: Any) -> Any:
 
 
 def surely_equal(a: Any, b: Any) -> bool:
-    """Whether two sizes, or tuples of them, are equal all over the ranges. False also where that is open."""
+    """Whether the ranges and the guards so far show two sizes, or tuples of them, to be equal."""
+    if a is b:
+        return True
     if isinstance(a, tuple | list):
         return len(a) == len(b) and all(map(surely_equal, a, b))
     difference = a - b
-    return _scope.get().bounds(difference) == (0, 0) if type(difference) is Size else bool(difference == 0)
+    return _scope.get().is_surely_zero(difference) if type(difference) is Size else bool(difference == 0)
 
 
 def least(a: int, b: int) -> int:
@@ -524,6 +595,16 @@ def least(a: int, b: int) -> int:
 def most(a: int, b: int) -> int:
     """`max(a, b)`."""
     return -least(-a, -b)
+
+
+def smaller(a: int, b: int) -> int:
+    """`min(a, b)`. It leaves a guard, which keeps the formula simple, unless a size is late."""
+    return least(a, b) if is_late(a - b) else min(a, b)
+
+
+def larger(a: int, b: int) -> int:
+    """`max(a, b)`, as `smaller`."""
+    return -smaller(-a, -b)
 
 
 def choose(a: int, b: int, if_less: int, otherwise: int) -> int:

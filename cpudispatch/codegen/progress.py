@@ -2,20 +2,25 @@
 
 import itertools
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 _numbers = itertools.count(1)
+seconds = 0.0  # that this process has spent compiling, for profiles
 
 
 @contextmanager
 def compiling() -> Iterator[None]:
     """Show a note behind the cursor, and rub it out again. What the program printed there stays."""
+    global seconds
     note = f"cpudispatch: compiling for this CPU, only once ({next(_numbers)})"
     _show(note)
+    before, start = seconds, time.perf_counter()
     try:
         yield
     finally:
+        seconds = before + time.perf_counter() - start
         _show("\b \b" * len(note))
 
 

@@ -1,23 +1,29 @@
 """Adds operations to a graph, and works out and checks their shapes on the way.
 
-A shape that does not fit raises ValueError. Kernels trust the shapes that pass here.
+A shape that does not fit raises ValueError. Kernels trust the shapes that pass here. Sizes may be symbolic,
+and the checks then leave guards. An operation that cannot take a late size raises `Undecided`.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..base.symbols import Range, Undecided, current_scope, is_late, is_symbolic, surely_equal, symbol, upper
 from . import ops
+from . import shape_arithmetic as arithmetic
 from .limits import check_fits_memory
 from .problems import conv_problem
-from .tensors import Shape, Tensor, constant, derived, literal
+from .shape_arithmetic import MAX_SIZE_LIST
+from .tensors import Shape, Tensor, constant, derived, is_one, is_zero, literal, resized
 
-BOOL = np.dtype(bool)
+BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
 COMPARISONS = ("less", "less_equal", "equal")
+# What estimates assume for a size that depends on data.
+USUAL_LATE_SIZE = 256
 
 # Arithmetic that is put off when all operands are constant, such as BatchNorm's scale / sqrt(variance).
 _FOLDED: dict[str, Callable[..., np.ndarray]] = {
@@ -27,7 +33,20 @@ _FOLDED: dict[str, Callable[..., np.ndarray]] = {
     "div": np.divide,
     "sqrt": np.sqrt,
     "cast": np.asarray,
+    "equal": np.equal,
+    "where": np.where,
 }
+
+
+class Span(NamedTuple):
+    """`length` positions along an axis. Unlike a `range`, it may hold sizes."""
+
+    start: int
+    length: int
+    step: int = 1
+
+    def as_range(self) -> range:
+        return range(self.start, self.start + self.length * self.step, self.step)
 
 
 class GraphBuilder:
@@ -36,11 +55,68 @@ class GraphBuilder:
     def __init__(self) -> None:
         self.ops: list[ops.Op] = []
         self.origin = ops.Origin("", "")
+        self._fractions: dict[Tensor, arithmetic.Fraction] = {}
+        self._tables: dict[Any, Tensor] = {}
+
+    def add(self, kind: type[ops.Op], shape: Shape, dtype: np.dtype, **fields: Any) -> Tensor:
+        """Add an operation with one result. Its operands must have been checked."""
+        y = new_tensor(shape, dtype)
+        self.ops.append(kind(origins=(self.origin,), y=y, **fields))
+        return y
+
+    # What is made from sizes
+
+    def sizes(self, values: Any, dtype: np.dtype = INT64) -> Tensor:
+        """A tensor that holds a size, a tuple of them, or an array of objects."""
+        if not isinstance(values, np.ndarray):
+            is_list = isinstance(values, tuple | list)
+            values = arithmetic.objects(values if is_list else [values], (len(values),) if is_list else ())
+        flat = tuple(values.flat)
+        if not is_symbolic(flat):
+            return constant(values.astype(dtype))
+        y = Tensor(values.shape, INT64, formulas=values)
+        self.ops.append(ops.Sizes(origins=(self.origin,), y=y, values=flat))
+        if dtype == INT64:
+            return y
+        converted = Tensor(values.shape, dtype, formulas=values)
+        self.ops.append(ops.single_function("cast", [y], converted, (self.origin,)))
+        return converted
+
+    def table(self, function: Callable[..., Any], shape: Shape, dtype: np.dtype, *arguments: Any) -> Tensor:
+        """`function(*arguments)` in NumPy, with the values of the sizes among the arguments.
+
+        It is a constant if there are none, and is otherwise computed for each new shape, so keep it to about
+        a row or a column. The function must be the same object every time, and the arguments hashable.
+        """
+        require_early(*shape, arguments)
+        check_fits_memory(shape, dtype)
+        if not is_symbolic((shape, arguments)):
+            return derived(function, shape, dtype, *arguments)
+        key = function, shape, dtype, arguments
+        if key not in self._tables:
+            self._tables[key] = self.add(ops.Table, shape, dtype, function=function, arguments=arguments)
+        return self._tables[key]
+
+    def arange(self, length: int, start: int = 0, step: int = 1, dtype: np.dtype = INT64) -> Tensor:
+        return self.table(np.arange, (length,), dtype, start, start + length * step, step)
+
+    def trim(self, x: Tensor, count: Tensor) -> Tensor:
+        """The first rows of `x`, as many as the int64 `count` says in the call. That is a new late size."""
+        room = x.shape[0]
+        if is_late(room) or not is_symbolic(room):
+            limit = upper(room)
+        else:
+            limit = next(4**power for power in range(6, 32) if room <= 4**power)
+        length = symbol("count")
+        current_scope().declare(length, Range(0, limit, min(limit, USUAL_LATE_SIZE), None))
+        return self.add(ops.Trim, (length, *x.shape[1:]), x.dtype, x=x, count=count)
+
+    # Arithmetic
 
     def apply(self, function: str, *operands: Tensor | float, dtype: np.dtype | None = None) -> Tensor:
-        """An elementwise function of broadcast operands. Numbers take the type of the last tensor."""
+        """An elementwise function of broadcast operands. Numbers and sizes take the last tensor's type."""
         common = [item.dtype for item in operands if isinstance(item, Tensor)][-1]
-        tensors = [item if isinstance(item, Tensor) else literal(item, common) for item in operands]
+        tensors = [item if isinstance(item, Tensor) else self._number(item, common) for item in operands]
         if any(item.dtype != common for item in tensors[function == "where" :]):
             raise ValueError(f"operands must have one type, got {', '.join(str(t.dtype) for t in tensors)}")
         shape = broadcast(*(item.shape for item in tensors))
@@ -48,144 +124,66 @@ class GraphBuilder:
             dtype = BOOL if function in COMPARISONS else common
         if function in _FOLDED and all(item.constant for item in tensors):
             return derived(_FOLDED[function], shape, dtype, *tensors)
-        y = _tensor(shape, dtype)
+        if tensors[0] in self._fractions:
+            known = arithmetic.rounded(function, self._fractions[tensors[0]], dtype)
+        else:
+            known = arithmetic.folded(function, tensors, dtype)
+        if known is not None:
+            return self.sizes(known, dtype)
+        y = new_tensor(shape, dtype)
         self.ops.append(ops.single_function(function, tensors, y, (self.origin,)))
+        if fraction := arithmetic.as_fraction(function, tensors):
+            self._fractions[y] = fraction
         return y
+
+    def _number(self, value: Any, dtype: np.dtype) -> Tensor:
+        return self.sizes(value, dtype) if is_symbolic(value) else literal(value, dtype)
 
     def cast(self, x: Tensor, dtype: np.dtype) -> Tensor:
         return x if x.dtype == dtype else self.apply("cast", x, dtype=dtype)
 
     def conv(self, x: Tensor, weights: Tensor, bias: Tensor | None, **geometry: Any) -> Tensor:
         """A convolution, with the geometry and zero points that `ops.Conv` names."""
+        require_early(x.shape, weights.shape)
         draft = ops.Conv(origins=(), y=x, x=x, weights=weights, bias=bias, **geometry)
         node = conv_problem(draft, channels_last=False)
         shape = node.output_shape
         if bias is not None and bias.shape != shape[1:2]:
             raise ValueError(f"the bias has shape {bias.shape}, but the weights have {shape[1]} outputs")
-        return self._add(ops.Conv, shape, node.output_dtype, x=x, weights=weights, bias=bias, **geometry)
+        return self.add(ops.Conv, shape, node.output_dtype, x=x, weights=weights, bias=bias, **geometry)
 
     def matmul(self, a: Tensor, b: Tensor, *, dtype: np.dtype | None = None, **zero_points: Any) -> Tensor:
         """A product with `numpy.matmul`'s rules for vectors and batches."""
+        require_early(a.shape, b.shape)
         if min(a.ndim, b.ndim) == 0 or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
             raise ValueError(f"cannot multiply shapes {a.shape} and {b.shape}")
         batch = broadcast(a.shape[:-2], b.shape[:-2])
         result_shape = batch + a.shape[-2:-1] + (b.shape[-1:] if b.ndim > 1 else ())
-        m, k = (1, *a.shape)[-2:]
-        n = b.shape[-1] if b.ndim > 1 else 1
+        m = a.shape[-2] if a.ndim > 1 else 1
+        k, n = b.shape[-2:] if b.ndim > 1 else (b.size, 1)
         a = self.expand(a, (*batch, m, k))
-        b = self.reshape(b, (k, n)) if b.size == k * n else self.expand(b, (*batch, k, n))
-        y = self._add(ops.MatMul, (*batch, m, n), dtype or a.dtype, x=a, weights=b, **zero_points)
+        b = self.reshape(b, (k, n)) if all(map(is_one, b.shape[:-2])) else self.expand(b, (*batch, k, n))
+        y = self.add(ops.MatMul, (*batch, m, n), dtype or a.dtype, x=a, weights=b, **zero_points)
         return self.reshape(y, result_shape)
 
-    def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
-        shape = tuple(shape)
-        if math.prod(shape) != x.size or min(shape, default=0) < 0:
-            raise ValueError(f"cannot reshape {x.shape} to {shape}")
-        if shape == x.shape:
-            return x
-        if x.constant:
-            return derived(np.asarray, shape, x.dtype, x)
-        return self._add(ops.Reshape, shape, x.dtype, x=x)
-
-    def expand(self, x: Tensor, shape: Shape) -> Tensor:
-        shape = broadcast(x.shape, shape)
-        return x if shape == x.shape else self._add(ops.Expand, shape, x.dtype, x=x)
-
-    def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
-        axes = tuple(axes)
-        if sorted(axes) != list(range(x.ndim)):
-            raise ValueError(f"{axes} is not an order of the {x.ndim} axes of shape {x.shape}")
-        shape = tuple(x.shape[axis] for axis in axes)
-        if x.constant:
-            flips = axes == (1, 0) and not x.constant.is_column_major
-            return derived(np.transpose, shape, x.dtype, x, axes, is_column_major=flips)
-        return self._add(ops.Transpose, shape, x.dtype, x=x, axes=axes)
-
-    def slice(self, x: Tensor, ranges: dict[int, range]) -> Tensor:
-        """The positions in `ranges` along the axes that it names."""
-        whole = [range(length) for length in x.shape]
-        chosen = [ranges.get(axis, positions) for axis, positions in enumerate(whole)]
-        if chosen == whole:
-            return x
-        for positions, length in zip(chosen, x.shape, strict=True):
-            if positions and not (0 <= positions[0] < length and 0 <= positions[-1] < length):
-                raise ValueError(f"positions {positions[0]} to {positions[-1]} are outside shape {x.shape}")
-        if x.constant:
-            return derived(pick, tuple(map(len, chosen)), x.dtype, x, tuple(chosen))
-        starts = tuple(positions.start if positions else 0 for positions in chosen)
-        steps = tuple(positions.step if len(positions) > 1 else 1 for positions in chosen)
-        return self._add(ops.Slice, tuple(map(len, chosen)), x.dtype, x=x, starts=starts, steps=steps)
-
-    def pad(self, x: Tensor, padding: Sequence[tuple[int, int]], fill: Tensor) -> Tensor:
-        shape = tuple(length + sum(pair) for length, pair in zip(x.shape, padding, strict=True))
-        if shape == x.shape:
-            return x
-        return self._add(ops.Pad, shape, x.dtype, x=x, fill=self.reshape(fill, ()), padding=tuple(padding))
-
-    def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
-        first = parts[0]
-        for part in parts:
-            if part.ndim != first.ndim or resized(part.shape, {axis: 0}) != resized(first.shape, {axis: 0}):
-                raise ValueError(f"cannot join shapes {first.shape} and {part.shape} along axis {axis}")
-            if part.dtype != first.dtype:
-                raise ValueError(f"cannot join {first.dtype} and {part.dtype}")
-        if len(parts) == 1:
-            return first
-        shape = resized(first.shape, {axis: sum(part.shape[axis] for part in parts)})
-        if all(part.constant for part in parts):
-            return derived(_join, shape, first.dtype, axis, *parts)
-        return self._add(ops.Concat, shape, first.dtype, parts=tuple(parts), axis=axis)
-
-    def gather(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:
-        """`numpy.take`. Indices that are only known at run time are checked then."""
-        length = x.shape[axis]
-        shape = x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
-        if indices.constant and indices.size:
-            values = indices.array()
-            if values.min() < -length or values.max() >= length:
-                raise ValueError(f"indices {values.min()} to {values.max()} are outside an axis of {length}")
-            if x.constant:
-                return derived(np.take, shape, x.dtype, x, indices, axis)
-            if indices.size == 1:
-                position = values.item() % length
-                return self.reshape(self.slice(x, {axis: range(position, position + 1)}), shape)
-        elif length == 0 and indices.size:
-            raise ValueError(f"cannot take from the empty axis {axis} of shape {x.shape}")
-        return self._add(ops.Gather, shape, x.dtype, x=x, indices=indices, axis=axis)
-
-    def take(self, x: Tensor, positions: dict[int, np.ndarray]) -> Tensor:
-        """Pick known positions along several axes. Even repeats become one broadcast copy."""
-        repeats = {}
-        for axis, chosen in sorted(positions.items(), reverse=True):
-            times = len(chosen) // max(x.shape[axis], 1)
-            if times and np.array_equal(chosen, np.arange(x.shape[axis]).repeat(times)):
-                repeats[axis] = times
-            else:
-                x = self.gather(x, constant(chosen.astype(np.int64)), axis)
-        pairs = [(length, repeats.get(axis, 1)) for axis, length in enumerate(x.shape)]
-        spaced = self.reshape(x, [extent for length, _ in pairs for extent in (length, 1)])
-        repeated = self.expand(spaced, tuple(extent for pair in pairs for extent in pair))
-        return self.reshape(repeated, [length * times for length, times in pairs])
-
     def window(self, x: Tensor, combine: str, taps: dict[int, ops.Taps]) -> Tensor:
-        for axis, (first, count, step, _) in taps.items():
-            inside = (first >= 0) & (first + (count - 1) * step < x.shape[axis])
-            assert (inside | (count == 0)).all()
-        shape = resized(x.shape, {axis: len(along.first) for axis, along in taps.items()})
-        return self._add(ops.Window, shape, x.dtype, x=x, combine=combine, taps=taps) if taps else x
+        require_early(x.shape)
+        shape = resized(x.shape, {axis: along.runs.shape[0] for axis, along in taps.items()})
+        return self.add(ops.Window, shape, x.dtype, x=x, combine=combine, taps=taps) if taps else x
 
     def reduce(self, x: Tensor, combine: str, axes: Sequence[int]) -> Tensor:
-        """Reduce `axes` to length 1."""
-        axes = tuple(sorted({axis for axis in axes if x.shape[axis] != 1}))
+        """Reduce `axes`, none of them empty, to length 1."""
+        require_early(x.shape)
+        axes = tuple(sorted({axis for axis in axes if not is_one(x.shape[axis])}))
         shape = resized(x.shape, dict.fromkeys(axes, 1))
-        return self._add(ops.Reduce, shape, x.dtype, x=x, combine=combine, axes=axes) if axes else x
+        return self.add(ops.Reduce, shape, x.dtype, x=x, combine=combine, axes=axes) if axes else x
 
     def locate(self, x: Tensor, combine: str, axis: int, *, last: bool) -> Tensor:
         shape = resized(x.shape, {axis: 1})
-        return self._add(ops.Locate, shape, np.dtype(np.int64), x=x, combine=combine, axis=axis, last=last)
+        return self.add(ops.Locate, shape, INT64, x=x, combine=combine, axis=axis, last=last)
 
     def softmax(self, x: Tensor, axis: int, *, log: bool) -> Tensor:
-        return self._add(ops.Softmax, x.shape, x.dtype, x=x, axis=axis, log=log)
+        return self.add(ops.Softmax, x.shape, x.dtype, x=x, axis=axis, log=log)
 
     def foreign(self, function: Any, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         """Have Python compute `results`, which are new tensors."""
@@ -200,10 +198,108 @@ class GraphBuilder:
         )
         self.ops.append(op)
 
-    def _add(self, kind: type[ops.Op], shape: Shape, dtype: np.dtype, **fields: Any) -> Tensor:
-        y = _tensor(shape, dtype)
-        self.ops.append(kind(origins=(self.origin,), y=y, **fields))
-        return y
+    # Movement
+
+    def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        shape = tuple(shape)
+        if math.prod(shape) != x.size or any(length < 0 for length in shape):
+            raise ValueError(f"cannot reshape {x.shape} to {shape}")
+        if surely_equal(shape, x.shape):
+            return x
+        if x.constant and not is_symbolic(shape):
+            return derived(np.asarray, shape, x.dtype, x)
+        if x.formulas is not None:
+            return self.sizes(x.formulas.reshape(shape), x.dtype)
+        return self.add(ops.Reshape, shape, x.dtype, x=x)
+
+    def expand(self, x: Tensor, shape: Shape) -> Tensor:
+        shape = broadcast(x.shape, shape)
+        if surely_equal(shape, x.shape):
+            return x
+        if (x.constant or x.formulas is not None) and _is_short(shape):
+            if x.formulas is not None:
+                return self.sizes(np.broadcast_to(x.formulas, shape), x.dtype)
+            return derived(np.broadcast_to, shape, x.dtype, x, shape)
+        return self.add(ops.Expand, shape, x.dtype, x=x)
+
+    def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        axes = tuple(axes)
+        if sorted(axes) != list(range(x.ndim)):
+            raise ValueError(f"{axes} is not an order of the {x.ndim} axes of shape {x.shape}")
+        shape = tuple(x.shape[axis] for axis in axes)
+        if x.constant:
+            flips = axes == (1, 0) and not x.constant.is_column_major
+            return derived(np.transpose, shape, x.dtype, x, axes, is_column_major=flips)
+        if x.formulas is not None:
+            return self.sizes(x.formulas.transpose(axes), x.dtype)
+        return self.add(ops.Transpose, shape, x.dtype, x=x, axes=axes)
+
+    def slice(self, x: Tensor, spans: Mapping[int, Span]) -> Tensor:
+        """The positions in `spans` along the axes that it names. Those with late sizes go unchecked."""
+        whole = [Span(0, length) for length in x.shape]
+        chosen = list(whole)
+        for axis, (start, length, step) in spans.items():
+            last, limit = start + (length - 1) * step, x.shape[axis]
+            if not is_late((last, limit)) and length and not (0 <= start < limit and 0 <= last < limit):
+                raise ValueError(f"positions {start} to {last} are outside shape {x.shape}")
+            chosen[axis] = (
+                Span(0, 0) if is_zero(length) else Span(start, length, 1 if is_one(length) else step)
+            )
+        if surely_equal(chosen, whole):
+            return x
+        starts, shape, steps = zip(*chosen, strict=True)
+        if (x.constant or x.formulas is not None) and not is_symbolic(chosen):
+            ranges = tuple(span.as_range() for span in chosen)
+            if x.formulas is not None:
+                return self.sizes(pick(x.formulas, ranges), x.dtype)
+            return derived(pick, shape, x.dtype, x, ranges)
+        return self.add(ops.Slice, shape, x.dtype, x=x, starts=starts, steps=steps)
+
+    def pad(self, x: Tensor, padding: Sequence[tuple[int, int]], fill: Tensor) -> Tensor:
+        shape = tuple(length + sum(pair) for length, pair in zip(x.shape, padding, strict=True))
+        if surely_equal(shape, x.shape):
+            return x
+        return self.add(ops.Pad, shape, x.dtype, x=x, fill=self.reshape(fill, ()), padding=tuple(padding))
+
+    def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        first = parts[0]
+        for part in parts:
+            if part.ndim != first.ndim or resized(part.shape, {axis: 0}) != resized(first.shape, {axis: 0}):
+                raise ValueError(f"cannot join shapes {first.shape} and {part.shape} along axis {axis}")
+            if part.dtype != first.dtype:
+                raise ValueError(f"cannot join {first.dtype} and {part.dtype}")
+        if len(parts) == 1:
+            return first
+        shape = resized(first.shape, {axis: sum(part.shape[axis] for part in parts)})
+        if all(part.constant for part in parts):
+            return derived(_join, shape, first.dtype, axis, *parts)
+        if _is_short(shape) and (known := arithmetic.all_elements(parts)):
+            return self.sizes(np.concatenate(known, axis), first.dtype)
+        return self.add(ops.Concat, shape, first.dtype, parts=tuple(parts), axis=axis)
+
+    def gather(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+        """`numpy.take`. Indices that are only known at run time are checked then."""
+        length = x.shape[axis]
+        shape = x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
+        if indices.constant and indices.size and not is_late(length):
+            values = indices.array()
+            low, high = int(values.min()), int(values.max())
+            if low < -length or high >= length:
+                raise ValueError(f"indices {low} to {high} are outside an axis of {length}")
+            if x.constant:
+                return derived(np.take, shape, x.dtype, x, indices, axis)
+            if x.formulas is not None and _is_short(shape):
+                return self.sizes(x.formulas.take(values.ravel(), axis).reshape(shape), x.dtype)
+            if indices.size == 1:
+                return self.reshape(self.slice(x, {axis: Span(low + length if low < 0 else low, 1)}), shape)
+        return self.add(ops.Gather, shape, x.dtype, x=x, indices=indices, axis=axis)
+
+    def repeat(self, x: Tensor, times: Mapping[int, int]) -> Tensor:
+        """Each element several times in a row, along some axes, as one broadcast copy."""
+        pairs = [(length, times.get(axis, 1)) for axis, length in enumerate(x.shape)]
+        spaced = self.reshape(x, [extent for length, _ in pairs for extent in (length, 1)])
+        repeated = self.expand(spaced, tuple(extent for pair in pairs for extent in pair))
+        return self.reshape(repeated, [length * count for length, count in pairs])
 
 
 def pick(array: np.ndarray, ranges: tuple[range, ...]) -> np.ndarray:
@@ -216,18 +312,35 @@ def _join(axis: int, *parts: np.ndarray) -> np.ndarray:
     return np.concatenate(parts, axis)
 
 
-def _tensor(shape: Shape, dtype: np.dtype) -> Tensor:
+def _is_short(shape: Shape) -> bool:
+    return not is_symbolic(shape) and 0 <= math.prod(shape) <= MAX_SIZE_LIST and min(shape, default=0) >= 0
+
+
+def new_tensor(shape: Shape, dtype: np.dtype) -> Tensor:
     check_fits_memory(shape, dtype)
     return Tensor(shape, dtype)
 
 
+def require_early(*sizes: Any) -> None:
+    """For an operation whose lowering leaves guards, and so needs sizes that are known before the call."""
+    if is_late(sizes):
+        raise Undecided
+
+
 def broadcast(*shapes: Shape) -> Shape:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise ValueError(f"cannot broadcast shapes {' and '.join(map(str, shapes))}") from None
-
-
-def resized(shape: Shape, lengths: dict[int, int]) -> Shape:
-    """`shape` with new lengths along some axes."""
-    return tuple(lengths.get(axis, length) for axis, length in enumerate(shape))
+    ndim = max(map(len, shapes))
+    result = [1] * ndim
+    for shape in shapes:
+        for axis, length in enumerate(shape, ndim - len(shape)):
+            other = result[axis]
+            if length is other or is_one(length):
+                continue
+            if is_one(other):
+                result[axis] = length
+            elif length == other:
+                result[axis] = other if is_symbolic(length) else length
+            elif other == 1:
+                result[axis] = length
+            elif length != 1:
+                raise ValueError(f"cannot broadcast shapes {' and '.join(map(str, shapes))}")
+    return tuple(result)

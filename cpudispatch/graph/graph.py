@@ -5,25 +5,34 @@ from __future__ import annotations
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from .ops import Elementwise, Op
+from ..base.symbols import Atom, atom_of, symbols_in
+from .ops import Elementwise, Op, Trim
 from .tensors import Tensor
 
 OpType = TypeVar("OpType", bound=Op)
 
 
 class Graph:
-    """Holds only the operations that its outputs need."""
+    """Holds only the operations that its outputs need, and the inputs that those read."""
 
-    def __init__(self, ops: Sequence[Op], inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        self.inputs = tuple(inputs)
+    def __init__(self, ops: Sequence[Op], inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:
         self.outputs = tuple(outputs)
+        self.is_output = frozenset(outputs).__contains__
         # Keyed by result, so that a replacement keeps the place of the operation that it replaces.
-        self._ops = {op.y: op for op in _needed(ops, outputs)}
+        self._ops = {op.y: op for op in _in_rounds(_needed(ops, outputs))}
         self._users: dict[Tensor, set[Op]] = defaultdict(set)
         for op in self._ops.values():
             self._link(op)
+        self.inputs = tuple(tensor for tensor in inputs if self._is_read_from_outside(tensor))
+
+    def _is_read_from_outside(self, tensor: Tensor) -> bool:
+        return tensor in self._users and tensor not in self._ops and tensor.constant is None
+
+    def symbols(self) -> set[Atom]:
+        """Those that its operations depend on."""
+        return symbols_in([[tensor.shape for tensor in self.inputs], *map(_sizes_of, self._ops.values())])
 
     def ops(self, kind: type[OpType], *, backwards: bool = False) -> Iterator[OpType]:
         """The operations of one kind. The graph may be edited meanwhile, and a fused one may come again."""
@@ -46,13 +55,14 @@ class Graph:
     def only_user(self, tensor: Tensor) -> Op | None:
         """The one operation that reads `tensor`, if neither another nor the caller does."""
         users = self._users[tensor]
-        if len(users) != 1 or tensor in self.outputs:
+        if len(users) != 1 or self.is_output(tensor):
             return None
         return next(iter(users))
 
     def can_fuse(self, ops: Sequence[Op]) -> bool:
         """Whether nothing else reads what these operations compute on the way to the last one's result."""
-        return all(op.y not in self.outputs and self._users[op.y].issubset(ops) for op in ops[:-1])
+        among = set(ops)
+        return all(not self.is_output(op.y) and self._users[op.y] <= among for op in ops[:-1])
 
     def fuse(self, ops: Sequence[Op], fused: OpType, *, credits: bool = True) -> OpType:
         """Put `fused` in the place of the last of `ops`, whose result it takes over, and drop the others.
@@ -70,16 +80,6 @@ class Graph:
         self._link(fused)
         return fused
 
-    def split(self, op: Op, parts: Sequence[Op]) -> None:
-        """Put several operations in the place of one. The last takes over its result."""
-        parts = [dataclasses.replace(part, origins=op.origins) for part in parts]
-        parts[-1] = dataclasses.replace(parts[-1], y=op.y)
-        self._ops = {new.y: new for old in self._ops.values() for new in (parts if old is op else [old])}
-        for tensor in op.inputs:
-            self._users[tensor].discard(op)
-        for part in parts:
-            self._link(part)
-
     def _link(self, op: Op) -> None:
         for tensor in op.inputs:
             self._users[tensor].add(op)
@@ -89,7 +89,29 @@ def _needed(ops: Sequence[Op], outputs: Iterable[Tensor]) -> list[Op]:
     wanted = set(outputs)
     kept = []
     for op in reversed(ops):
-        if not wanted.isdisjoint(op.outputs):
+        if not wanted.isdisjoint(op.outputs) or isinstance(op, Trim):  # others may read just its size
             kept.append(op)
             wanted.update(op.inputs)
     return kept[::-1]
+
+
+def _sizes_of(op: Op) -> list[Any]:
+    """Everything in an operation that may hold a size, but for its inputs' shapes."""
+    return [*vars(op).values(), *(y.shape for y in op.outputs)]
+
+
+def _in_rounds(ops: list[Op]) -> list[Op]:
+    """Gather the operations that bind sizes, since a plan pauses after each run of them."""
+    if not any(isinstance(op, Trim) for op in ops):
+        return ops
+    known_in: dict[Tensor | Atom, int] = {}
+    places = {}
+    for op in ops:
+        binds = isinstance(op, Trim)
+        needs = [*op.inputs, *symbols_in(_sizes_of(op))]
+        turn = max((known_in.get(need, 0) for need in needs), default=0)
+        places[op] = turn, binds
+        known_in.update(dict.fromkeys(op.outputs, turn + binds))
+        if binds:
+            known_in[atom_of(op.y.shape[0])] = turn + 1  # type: ignore[arg-type]
+    return sorted(ops, key=places.__getitem__)

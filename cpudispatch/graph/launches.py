@@ -2,83 +2,57 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from ..dispatch.impl import Impl
 from ..kernels.family import Operands, Quantization, Strides
-from ..problem import GemmNode, Node
-from ..runtime.program import Step, slot
+from ..problem import GemmNode
+from ..runtime.native import Driver
+from ..runtime.program import Step
 from .errors import ModelError
-from .sweep import Sweep
+from .linker import Frame, Linker, Shared
+from .problems import example_of, with_sizes
 from .tensors import Tensor, key_of
-from .views import Buffer, View
+from .views import View
 
-Memory = Sequence[np.ndarray]
-"""The arrays of one call: the arena, then the arguments."""
+Bound = list[Step] | Callable[[Frame], None]
 
-Bound = list[Step] | Callable[[Memory], None]
+BYTE = np.dtype(np.uint8)
+
+
+class Launch(Protocol):
+    @property
+    def views(self) -> Sequence[View]:
+        """All memory that it reads or writes."""
+
+    def bind(self, linker: Linker) -> Bound: ...
 
 
 @dataclass(frozen=True)
-class Shared:
-    """Something made from constants, which lives as long as a plan uses it."""
+class Task:
+    """One `Step` of any driver. A view among its arguments stands for its ref.
 
-    value: Any
+    With `binds` it gives a late symbol its value.
+    """
 
+    driver: Driver
+    args: dict[str, Any]
+    items: int = 1
+    seconds: float = 0.0
+    scratch: int = 0
+    binds: bool = False
 
-class Linker:
-    """Says where views are, for the launches of one plan, and keeps what their steps point to."""
+    @property
+    def views(self) -> list[View]:
+        return [value for value in self.args.values() if isinstance(value, View)]
 
-    def __init__(
-        self, offsets: Mapping[Buffer, int], store: weakref.WeakValueDictionary[Hashable, Shared]
-    ) -> None:
-        self._offsets = offsets
-        self._store = store
-        self.kept: list[Shared] = []
-        self.constant_bytes = 0  # of the constants that were made for this plan, such as masks and tables
-
-    def shared(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        """`make()`, unless a plan of this model already holds the value for `key`."""
-        found = self._store.get(key)
-        if found is None:
-            found = self._store[key] = Shared(make())
-        self.kept.append(found)
-        return found.value
-
-    def ref(self, view: View) -> int:
-        if view.buffer.constant is not None:
-            return self._contents(view.buffer.constant).ctypes.data + view.offset
-        index, offset = self._place(view)
-        return slot(index) + offset
-
-    def array(self, view: View) -> Callable[[Memory], np.ndarray]:
-        """How to get the view as an ndarray in a call."""
-        stored = self._contents(view.buffer.constant) if view.buffer.constant else None
-        index, offset = self._place(view) if stored is None else (0, view.offset)
-
-        def get(memory: Memory) -> np.ndarray:
-            if view.size == 0:
-                return np.empty(view.shape, view.dtype)
-            raw = (memory[index] if stored is None else stored).reshape(-1).view(np.uint8)
-            return np.ndarray(view.shape, view.dtype, raw, offset, view.strides)
-
-        return get
-
-    def _place(self, view: View) -> tuple[int, int]:
-        if view.buffer.argument is None:
-            return 0, self._offsets[view.buffer] + view.offset
-        return 1 + view.buffer.argument, view.offset
-
-    def _contents(self, tensor: Tensor) -> np.ndarray:
-        key = ("dense", key_of(tensor))
-        if key not in self._store and not isinstance(key_of(tensor), str):
-            self.constant_bytes += tensor.nbytes
-        return self.shared(key, lambda: np.require(tensor.array(), requirements=["C", "A"]))
+    def bind(self, linker: Linker) -> Bound:
+        args = {name: linker.ref(v) if isinstance(v, View) else v for name, v in self.args.items()}
+        return [Step(self.driver, args, self.items, self.seconds, self.scratch)]
 
 
 @dataclass(frozen=True)
@@ -100,9 +74,9 @@ class PythonCall:
         )
         name, function = self.name, self.function
 
-        def run(memory: Memory) -> None:
-            for get, found in zip(results, function([get(memory) for get in operands]), strict=True):
-                target = get(memory)
+        def run(frame: Frame) -> None:
+            for get, found in zip(results, function([get(frame) for get in operands]), strict=True):
+                target = get(frame)
                 if np.shape(found) != target.shape:
                     raise ModelError(f"node {name!r} gave shape {np.shape(found)} instead of {target.shape}")
                 target[...] = found
@@ -117,7 +91,6 @@ class Dispatch:
     `changing` holds the weights, and perhaps the bias, if they are only known in the call.
     """
 
-    node: Node
     impl: Impl
     weights: Tensor
     bias: Tensor | None
@@ -129,7 +102,7 @@ class Dispatch:
     workspace: View = field(init=False)
 
     def __post_init__(self) -> None:
-        self.workspace = View.allocate((self.impl.workspace_bytes,), np.dtype(np.uint8))
+        self.workspace = View.allocate((self.impl.workspace_bytes,), BYTE)
 
     @property
     def views(self) -> list[View]:
@@ -143,9 +116,8 @@ class Dispatch:
         if self.changing:
             weights = linker.ref(self.changing[0])
         else:
-            is_scaled = "scale" in self.quantisation
-            key: Any = ("packed", key_of(self.weights), key_of(self.bias), self.impl.weight_format)
-            weights = linker.shared(key, lambda: self.impl.pack(*self._constants(), is_scaled=is_scaled))
+            key = ("packed", key_of(self.weights), key_of(self.bias), self.impl.weight_format)
+            weights = linker.shared(key, self._packed)
         operands = Operands(
             x=linker.ref(self.x),
             weights=weights,
@@ -163,35 +135,33 @@ class Dispatch:
         return Strides(**{name: view.strides for name, view in views.items() if not view.is_dense()})
 
     def _constants(self) -> tuple[np.ndarray, np.ndarray | None]:
-        weights = self.weights.array()
-        is_transposed = isinstance(self.node, GemmNode) and self.node.transpose_b
+        weights, node = self.weights.array(), self.impl.node
+        is_transposed = isinstance(node, GemmNode) and node.transpose_b
         return weights.T if is_transposed else weights, self.bias.array() if self.bias else None
 
+    def _packed(self) -> Shared:
+        packed = self.impl.pack(*self._constants(), is_scaled="scale" in self.quantisation)
+        return Shared(packed, packed.data.nbytes)
+
     def _in_python(self, linker: Linker) -> Bound:
-        node, family = self.node, self.impl.family
+        symbolic, family = self.impl.node, self.impl.family
         x, y, *changing = map(linker.array, (self.x, self.y, *self.changing))
         residual = linker.array(self.residual) if self.residual else None
         quantisation = {name: linker.array(view) for name, view in self.quantisation.items()}
         key = ("plain", key_of(self.weights), key_of(self.bias)) if not changing else None
-        constants = linker.shared(key, self._constants) if key else None
-        compute = family.bind(node, self.impl.plan, constants[0] if constants else None)
+        constants = key and linker.shared(key, lambda: Shared(self._constants(), self.weights.nbytes))
+        compute = family.bind(example_of(symbolic), self.impl.plan, constants[0] if constants else None)
 
-        def run(memory: Memory) -> None:
-            weights, bias = constants or _with_bias(*(get(memory) for get in changing))
-            operands = x(memory).reshape(node.input_shape), weights.reshape(node.weight_shape), bias
-            added = residual(memory).reshape(node.output_shape) if residual else None
-            parameters = {name: get(memory) for name, get in quantisation.items()}
-            compute(node, y(memory), *operands, added, **parameters)
+        def run(frame: Frame) -> None:
+            node = with_sizes(symbolic, frame.value)
+            weights, bias = constants or _with_bias(*(get(frame) for get in changing))
+            operands = x(frame).reshape(node.input_shape), weights.reshape(node.weight_shape), bias
+            added = residual(frame).reshape(node.output_shape) if residual else None
+            parameters = {name: get(frame) for name, get in quantisation.items()}
+            compute(node, y(frame), *operands, added, **parameters)
 
         return run
 
 
 def _with_bias(weights: np.ndarray, bias: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray | None]:
     return weights, bias
-
-
-Launch = Sweep | Dispatch | PythonCall
-
-
-def bind(launch: Launch, linker: Linker) -> Bound:
-    return [launch.step(linker.ref)] if isinstance(launch, Sweep) else launch.bind(linker)

@@ -2,38 +2,72 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
+from ..base.symbols import upper
 from ..runtime.memory import aligned
 from .views import Buffer
+
+# Fitting a buffer costs time for each one that it meets. Those born into a larger crowd get a simpler rule.
+MAX_CROWD = 48
 
 
 def assign_offsets(uses: Sequence[Sequence[Buffer]]) -> tuple[dict[Buffer, int], int]:
     """Each buffer's offset, and the arena's size. `uses` lists the buffers that each launch touches.
 
-    The largest buffers go first, each to the lowest gap that is free for its whole life. Low offsets
-    are thus used again and again, which keeps them in cache.
+    A buffer has room for the upper end of its size. The largest go first, each to the lowest gap that is
+    free for its whole life. Low offsets are thus used again and again, which keeps them in cache.
     """
-    lives: dict[Buffer, tuple[int, int]] = {}
+    deaths = {buffer: time for time, buffers in enumerate(uses) for buffer in buffers if buffer.in_arena}
+    sizes = {buffer: aligned(max(upper(buffer.nbytes), 0)) for buffer in deaths}
+    meets: dict[Buffer, list[Buffer]] = {}
+    alive: dict[Buffer, None] = {}
+    crowd = _Shelves()
     for time, buffers in enumerate(uses):
         for buffer in buffers:
-            if buffer.in_arena:
-                lives[buffer] = (lives.get(buffer, (time, time))[0], time)
+            if buffer not in deaths or buffer in meets or buffer in crowd.offsets:
+                continue
+            if len(alive) >= MAX_CROWD:
+                crowd.take(buffer, sizes[buffer])
+                continue
+            meets[buffer] = list(alive)
+            for other in alive:
+                meets[other].append(buffer)
+            alive[buffer] = None
+        for buffer in dict.fromkeys(buffers):
+            if deaths.get(buffer) == time:
+                if buffer in alive:
+                    del alive[buffer]
+                else:
+                    crowd.release(buffer, sizes[buffer])
 
-    taken: list[list[tuple[int, int]]] = [[] for _ in uses]
-    offsets = {}
-    arena_bytes = 0
-    for buffer in sorted(lives, key=lambda buffer: -buffer.nbytes):
-        birth, death = lives[buffer]
-        during = taken[birth : death + 1]
-        size = aligned(buffer.nbytes)
-        offset = 0
-        for start, end in sorted({extent for extents in during for extent in extents}):
+    extents: dict[Buffer, tuple[int, int]] = {}
+    for buffer in sorted(meets, key=sizes.__getitem__, reverse=True):
+        offset, size = 0, sizes[buffer]
+        for start, end in sorted([extents[other] for other in meets[buffer] if other in extents]):
             if offset + size <= start:
                 break
             offset = max(offset, end)
-        for extents in during:
-            extents.append((offset, offset + size))
-        offsets[buffer] = offset
-        arena_bytes = max(arena_bytes, offset + size)
-    return offsets, arena_bytes
+        extents[buffer] = offset, offset + size
+    top = max((end for _, end in extents.values()), default=0)
+    offsets = {buffer: start for buffer, (start, _) in extents.items()}
+    return offsets | {buffer: top + offset for buffer, offset in crowd.offsets.items()}, top + crowd.nbytes
+
+
+class _Shelves:
+    """Memory in which a buffer takes the place of a dead one of just its size, or else new room."""
+
+    def __init__(self) -> None:
+        self.offsets: dict[Buffer, int] = {}
+        self.nbytes = 0
+        self._free: dict[int, list[int]] = defaultdict(list)
+
+    def take(self, buffer: Buffer, size: int) -> None:
+        if not self._free[size]:
+            self._free[size].append(self.nbytes)
+            self.nbytes += size
+        self.offsets[buffer] = self._free[size].pop()
+
+    def release(self, buffer: Buffer, size: int) -> None:
+        self._free[size].append(self.offsets[buffer])

@@ -169,13 +169,14 @@ class Gather(Op):
 class Taps(NamedTuple):
     """The inputs that each output position along an axis reads: `first + step * range(count)`.
 
-    `weights` has a row for each position: a factor for each tap, or one for their sum.
+    `runs` has `(first, count)` for each position, as int64. `weights` has a row for each: a factor for each
+    tap, or one for their sum. No count is above `most`.
     """
 
-    first: np.ndarray
-    counts: np.ndarray
+    runs: Tensor
+    most: int
     step: int = 1
-    weights: np.ndarray | None = None
+    weights: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -187,6 +188,10 @@ class Window(Unary):
 
     combine: str
     taps: dict[int, Taps]
+
+    @property
+    def inputs(self) -> Sequence[Tensor]:
+        return [self.x, *(table for t in self.taps.values() for table in (t.runs, t.weights) if table)]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -224,6 +229,41 @@ class LayerNorm(Op):
     @property
     def inputs(self) -> Sequence[Tensor]:
         return [item for item in (self.x, self.scale, self.bias) if item is not None]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Sizes(Op):
+    """An int64 tensor that holds these sizes."""
+
+    values: tuple[int, ...]
+
+    @property
+    def inputs(self) -> Sequence[Tensor]:
+        return ()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Table(Op):
+    """`function(*arguments)`, an array that follows from sizes alone. It is made before the steps run."""
+
+    function: Callable[..., np.ndarray]
+    arguments: tuple[Any, ...]
+
+    @property
+    def inputs(self) -> Sequence[Tensor]:
+        return ()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Trim(Op):
+    """The first `count` rows of `x`. This gives the late symbol `y.shape[0]` its value."""
+
+    x: Tensor
+    count: Tensor
+
+    @property
+    def inputs(self) -> Sequence[Tensor]:
+        return (self.x, self.count)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

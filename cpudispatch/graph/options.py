@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..dispatch.impl import Impl
-from ..dispatch.selection import select_impl
+from ..dispatch.ranking import Ranking
+from ..dispatch.selection import ranking_for, select_impl
 from ..problem import GemmNode, Node
+from .problems import example_of
 
 
 @dataclass(frozen=True)
@@ -23,4 +25,14 @@ class Options:
         return cls(tuple(priority) if isinstance(priority, list) else priority, max_isa, strict)
 
     def select(self, node: Node) -> Impl:
-        return select_impl(node, priority=self.priority, max_isa=self.max_isa)
+        """A symbolic node gets the best implementation for its example that also takes all of its sizes."""
+        example = example_of(node)
+        impls = ranking_for(example, self.max_isa).in_order(self.priority)
+        if example is node:
+            return next(impls)
+        refusal = Ranking(node, self.max_isa).refusal
+        return next(
+            replace(impl, node=node)
+            for impl in impls
+            if not (refusal(impl.family, impl.target) or impl.family.misfit(node, impl.plan, impl.target))
+        )

@@ -1,93 +1,154 @@
-"""A graph that is ready to run: its launches, bound to an arena and joined into programs."""
+"""A graph that is ready to run at many sizes: launches, bound to an arena and joined into programs."""
 
 from __future__ import annotations
 
+import math
 import time
-import weakref
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..base import capacity, settings
+from ..base.symbols import Guard, Scope, Valuation, is_late, upper
 from ..dispatch import verbose
 from ..runtime import memory
 from ..runtime.program import Program
+from ..runtime.worksheet import FAILED, Worksheet
 from .errors import ModelError
-from .launches import Bound, Dispatch, Linker, Memory, Shared, bind
-from .lowering import Schedule
-from .memory import assign_offsets
-from .report import Row
-from .tensors import Tensor
+from .launches import Bound, Dispatch, Task
+from .linker import Frame, Linker
+from .problems import with_sizes
+from .resources import Resources
+from .schedule import Schedule
+from .tensors import Shape
+from .views import Buffer
 
-# Arenas kept between calls. More callers than this still run at once, and pay for fresh memory.
-MAX_SPARE_ARENAS = 16
 # The Python objects behind one operation of a plan, as tracemalloc counts them.
-BYTES_PER_ROW = 6000
+BYTES_PER_ENTRY = 6000
+
+Part = Callable[[Frame], None]
 
 
-class Resources:
-    """What the plans of one model share: packed weights, and an arena for each concurrent call."""
+class Call(NamedTuple):
+    """What follows from the sizes of a call's inputs."""
 
-    def __init__(self) -> None:
-        self.store: weakref.WeakValueDictionary[Hashable, Shared] = weakref.WeakValueDictionary()
-        self._arenas: list[np.ndarray] = []
-
-    def borrow(self, size: int) -> np.ndarray:
-        try:
-            arena = self._arenas.pop()
-        except IndexError:
-            return memory.empty(size)
-        return arena if arena.size >= size else memory.empty(size)
-
-    def give_back(self, arena: np.ndarray) -> None:
-        if len(self._arenas) < MAX_SPARE_ARENAS:
-            self._arenas.append(arena)
+    sizes: Sequence[int]  # of all symbols; the late ones are 0
+    value: Valuation
+    shapes: Sequence[Shape]  # of the outputs; for one with a late size, of the room that it may need
+    tables: Sequence[np.ndarray]
 
 
 class Plan:
-    """Immutable, so any number of threads may run it."""
+    """Is made in `scope`, and serves all sizes that meet its guards. Any number of threads may run it."""
 
-    def __init__(self, schedule: Schedule, resources: Resources) -> None:
-        self._schedule = schedule
-        self._resources = resources
-        launches = [launch for _, launch in schedule.launches]
-        offsets, self.arena_bytes = assign_offsets(
-            [[view.buffer for view in item.views] for item in launches]
-        )
+    def __init__(
+        self, schedule: Schedule, scope: Scope, arena: tuple[dict[Buffer, int], int], resources: Resources
+    ) -> None:
+        self.schedule = schedule
+        self.last_used = 0
+        self._scope, self._resources = scope, resources
+        offsets, self.arena_bytes = arena
         linker = Linker(offsets, resources.store)
-        self._bound = [bind(launch, linker) for launch in launches]
-        self._kept = linker.kept
-        # About how much memory goes when this plan does.
-        self.nbytes = BYTES_PER_ROW * len(schedule.rows) + linker.constant_bytes + self._table_bytes()
+        launches = schedule.launches
+        self._bound = [launch.bind(linker) for launch in launches]
+        self._binds = [isinstance(launch, Task) and launch.binds for launch in launches]
+        self._parts = list(self._joined())
+        self._separate: list[tuple[Part, bool]] | None = None
         self._is_verbose = settings.verbose()
-        self._separate: list[Callable[[Memory], None]] | None = None
+        self.kept = linker.kept
+        # About how much memory goes when this plan does, beside what is `kept`.
+        self.nbytes = BYTES_PER_ENTRY * len(schedule.entries) + self._table_bytes()
 
-        self._parts: list[Callable[[Memory], None]] = []
-        for _, group in groupby(self._bound, key=lambda bound: isinstance(bound, list) or id(bound)):
-            run = list(group)
-            steps = [step for bound in run if isinstance(bound, list) for step in bound]
-            self._parts.append(_callable(steps if isinstance(run[0], list) else run[0]))
+        self._early = sum(known.value is not None for _, known in scope.ranges)
+        self._late_outputs = [number for number, y in enumerate(schedule.outputs) if is_late(y.shape)]
+        self._dtypes = [y.dtype for y in schedule.outputs]
+        self._cells = len(schedule.symbols) + len(schedule.failures)
+        self._sheet = Worksheet(schedule.symbols)
+        shapes = [(upper(y.size),) if is_late(y.shape) else y.shape for y in schedule.outputs]
+        self._places = [slice(at := self._sheet.append(shape), at + len(shape)) for shape in shapes]
+        ranges = [Guard(item, known.lower, known.upper) for item, known in scope.ranges[: self._early]]
+        for guard in [*ranges, *scope.guards]:
+            self._sheet.require(guard)
+        self._sheet.finish()
 
-    def run(self, inputs: Sequence[np.ndarray], timings: list[Row] | None = None) -> list[np.ndarray]:
-        """New arrays with the outputs, from dense inputs. With `timings`, rows with times are added there."""
-        schedule = self._schedule
-        outputs = [_new_output(tensor) for tensor in schedule.outputs]
-        flags = np.zeros(len(schedule.failures), np.int64)
+    def call_for(self, sizes: list[int]) -> Call | None:
+        """None unless these values of the early symbols are in their ranges and meet the guards."""
+        symbols = self.schedule.symbols
+        sizes = sizes + [0] * (len(symbols) - self._early)
+        words = self._sheet.filled(sizes)
+        if words[FAILED]:
+            return None
+        value = Valuation(zip(symbols[: self._early], sizes, strict=False))
+        with np.errstate(all="ignore"):
+            tables = [
+                np.asarray(table.function(*value(table.arguments)), table.y.dtype, "C")
+                for table in self.schedule.tables
+            ]
+        return Call(sizes, value, [tuple(words[place]) for place in self._places], tables)
+
+    def run(
+        self, call: Call, inputs: Sequence[np.ndarray], seconds: list[float] | None = None
+    ) -> tuple[list[np.ndarray], Valuation]:
+        """New arrays with the outputs, from dense inputs, and the values of all sizes.
+
+        With `seconds`, the time of each launch is added there.
+        """
+        outputs = list(map(_new_output, call.shapes, self._dtypes))
+        cells = np.zeros(self._cells, np.int64)
         arena = self._resources.borrow(self.arena_bytes)
-        arrays = (arena, *inputs, *outputs, flags)
-        if timings is None and not self._is_verbose:
-            for part in self._parts:
-                part(arrays)
+        frame = Frame((arena, *inputs, *outputs, cells, *call.tables), call.sizes, call.value)
+        if seconds is None and not self._is_verbose:
+            for part, binds in self._parts:
+                part(frame)
+                if binds:
+                    frame = self._with_late_sizes(frame, cells)
         else:
-            rows = self._run_timed(arrays)
-            if timings is not None:
-                timings += rows
+            frame = self._run_timed(frame, cells, [] if seconds is None else seconds)
         self._resources.give_back(arena)
-        if schedule.failures and flags.any():
-            raise ModelError(schedule.failures[flags.argmax()])
-        return outputs
+        if self.schedule.failures:
+            self._raise_failure(frame, cells)
+        for number in self._late_outputs:
+            shape = frame.value(self.schedule.outputs[number].shape)
+            outputs[number] = outputs[number][: math.prod(shape)].reshape(shape).copy()
+        return outputs, frame.value
+
+    def _joined(self) -> Iterator[tuple[Part, bool]]:
+        """Runs of native launches as programs, each with whether it binds sizes. One that does ends there."""
+        steps: list[Any] = []
+        for binds, group in groupby(zip(self._binds, self._bound, strict=True), key=lambda pair: pair[0]):
+            for _, bound in group:
+                if isinstance(bound, list):
+                    steps += bound
+                    continue
+                if steps:
+                    yield self._part(steps), False
+                yield bound, False
+                steps = []
+            if binds:
+                yield self._part(steps), True
+                steps = []
+        if steps:
+            yield self._part(steps), False
+
+    def _part(self, bound: Bound) -> Part:
+        if not isinstance(bound, list):
+            return bound
+        run = Program(bound, symbols=self.schedule.symbols).run
+        return lambda frame: run(*frame.arrays, sizes=frame.sizes)
+
+    def _with_late_sizes(self, frame: Frame, cells: np.ndarray) -> Frame:
+        symbols = self.schedule.symbols
+        sizes = [*frame.sizes[: self._early], *cells[self._early : len(symbols)].tolist()]
+        frame = Frame(frame.arrays, sizes, Valuation(zip(symbols, sizes, strict=True)))
+        self._raise_failure(frame, cells)
+        return frame
+
+    def _raise_failure(self, frame: Frame, cells: np.ndarray) -> None:
+        flags = cells[len(self.schedule.symbols) :]
+        if np.count_nonzero(flags):
+            raise ModelError(" ".join(map(str, frame.value(self.schedule.failures[flags.argmax()]))))
 
     def _table_bytes(self) -> int:
         """The size of the offset tables that steps carry. Weights are never int64."""
@@ -95,34 +156,28 @@ class Plan:
         total = 0
         while pending:
             for value in pending.pop().values():
-                if isinstance(value, dict):
+                if type(value) is dict:
                     pending.append(value)
-                elif isinstance(value, np.ndarray) and value.dtype == np.int64:
+                elif type(value) is np.ndarray and value.dtype == np.int64:
                     total += value.nbytes
         return total
 
-    def _run_timed(self, arrays: Memory) -> list[Row]:
+    def _run_timed(self, frame: Frame, cells: np.ndarray, seconds: list[float]) -> Frame:
         if self._separate is None:
-            self._separate = [_callable(bound) for bound in self._bound]
-        seconds = [0.0] * len(self._schedule.rows)
-        for (row, launch), part in zip(self._schedule.launches, self._separate, strict=True):
+            with self._resources.planning(), self._scope:
+                self._separate = list(zip(map(self._part, self._bound), self._binds, strict=True))
+        for launch, (part, binds) in zip(self.schedule.launches, self._separate, strict=True):
             start = time.perf_counter()
-            part(arrays)
-            spent = time.perf_counter() - start
-            seconds[row] += spent
+            part(frame)
+            seconds.append(time.perf_counter() - start)
+            if binds:
+                frame = self._with_late_sizes(frame, cells)
             if self._is_verbose and isinstance(launch, Dispatch):
-                verbose.report(launch.node, launch.impl.name, spent)
-        return [replace(row, seconds=spent) for row, spent in zip(self._schedule.rows, seconds, strict=True)]
+                verbose.report(with_sizes(launch.impl.node, frame.value), launch.impl.name, seconds[-1])
+        return frame
 
 
-def _new_output(tensor: Tensor) -> np.ndarray:
-    if tensor.nbytes < capacity.CHECKED_BYTES:
-        return np.empty(tensor.shape, tensor.dtype)
-    return memory.empty(tensor.shape, tensor.dtype, "an output")
-
-
-def _callable(bound: Bound) -> Callable[[Memory], None]:
-    if not isinstance(bound, list):
-        return bound
-    program = Program(bound)
-    return lambda arrays: program.run(*arrays)
+def _new_output(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    if math.prod(shape) * dtype.itemsize < capacity.CHECKED_BYTES:
+        return np.empty(shape, dtype)
+    return memory.empty(shape, dtype, "an output")

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-from ..problem import ConvNode, ConvTransposeNode, GemmNode
+from ..base.symbols import current_scope, example, is_symbolic
+from ..errors import ArgumentError
+from ..problem import ConvNode, ConvTransposeNode, GemmNode, Node
 from .ops import Conv, MatMul
 
 
 def conv_problem(op: Conv, *, channels_last: bool, strict: bool = False) -> ConvNode | ConvTransposeNode:
-    shape = op.x.shape
-    if channels_last:
-        shape = (shape[0], *shape[2:], shape[1])
-    arguments = (shape, op.weights.shape, op.stride, op.padding, op.dilation, op.groups)
+    batch, channels, *size = op.x.shape
+    shape = (batch, *size, int(channels)) if channels_last else (batch, int(channels), *size)
+    arguments = (shape, tuple(map(int, op.weights.shape)), op.stride, op.padding, op.dilation, op.groups)
     options: dict[str, Any] = {
         "dtype": op.x.dtype,
         "weight_dtype": op.weights.dtype,
@@ -31,7 +35,7 @@ def matmul_problem(op: MatMul, *, transpose_a: bool, transpose_b: bool) -> GemmN
     *batch, m, k = op.x.shape
     if op.weights.ndim == 2:
         # One right side for all: the batch is so many more rows.
-        batch, m = [], op.x.size // k
+        batch, m = [], math.prod(op.x.shape[:-1])
     return GemmNode(
         m,
         op.weights.shape[-1],
@@ -45,3 +49,31 @@ def matmul_problem(op: MatMul, *, transpose_a: bool, transpose_b: bool) -> GemmN
         activation=op.activation,
         residual=op.residual is not None,
     )
+
+
+def with_sizes(node: Node, value: Callable[[Any], Any]) -> Node:
+    """The node with `value(size)` for each symbolic size."""
+    arguments = node.arguments
+    if not is_symbolic(list(arguments.values())):
+        return node
+    return type(node)(**{name: _mapped(value, given) for name, given in arguments.items()})
+
+
+def _mapped(value: Callable[[Any], Any], given: Any) -> Any:
+    if isinstance(given, tuple):
+        return tuple(_mapped(value, item) for item in given)
+    return value(given) if is_symbolic(given) else given
+
+
+def example_of(node: Node) -> Node:
+    """The plain node that selection sees. Where the example makes no layer, the sizes are pinned instead."""
+    with suppress(ArgumentError):
+        found = with_sizes(node, _example_within_guards)
+        if found is node or 0 not in found.output_shape + found.input_shape:
+            return found
+    return with_sizes(node, int)
+
+
+def _example_within_guards(size: int) -> int:
+    low, high = current_scope().narrowed(size)
+    return min(max(example(size), low), high)

@@ -42,10 +42,15 @@ class Row:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Print it, iterate over its rows, or take `to_json()`."""
+    """Print it, iterate over its rows, or take `to_json()`.
+
+    A profile also tells how long the model has spent so far on planning, with packing, and on compiling.
+    """
 
     rows: Sequence[Row]
     input_shapes: dict[str, tuple[int, ...]]
+    planning_seconds: float | None = None
+    compiling_seconds: float | None = None
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)

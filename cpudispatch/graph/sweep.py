@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ..base.dtypes import storage_type
+from ..base.symbols import example, is_symbolic, least, lower, surely_equal, upper
 from ..codegen import moves
 from ..codegen.compiler import Generator
 from ..machine.isa import Isa
 from ..runtime.native import Record, call, ceil_div, fields, pointer, task
 from ..runtime.program import Step, resolve
+from .linker import Linker
+from .tensors import is_one
 from .views import Order, View
 
 # An item is about this many copied elements' worth of work: a few microseconds, well above a claim's cost.
@@ -24,7 +28,8 @@ TILE_COLUMNS = 256
 TILE_ROWS = 32
 
 ARGS = fields(
-    "kernel is_copy operands axes refs extents strides parameters rows item_rows pieces piece_length"
+    "kernel short_kernel lanes is_copy operands axes refs extents strides parameters"
+    " rows item_rows pieces piece_length"
 )
 
 
@@ -36,6 +41,7 @@ def sweep_task(args: Record, frame: int, item: int, scratch: int) -> None:
     operands, last = args.operands, args.axes - 1
     row_strides, column_strides = (last - 1) * operands, last * operands
 
+    kernel = args.short_kernel if extents[last] < args.lanes else args.kernel
     column = item % args.pieces * args.piece_length
     length = min(args.piece_length, extents[last] - column)
     row = item // args.pieces * args.item_rows
@@ -68,7 +74,7 @@ def sweep_task(args: Record, frame: int, item: int, scratch: int) -> None:
                 to_column,
             )
         else:
-            call(args.kernel, scratch, args.strides + 8 * row_strides, args.parameters, count, length)
+            call(kernel, scratch, args.strides + 8 * row_strides, args.parameters, count, length)
         row += count
 
 
@@ -82,10 +88,10 @@ def loop_nest(views: Sequence[View], order: Order, *, whole_rows: bool = False) 
     strides: list[list[int]] = []
     for axis in order:
         is_row = whole_rows and axis == order[-1]
-        if shape[axis] == 1 and not is_row:
+        if is_one(shape[axis]) and not is_row:
             continue
         steps = [view.strides[axis] for view in views]
-        if extents and not is_row and strides[-1] == [step * shape[axis] for step in steps]:
+        if extents and not is_row and surely_equal(strides[-1], [step * shape[axis] for step in steps]):
             extents[-1] *= shape[axis]
             strides[-1] = steps
         else:
@@ -114,54 +120,73 @@ class Sweep:
     cost: float = 1
     whole_rows: bool = False
 
-    def step(self, ref: Callable[[View], int]) -> Step:
-        extents = [1, *self.views[0].shape]
-        strides = [[0] * len(self.views), *zip(*(view.strides for view in self.views), strict=True)]
+    def bind(self, linker: Linker) -> list[Step]:
+        views = self.views
+        extents = [1, *views[0].shape]
+        strides = [0] * len(views) + [
+            view.strides[axis] for axis in range(len(extents) - 1) for view in views
+        ]
         rows, length = math.prod(extents[:-1]), extents[-1]
         is_copy = self.generator is moves.copy
-        width = () if is_copy else (min(length, self.isa.lanes(self.dtype)),)
         item_rows, piece_length = self._item_shape(length, is_copy)
-        pieces = ceil_div(length, piece_length)
-        args = {
-            "kernel": self.generator(self.isa, self.dtype, *width, *self.details),
-            "is_copy": is_copy,
-            "operands": len(self.views),
+        pieces = least(length, 1) if piece_length is length else ceil_div(length, piece_length)
+        args = self._kernels(length, is_copy) | {
+            "is_copy": int(is_copy),
+            "operands": len(views),
             "axes": len(extents),
-            "refs": np.array([ref(view) for view in self.views], np.int64),
-            "extents": np.array(extents, np.int64),
-            "strides": np.array(strides, np.int64),
-            "parameters": np.array(self.parameters, np.int64),
+            "refs": _table([linker.ref(view) for view in views]),
+            "extents": _table(extents),
+            "strides": _table(strides),
+            "parameters": _table(self.parameters) if self.parameters else 0,
             "rows": rows,
             "item_rows": item_rows,
             "pieces": pieces,
             "piece_length": piece_length,
         }
-        seconds = rows * max(length, 8) * self.cost * SECONDS_PER_ELEMENT
-        return Step(sweep_task, args, ceil_div(rows, item_rows) * pieces, seconds, 8 * len(self.views))
+        seconds = max(example(rows), 1) * max(example(length), 8) * self.cost * SECONDS_PER_ELEMENT
+        return [Step(sweep_task, args, ceil_div(rows, item_rows) * pieces, seconds, 8 * len(views))]
+
+    def _kernels(self, length: int, is_copy: bool) -> dict[str, Any]:
+        if is_copy:
+            return {"kernel": self.generator(self.isa, self.dtype, *self.details)}
+        lanes, kernels = self.isa.lanes(self.dtype), {}
+        if upper(length) >= lanes:
+            kernels["kernel"] = self.generator(self.isa, self.dtype, lanes, *self.details)
+        if lower(length) < lanes:
+            width = 0 if is_symbolic(length) else length
+            kernels["short_kernel"] = self.generator(self.isa, self.dtype, width, *self.details)
+        return {"lanes": lanes, **kernels}
 
     def _item_shape(self, length: int, is_copy: bool) -> tuple[int, int]:
-        if (
-            is_copy
-            and self.views[1].strides[-1] not in (0, self.dtype.itemsize)
-            and len(self.views[0].shape) > 1
-        ):
-            piece = min(length, TILE_COLUMNS)
-            return TILE_ROWS * (TILE_COLUMNS // piece), piece
+        """How many rows an item has, and how much of each."""
+        usual = max(example(length), 1)
+        if is_copy and _is_strided(self.views[1]) and len(self.views[0].shape) > 1:
+            return TILE_ROWS * (TILE_COLUMNS // min(usual, TILE_COLUMNS)), TILE_COLUMNS
         elements = max(int(ITEM_ELEMENTS / self.cost), 256)
-        if self.whole_rows or length <= elements:
-            return max(elements // length, 1), length
+        if self.whole_rows or upper(length) <= elements:
+            return max(elements // usual, 1), length
+        if usual <= elements:
+            return elements // usual, elements // 64 * 64 + 64
         # Near-equal pieces, which start on cache lines.
-        return 1, ceil_div(length, 64 * ceil_div(length, elements)) * 64
+        return 1, ceil_div(usual, 64 * ceil_div(usual, elements)) * 64
+
+
+def _table(words: Sequence[Any]) -> np.ndarray:
+    return np.fromiter(words, object, len(words))
+
+
+def _is_strided(view: View) -> bool:
+    return not (view.is_dense_along(-1) or view.is_uniform_along(-1))
 
 
 def copy(source: View, target: View, isa: Isa) -> Sweep:
     """A copy between any two views of one shape."""
     itemsize = target.dtype.itemsize
     views = loop_nest([target, source], target.order)
-    if views[1].strides[-1] not in (0, itemsize):
+    if _is_strided(views[1]):
         # The kernel transposes if the source is dense along the rows' axis.
         *outer, columns = range(len(views[0].shape))
-        outer.sort(key=lambda axis: views[1].strides[axis] == itemsize)
+        outer.sort(key=lambda axis: views[1].is_dense_along(axis))
         views = [view.transposed([*outer, columns]) for view in views]
     dtype = storage_type(itemsize)
     return Sweep(moves.copy, isa, dtype, (dtype, dtype), views)

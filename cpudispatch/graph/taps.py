@@ -1,14 +1,23 @@
-"""Tables of what a pool or an interpolation reads along one axis."""
+"""Tables of what a pool or an interpolation reads along one axis. Sizes may be symbolic."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 import numpy as np
 
+from .builder import INT64, GraphBuilder
 from .limits import check_table_rows
 from .ops import Taps
 
+Coordinates = tuple[Callable[..., np.ndarray], tuple[Any, ...]]
+"""A function and its arguments, which give the place in the input of each output position."""
+
 
 def pool_taps(
+    g: GraphBuilder,
     length: int,
     outputs: int,
     kernel: int,
@@ -16,52 +25,83 @@ def pool_taps(
     dilation: int,
     padding: tuple[int, int],
     *,
+    average_in: np.dtype | None = None,
     count_padding: bool = False,
 ) -> Taps:
-    """Each window without its padded taps, and the weight that makes its sum an average."""
-    starts = np.arange(outputs) * stride - padding[0]
-
-    def taps_before(limit: int) -> np.ndarray:
-        return np.clip(-((starts - limit) // dilation), 0, kernel)
-
-    skipped = taps_before(0)
-    count = taps_before(length) - skipped
+    """Each window without its padded taps. With `average_in`, also the weight that makes its sum a mean."""
+    check_table_rows(outputs)
+    windows = (outputs, kernel, stride, dilation, padding[0])
+    runs = g.table(_runs_inside, (outputs, 2), INT64, 0, length, *windows)
+    if average_in is None:
+        return Taps(runs, kernel, dilation)
     # A last window that was added by rounding up may reach past the padding too. That part never counts.
-    divisor = taps_before(length + padding[1]) if count_padding else count
-    weights = 1 / np.maximum(divisor, 1)
-    return Taps(starts + skipped * dilation, count, dilation, weights[:, None])
+    counted = (-padding[0], length + padding[1]) if count_padding else (0, length)
+    return Taps(runs, kernel, dilation, g.table(_shares, (outputs, 1), average_in, *counted, *windows))
 
 
-def linear_taps(length: int, coordinates: np.ndarray) -> Taps:
-    """The one or two neighbours of each coordinate. Coordinates past an end take its value."""
-    inside = np.clip(coordinates, 0, length - 1)
-    first = np.floor(inside)
-    fraction = inside - first
-    weights = np.stack([1 - fraction, fraction], axis=1)
-    return Taps(first.astype(np.int64), 1 + (fraction > 0), 1, weights)
+def _runs_inside(
+    low: int, high: int, outputs: int, kernel: int, stride: int, dilation: int, before: int
+) -> np.ndarray:
+    """The first tap of each window that is from `low` up to `high`, and how many are."""
+    starts = np.arange(-before, outputs * stride - before, stride)
+    skipped, end = np.minimum(np.maximum(-((starts - [[low], [high]]) // dilation), 0), kernel)
+    return np.array([starts + skipped * dilation, end - skipped]).T
 
 
-def filter_taps(
-    length: int, coordinates: np.ndarray, *, sharpness: float | None, stretch: float, exclude_outside: bool
+def _shares(*window: int) -> np.ndarray:
+    return 1 / np.maximum(_runs_inside(*window)[:, 1], 1)
+
+
+class Filter(NamedTuple):
+    """A triangle, or Keys' cubic with this `sharpness`. Widened by `stretch`, it shrinks without aliasing."""
+
+    sharpness: float | None
+    stretch: float
+    exclude_outside: bool
+
+    @property
+    def reach(self) -> int:
+        return math.ceil(self.stretch * (1 if self.sharpness is None else 2))
+
+
+def interpolation_taps(
+    g: GraphBuilder, length: int, outputs: int, places: Coordinates, dtype: np.dtype, kind: Filter | None
 ) -> Taps:
-    """Interpolation by a triangle, or by Keys' cubic with this `sharpness`.
+    """Without a filter, the one or two neighbours of each coordinate."""
+    most = 2 * kind.reach if kind else 2
+    check_table_rows(outputs * (most // 2))
+    runs = g.table(_interpolation, (outputs, 2), INT64, 0, length, places, kind)
+    return Taps(runs, most, 1, g.table(_interpolation, (outputs, most), dtype, 1, length, places, kind))
 
-    A filter that is widened by `stretch` shrinks an image without aliasing.
-    """
-    reach = int(np.ceil(stretch * (1 if sharpness is None else 2)))
-    check_table_rows(len(coordinates) * reach)
+
+def _interpolation(part: int, length: int, places: Coordinates, kind: Filter | None) -> np.ndarray:
+    """The runs (part 0) or the weights (part 1)."""
+    coordinates = places[0](*places[1])
+    return (_filtered(length, coordinates.astype(float), kind) if kind else _linear(length, coordinates))[
+        part
+    ]
+
+
+def _linear(length: int, coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Coordinates past an end take its value."""
+    fraction, first = np.modf(np.minimum(np.maximum(coordinates, 0), length - 1))
+    return np.array([first, 1 + (fraction > 0)]).T, np.array([1 - fraction, fraction]).T
+
+
+def _filtered(length: int, coordinates: np.ndarray, kind: Filter) -> tuple[np.ndarray, np.ndarray]:
+    sharpness, reach = kind.sharpness, kind.reach
     positions = np.floor(coordinates).astype(np.int64)[:, None] + np.arange(1 - reach, reach + 1)
-    d = np.abs(positions - coordinates[:, None]) / stretch
+    d = np.abs(positions - coordinates[:, None]) / kind.stretch
     if sharpness is None:
         heights = np.maximum(1 - d, 0)
     else:
         near, far = (d - 1) * ((sharpness + 2) * d * d - d - 1), sharpness * (d - 1) * (d - 2) ** 2
         heights = np.where(d < 1, near, np.where(d < 2, far, 0))
     inside = np.clip(positions, 0, length - 1)
-    if exclude_outside:
+    if kind.exclude_outside:
         heights[inside != positions] = 0
     first = inside[:, 0]
     # Taps past an end read the end's value, so their weights go to that tap.
     weights = np.zeros_like(heights)
     np.add.at(weights, (np.arange(len(first))[:, None], inside - first[:, None]), heights)
-    return Taps(first, inside[:, -1] - first + 1, 1, weights / weights.sum(axis=1, keepdims=True))
+    return np.array([first, inside[:, -1] - first + 1]).T, weights / weights.sum(axis=1, keepdims=True)

@@ -3,6 +3,8 @@
 Every tensor is such a view, so transposing, slicing and most reshaping move no data, and
 "channels last" is no more than a choice of strides. A copy is made only for a kernel that needs
 another order.
+
+Extents, strides and offsets may be symbolic. Nothing here leaves a guard: what is not sure counts as false.
 """
 
 from __future__ import annotations
@@ -10,10 +12,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
+from typing import NamedTuple
 
 import numpy as np
 
-from .tensors import Shape, Tensor
+from ..base.symbols import example, surely_equal
+from .tensors import Shape, Tensor, is_one, is_zero
 
 Order = tuple[int, ...]
 """Axes from the outermost in memory to the innermost."""
@@ -32,8 +38,7 @@ class Buffer:
         return self.argument is None and self.constant is None
 
 
-@dataclass(frozen=True)
-class View:
+class View(NamedTuple):
     """The offset and the strides are in bytes."""
 
     buffer: Buffer
@@ -55,24 +60,37 @@ class View:
     @property
     def stored_size(self) -> int:
         """The number of elements, without those that a broadcast repeats."""
-        return math.prod(length for length, stride in zip(self.shape, self.strides, strict=True) if stride)
+        pairs = zip(self.shape, self.strides, strict=True)
+        return math.prod(length for length, stride in pairs if not is_zero(stride))
 
     @property
-    def inner_stride(self) -> int:
-        """The stride of the innermost axis that has more than one element."""
-        strides = [self.strides[axis] for axis in self.order if self.shape[axis] > 1]
-        return strides[-1] if strides else self.dtype.itemsize
+    def has_dense_rows(self) -> bool:
+        """Whether the innermost axis that has more than one element is dense."""
+        axes = [axis for axis in self.order if not is_one(self.shape[axis])]
+        return not axes or self.is_dense_along(axes[-1])
+
+    def is_dense_along(self, axis: int) -> bool:
+        return surely_equal(self.strides[axis], self.dtype.itemsize)
+
+    def is_uniform_along(self, axis: int) -> bool:
+        return is_zero(self.strides[axis])
+
+    def lies_at(self, other: View) -> bool:
+        """Whether the two are the same elements in the same places."""
+        return self.buffer is other.buffer and surely_equal(self[2:], other[2:])
 
     @property
     def order(self) -> Order:
         """The order in memory. Axes whose stride says nothing keep their logical place."""
-        moving = [axis for axis, length in enumerate(self.shape) if length > 1 and self.strides[axis]]
-        by_stride = iter(sorted(moving, key=lambda axis: -abs(self.strides[axis])))
+        strides = example(self.strides)
+        moving = [axis for axis, length in enumerate(self.shape) if strides[axis] and not is_one(length)]
+        by_stride = iter(sorted(moving, key=lambda axis: -abs(strides[axis])))
         return tuple(next(by_stride) if axis in moving else axis for axis in range(len(self.shape)))
 
     def is_dense(self, order: Order | None = None) -> bool:
         wanted = dense_strides(self.shape, self.dtype.itemsize, order)
-        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted, strict=True))
+        axes = zip(self.shape, self.strides, wanted, strict=True)
+        return all(a is b or is_one(length) or surely_equal(a, b) for length, a, b in axes)
 
     def transposed(self, axes: Sequence[int]) -> View:
         shape = tuple(self.shape[axis] for axis in axes)
@@ -96,7 +114,7 @@ class View:
         return self.restrided((*self.shape, 1), (*self.strides, self.dtype.itemsize))
 
     def broadcast(self, shape: Shape) -> View:
-        kept = (0 if length == 1 else stride for length, stride in zip(self.shape, self.strides, strict=True))
+        kept = [0 if is_one(n) else stride for n, stride in zip(self.shape, self.strides, strict=True)]
         strides = (0,) * (len(shape) - len(self.shape)) + tuple(kept)
         return View(self.buffer, self.dtype, shape, strides, self.offset)
 
@@ -105,9 +123,9 @@ class View:
         strides = [0] * len(shape)
         for old_axes, new_axes in _matching_axes(self.shape, shape):
             for outer, inner in zip(old_axes, old_axes[1:], strict=False):
-                if self.strides[outer] != self.strides[inner] * self.shape[inner]:
+                if not surely_equal(self.strides[outer], self.strides[inner] * self.shape[inner]):
                     return None
-            stride = self.strides[old_axes[-1]]
+            stride = self.strides[old_axes[-1]] if old_axes else self.dtype.itemsize
             for axis in reversed(new_axes):
                 strides[axis] = stride
                 stride *= shape[axis]
@@ -118,9 +136,9 @@ class View:
 
         A channel shuffle or a depth-to-space thus leaves the channels last.
         """
-        groups = [old_axes for old_axes, _ in _matching_axes(self.shape, shape)]
-        groups.sort(key=lambda axes: -min(abs(self.strides[axis]) or math.inf for axis in axes))
-        units = [axis for axis, length in enumerate(self.shape) if length == 1]
+        groups = [old_axes for old_axes, _ in _matching_axes(self.shape, shape) if old_axes]
+        groups.sort(key=lambda axes: -min(abs(example(self.strides[axis])) or math.inf for axis in axes))
+        units = [axis for axis, length in enumerate(self.shape) if is_one(length)]
         return (*units, *(axis for axes in groups for axis in axes))
 
 
@@ -138,18 +156,14 @@ def channels_last(ndim: int) -> Order:
 
 def _matching_axes(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
     """The shortest runs of axes that hold the same elements in two shapes, less those of length 1."""
-    new_axes = (axis for axis, length in enumerate(new) if length != 1)
-    old_run: list[int] = []
-    new_run: list[int] = []
-    old_size = new_size = 1
-    for axis, length in enumerate(old):
-        if length == 1:
-            continue
-        old_run.append(axis)
-        old_size *= length
-        while new_size < old_size:
-            new_run.append(next(new_axes))
-            new_size *= new[new_run[-1]]
-        if new_size == old_size:
-            yield old_run, new_run
-            old_run, new_run = [], []
+    old_axes, new_axes = ([axis for axis, n in enumerate(shape) if not is_one(n)] for shape in (old, new))
+    old_sizes = accumulate((old[axis] for axis in old_axes[:-1]), mul)
+    new_sizes = list(accumulate((new[axis] for axis in new_axes[:-1]), mul))
+    old_start = new_start = 0
+    for old_end, size in enumerate(old_sizes, 1):
+        for new_end, other in enumerate(new_sizes[new_start:], new_start + 1):
+            if surely_equal(size, other):
+                yield old_axes[old_start:old_end], new_axes[new_start:new_end]
+                old_start, new_start = old_end, new_end
+                break
+    yield old_axes[old_start:], new_axes[new_start:]

@@ -1,6 +1,6 @@
 """Runs ONNX models: `load(path).run(None, {"x": x})`.
 
-reader ──> Source ──> stage (operators/, or the reference) ──> Graph ──> Plan ──> Model
+reader ──> Source ──> stage (operators/, or the reference) ──> graph.Session ──> Model
 
 This file itself imports without the onnx package.
 """
@@ -33,7 +33,7 @@ def load(
     """Load an ONNX model from a path, bytes or an `onnx.ModelProto`.
 
     `priority`, `max_isa` and `strict` apply to every convolution and product, as in `select_impl`.
-    A model whose input shapes are fixed is planned here; any other at the first call with each shape.
+    A model whose input shapes are fixed is planned here; any other at its first call.
     `providers` is there for code that was written for ONNX Runtime: a model always runs on the CPU.
 
     >>> import numpy as np, onnx.parser
@@ -55,6 +55,11 @@ def problems(model: Any, shapes: Mapping[str, Sequence[int]] | None = None) -> l
     [(8, 1)]
     """
     return _module("model").inspect(model).problems(shapes)
+
+
+def _unpickle(skeleton: bytes, weights: dict[str, Any], **options: Any) -> Model:
+    """What a model's pickle calls, so it keeps its name and its arguments for good."""
+    return _module("model").rebuilt(skeleton, weights, options)
 
 
 def _module(name: str) -> Any:

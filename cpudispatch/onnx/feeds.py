@@ -14,6 +14,7 @@ from ..base.arrays import as_array
 from ..base.capacity import contiguous
 from ..errors import ArgumentError, ArgumentTypeError
 from ..graph.errors import ModelError
+from ..graph.signature import Label
 from .source import Source, describe
 
 # What `explain` and `problems` assume for a symbolic size when they are given no shape.
@@ -44,6 +45,10 @@ class Input:
     def is_fixed(self) -> bool:
         is_numeric = self.dtype is not None and self.dtype.kind != "O"
         return is_numeric and self.has_rank and all(isinstance(size, int) for size in self.info.shape)
+
+    @property
+    def axes(self) -> list[Label] | None:
+        return list(self.info.shape) if self.has_rank else None
 
     def checked(self, value: Any) -> Any:
         """The value as a dense array of the declared type. A sequence is a list, and a map a dict."""

@@ -1,66 +1,45 @@
-"""The model that `load` returns: checks the inputs, finds or makes the plans for them, and runs those."""
+"""The model that `load` returns: checks the inputs, and hands them to the session that runs its nodes."""
 
 from __future__ import annotations
 
 import copy
-import os
-import threading
-import time
-from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from ..base.arguments import as_bool, as_int
-from ..errors import ArgumentError, ArgumentTypeError
-from ..graph.lowering import Schedule, lower
-from ..graph.options import Options
-from ..graph.passes import optimise
-from ..graph.plan import Plan, Resources
-from ..graph.report import Report, Row
-from ..machine.threads import get_num_threads
-from ..problem import Node
 from . import extra  # noqa: F401
+
+# isort: split
+import onnx
+
+from ..base.arguments import as_bool, as_int
+from ..base.pickles import remake
+from ..errors import ArgumentError, ArgumentTypeError
+from ..graph.errors import ModelError
+from ..graph.options import Options
+from ..graph.report import Report, Row
+from ..graph.session import Log, Session
+from ..graph.signature import Port, is_plain
+from ..problem import Node
 from .feeds import Inputs
+from .folding import Folder
 from .operators import OPERATORS
 from .operators.layers import check_weights
 from .operators.registry import Call
 from .reader import read, sorted_nodes
-from .reference import Reference, is_plain
+from .reference import Reference
 from .source import Source, SourceNode, ValueInfo, describe
-from .stage import Folder, Remainder, Stage, specialise
-from .unplanned import is_worth_a_plan
-
-# Plans kept for each stage: enough for every length of a sentence, as long as they stay small. The weights
-# and the arena are the model's, and do not count. A few are kept whatever their size.
-MAX_PLANS = 256
-MAX_PLAN_BYTES = 128 << 20
-MIN_PLANS = 4
-
-# Threads that miss the cache together would each pack the weights. Running needs no lock.
-_planning = threading.RLock()
-
-
-def _replace_lock() -> None:
-    """The thread that held it does not exist in a forked child."""
-    global _planning
-    _planning = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_replace_lock)
-
-
-@dataclass(frozen=True, eq=False)
-class _Ready:
-    stage: Stage
-    plan: Plan
+from .stage import Context, Nodes, settings_of
 
 
 def inspect(model: Any, *, priority: Any = None, max_isa: str | None = None, strict: bool = False) -> Model:
     """As `load`, but generates no code and packs no weights until the model is run."""
     return Model(read(model), Options.checked(priority, max_isa, as_bool(strict, "strict")))
+
+
+def rebuilt(skeleton: bytes, weights: dict[str, Any], options: dict[str, Any]) -> Model:
+    return Model(Source(onnx.ModelProto.FromString(skeleton), weights), Options(**options))
 
 
 class Model:
@@ -75,18 +54,19 @@ class Model:
         self._options = options
         self._inputs = Inputs(source)
         self._outputs = [value.name for value in source.skeleton.graph.output]
-        self._reference = Reference(source)
-        nodes = sorted_nodes(source)
-        self._reference.check(nodes, OPERATORS)
-        _check_convolutions(nodes, source)
-        self._folder = Folder(source.weights, self._reference)
-        self._start = Remainder.of(nodes, self._folder.weights)
+        reference = Reference(source)
+        self._nodes = sorted_nodes(source)
+        reference.check(self._nodes, OPERATORS)
+        _check_convolutions(self._nodes, source)
+        self._context = Context(Folder(source.weights, reference), options)
         self._texts = {name: array for name, array in source.weights.items() if not is_plain(array)}
-        self._resources = Resources()
-        self._plans: dict[int, OrderedDict[Hashable, _Ready]] = defaultdict(OrderedDict)
+        self._sessions: dict[tuple[str, ...], Session] = {}  # by the names of the values that are fed
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._source, self._options)
+        """Release 0.1 pickled the constructor's arguments, so those keep their form."""
+        skeleton = self._source.skeleton.SerializeToString()
+        keywords = {"skeleton": skeleton, "weights": self._source.weights, **vars(self._options)}
+        return remake, (None, "onnx._unpickle", keywords)
 
     def __repr__(self) -> str:
         inputs = [item.name for item in self._inputs.required]
@@ -128,37 +108,38 @@ class Model:
         `run_options` is there for code that was written for ONNX Runtime, and is ignored.
         """
         names = self._checked_outputs(output_names)
-        results = self._execute(self._inputs.checked(input_feed), None)
-        return [results[name] for name in names]
+        results = self._execute(self._inputs.checked(input_feed))
+        if names is self._outputs:
+            return results
+        by_name = dict(zip(self._outputs, results, strict=True))
+        return [by_name[name] for name in names]
 
     def profile(self, input_feed: Mapping[str, Any], *, repeats: int = 5) -> Report:
         """Run the model node by node, and report each one's implementation and its best time."""
         values = self._inputs.checked(input_feed)
         best: list[Row] = []
         for _ in range(as_int(repeats, "repeats", 1, 10**6) + 1):  # one more, which warms up
-            rows: list[Row] = []
-            self._execute(values, rows)
+            self._execute(values, log := Log(is_timed=True))
+            rows = list(log.rows.values())
             if len(rows) == len(best):
                 rows = [min(pair, key=lambda row: row.seconds or 0) for pair in zip(best, rows, strict=True)]
             best = rows
-        return Report(best, _shapes(values))
+        resources = self._context.resources
+        return Report(best, _shapes(values), resources.planning_seconds, resources.compiling_seconds)
 
     def explain(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Report:
-        """Report each node's implementation and what is fused into it, without running anything.
+        """Report each node's implementation and what is fused into it.
 
         `shapes` gives input shapes by name. A symbolic size that it leaves open is taken as 1 on the first
-        axis, 224 in an image and 128 elsewhere.
+        axis, 224 in an image and 128 elsewhere. Nothing is run, unless a shape depends on data: the nodes
+        before that point then run on made-up inputs.
         """
-        values = self._inputs.stand_ins(shapes)
-        stage, schedule = self._dry_run(values)
-        rows = [*schedule.rows, *map(_reference_row, stage.tail)]
-        rows += [Row(node.name, node.operator, "chosen when run", None) for node in stage.remainder.nodes]
-        return Report(rows, _shapes(values))
+        values, log = self._inputs.stand_ins(shapes), self._dry_run(shapes)
+        return Report(list(log.rows.values()), _shapes(values))
 
     def problems(self, shapes: Mapping[str, Sequence[int]] | None = None) -> list[tuple[Node, int]]:
         """The distinct convolutions and products, each with how often it occurs. `shapes` as in `explain`."""
-        _, schedule = self._dry_run(self._inputs.stand_ins(shapes))
-        return list(Counter(schedule.problems).items())
+        return list(Counter(self._dry_run(shapes).problems).items())
 
     def _checked_outputs(self, names: Sequence[str] | None) -> Sequence[str]:
         if names is None:
@@ -173,90 +154,38 @@ class Model:
         return names or self._outputs
 
     def _plan_fixed_shapes(self) -> None:
-        required = self._inputs.required
-        if all(item.is_fixed and item.name not in self._start.settings for item in required):
-            self._ready(0, None, self._inputs.stand_ins(None) | self._texts)
+        settings = settings_of(self._nodes)
+        if all(item.is_fixed and item.name not in settings for item in self._inputs.required):
+            values = self._inputs.stand_ins(None) | self._texts
+            self._session(tuple(values)).prepare(list(values.values()))
 
-    def _dry_run(self, values: dict[str, Any]) -> tuple[Stage, Schedule]:
-        # The contents of a stand-in mean nothing, so no input may serve as a setting.
-        todo = replace(self._start, settings=frozenset())
-        with _planning:
-            return self._schedule(todo, values | self._texts)
-
-    def _schedule(self, todo: Remainder, values: dict[str, Any]) -> tuple[Stage, Schedule]:
-        stage = specialise(todo, values, self._outputs, self._folder)
-        optimise(stage.graph, self._options)
-        return stage, lower(stage.graph, self._options)
-
-    def _ready(self, depth: int, before: _Ready | None, values: dict[str, Any]) -> _Ready:
-        """The plan of the stage that follows `before`."""
-        todo = before.stage.remainder if before else self._start
-        key = (before, get_num_threads(), todo.signature(values))
-        plans = self._plans[depth]
+    def _dry_run(self, shapes: Mapping[str, Sequence[int]] | None) -> Log:
+        settings, log = settings_of(self._nodes), Log(is_timed=False)
+        values = self._inputs.stand_ins(shapes) | self._texts
+        session = self._session(tuple(values))
+        first = Log(is_timed=False)
+        if settings.isdisjoint(values) and session.describe(list(values.values()), first):
+            return first
         try:
-            plans.move_to_end(key)
-            return plans[key]
-        except KeyError:
-            pass
-        with _planning:
-            if key not in plans:
-                stage, schedule = self._schedule(todo, values)
-                plans[key] = _Ready(stage, Plan(schedule, self._resources))
-            ready = plans[key]
-            _trim(plans)
-            return ready
+            self._execute(self._inputs.made_up(shapes), log)
+        except (ModelError, ArgumentError) as error:
+            log = log if log.rows else first
+            log.add(None, Row(f"the rest, which needs real inputs: {error}", "", "chosen when run", None))
+        return log
 
-    def _execute(self, values: dict[str, Any], timings: list[Row] | None) -> dict[str, Any]:
-        """All outputs by name. With `timings`, each operation is timed and its row is added there."""
-        values = values | self._texts
-        fresh: set[str] = set()  # written by a plan, and so shared with nobody
-        ready, depth = None, 0
-        while True:
-            ready = self._ready(depth, ready, values)
-            stage = ready.stage
-            arrays = ready.plan.run([values[name] for name in stage.inputs], timings)
-            values.update(zip(stage.outputs, arrays, strict=True))
-            fresh.update(stage.outputs)
-            for node in stage.tail:
-                self._run_in_numpy(stage, node, values, timings)
-            if not stage.remainder.nodes or self._finish_unplanned(stage, values, timings):
-                break
-            values = {name: _dense(values[name]) for name in stage.live}
-            depth += 1
-        outputs = {name: stage.value(name, values) for name in self._outputs}
-        return {name: value if name in fresh else _copied(value) for name, value in outputs.items()}
+    def _session(self, given: tuple[str, ...]) -> Session:
+        session = self._sessions.get(given)
+        if session is None:
+            declared, constants = self._inputs.all, self._context.folder.weights
+            ports = [Port(declared[name].axes if name in declared else None) for name in given]
+            session = Nodes(self._context, self._nodes, constants, given, self._outputs).session(ports)
+            session = self._sessions.setdefault(given, session)
+        return session
 
-    def _finish_unplanned(self, stage: Stage, values: dict[str, Any], timings: list[Row] | None) -> bool:
-        """Add the values of all remaining nodes, if those are light and stay small. Otherwise add none."""
-        if not stage.remainder.is_light:
-            return False
-        trial = dict(values)
-        rows: list[Row] = []
-        for node in stage.remainder.nodes:
-            results = self._run_in_numpy(stage, node, trial, None if timings is None else rows)
-            if any(map(is_worth_a_plan, results)):
-                return False
-        values.update(trial)
-        if timings is not None:
-            timings += rows
-        return True
-
-    def _run_in_numpy(
-        self, stage: Stage, node: SourceNode, values: dict[str, Any], timings: list[Row] | None
-    ) -> list[Any]:
-        start = time.perf_counter()
-        results = self._reference.run(node, [stage.value(name, values) for name in node.reads])
-        values.update(zip(filter(None, node.outputs), results, strict=True))
-        if timings is not None:
-            timings.append(replace(_reference_row(node), seconds=time.perf_counter() - start))
-        return results
-
-
-def _trim(plans: OrderedDict[Hashable, _Ready]) -> None:
-    """Drop the plans that were used longest ago. Other threads may be reordering them meanwhile."""
-    nbytes = sum(ready.plan.nbytes for ready in list(plans.values()))
-    while len(plans) > MAX_PLANS or (len(plans) > MIN_PLANS and nbytes > MAX_PLAN_BYTES):
-        nbytes -= plans.popitem(last=False)[1].plan.nbytes
+    def _execute(self, values: dict[str, Any], log: Log | None = None) -> list[Any]:
+        if self._texts:
+            values = self._texts | values
+        return self._session(tuple(values)).run(list(values.values()), log)
 
 
 def _check_convolutions(nodes: Sequence[SourceNode], source: Source) -> None:
@@ -267,19 +196,6 @@ def _check_convolutions(nodes: Sequence[SourceNode], source: Source) -> None:
             with node.blamed():
                 weights = source.weights[node.inputs[1]]
                 check_weights(Call(node, ()), weights.shape, None if bias is None else bias.shape)
-
-
-def _reference_row(node: SourceNode) -> Row:
-    return Row(node.name, node.operator, "ref_any", None)
-
-
-def _dense(value: Any) -> Any:
-    is_ready = not is_plain(value) or value.flags.c_contiguous
-    return value if is_ready else value.copy()
-
-
-def _copied(value: Any) -> Any:
-    return value.copy() if is_plain(value) else copy.deepcopy(value)
 
 
 def _shapes(values: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:

@@ -11,12 +11,11 @@ import onnx
 from onnx import helper, numpy_helper, shape_inference
 
 from ..base.locking import LOCK
+from ..base.symbols import is_symbolic
 from ..errors import UnsupportedError
+from ..graph.shape_arithmetic import MAX_SIZE_LIST
 from ..graph.tensors import Tensor
 from .source import Source, SourceNode, is_fixed, nested_nodes
-
-# Inference reads the values of inputs that hold sizes or axes, and those are short.
-MAX_SIZE_LIST = 64
 
 _RANDOM = {"Bernoulli", "Dropout", "Multinomial"} | {
     f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")
@@ -26,11 +25,6 @@ _REDEFINED_IN = {"Softmax": 13, "LogSoftmax": 13, "Resize": 11, "Upsample": 11, 
 
 Runner = Callable[[dict[str, Any]], Any]
 """From the values that a node reads, by name, to the list of its named outputs."""
-
-
-def is_plain(value: Any) -> bool:
-    """Whether this is an array of numbers, as against strings, a sequence, a map or nothing."""
-    return isinstance(value, np.ndarray) and value.dtype.kind not in "OUST"
 
 
 def can_fold(node: SourceNode) -> bool:
@@ -83,10 +77,11 @@ class Reference:
         if node.attributes.get("ceil_mode") and node.opset < 22:
             return None
         types, data = {}, {}
+        # Inference carries the names of symbolic sizes along, but computes nothing with them.
+        sizes = {f"s{id(n)}": n for tensor in operands for n in tensor.shape if is_symbolic(n)}
         for name, tensor in zip(node.reads, operands, strict=True):
-            types[name] = helper.make_tensor_type_proto(
-                helper.np_dtype_to_tensor_dtype(tensor.dtype), tensor.shape
-            )
+            dims = [f"s{id(n)}" if is_symbolic(n) else n for n in tensor.shape]
+            types[name] = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(tensor.dtype), dims)
             if tensor.constant and tensor.size <= MAX_SIZE_LIST:
                 data[name] = numpy_helper.from_array(tensor.array())
         schema = onnx.defs.get_schema(node.proto.op_type, version, node.domain)
@@ -102,9 +97,11 @@ class Reference:
             kind = inferred.get(name, onnx.TypeProto()).tensor_type
             if kind.elem_type in (onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING):
                 return None
-            if not kind.HasField("shape") or not all(map(is_fixed, kind.shape.dim)):
+            if not kind.HasField("shape") or not all(
+                is_fixed(d) or d.dim_param in sizes for d in kind.shape.dim
+            ):
                 return None
-            shape = tuple(dim.dim_value for dim in kind.shape.dim)
+            shape = tuple(sizes.get(dim.dim_param, dim.dim_value) for dim in kind.shape.dim)
             results.append(Tensor(shape, np.dtype(helper.tensor_dtype_to_np_dtype(kind.elem_type))))
         return results
 

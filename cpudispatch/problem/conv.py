@@ -10,6 +10,7 @@ from ..base.arguments import (
     as_padding,
     per_axis,
 )
+from ..base.symbols import most
 from ..errors import ArgumentError
 from . import notation
 from .activation import Activation
@@ -57,7 +58,7 @@ class ConvNode(Convolution):
         for axis, size in enumerate(self.input_size):
             taps, step = self.kernel_size[axis], strides[axis]
             span = (taps - 1) * dilations[axis] + 1
-            same = max((-(-size // step) - 1) * step + span - size, 0)
+            same = most((-(-size // step) - 1) * step + span - size, 0)
             pair = pads[axis] if pads else self._split(same)
             padded = size + pair[0] + pair[1]
             # "same" keeps an empty axis empty. So do its numbers, by which a node is copied and written down.

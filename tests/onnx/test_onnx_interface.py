@@ -270,7 +270,7 @@ def test_shapes_may_depend_on_the_data():
     for x in ([1, -1, 4], [-1, 9, -4], [-1, -1, -1]):
         feed = {"x": np.float32(x)}
         model = run_both(parse(text.replace("float y, float total", "y, total"), zero=0.0), feed)
-    assert {row.operator: row.impl for row in model.explain()}["Sqrt"] == "chosen when run"
+    assert {row.operator: row.impl for row in model.explain()}["Sqrt"].startswith("jit")
     assert {row.operator: row.impl for row in model.profile({"x": np.float32([4])})}["Sqrt"].startswith("jit")
 
 
@@ -290,24 +290,20 @@ def test_the_end_of_a_detector_is_not_planned_for_each_number_of_boxes():
         outputs = model.run(None, feed)
         assert_close(outputs, session.run(None, feed))
         assert len(outputs[1]) == min(count, 7) and all(y.flags.c_contiguous for y in outputs)
-    assert [row.operator for row in model.profile(feed) if row.impl != "ref_any"] == ["Greater"]
 
 
 def after_a_choice(s, x):
-    """The rows of `x` behind a shape that depends on data, and more nodes than are always planned."""
+    """The rows of `x` behind a shape that depends on data."""
     y = s.node("Compress", s.input(x), s.input(np.ones(len(x), bool)), axis=0)
     for _ in range(10):
         y = s.node("Neg", y)
     return y
 
 
-@pytest.mark.parametrize(("rows", "is_planned"), [(10, False), (1000, True)])
-def test_large_tensors_behind_a_choice_are_planned(rows, is_planned):
+def test_nodes_behind_a_choice_are_planned():
     s = Sketch()
-    model = run_both(s.model(after_a_choice(s, s.normal(rows, 100))), s.feed)
-    assert {row.impl == "ref_any" for row in model.profile(s.feed) if row.operator == "Neg"} == {
-        not is_planned
-    }
+    model = run_both(s.model(after_a_choice(s, s.normal(10, 100))), s.feed)
+    assert [row.impl[:3] for row in model.profile(s.feed) if row.operator == "Neg"] == ["jit"]
 
 
 @pytest.mark.parametrize(
@@ -318,11 +314,11 @@ def test_large_tensors_behind_a_choice_are_planned(rows, is_planned):
         (lambda s, x: s.node("Concat", x, np.ones((3, 4), np.int64), axis=0), "float32"),
         (lambda s, x: s.node("Reshape", x, [-2, 4]), "cannot reshape"),
         (lambda s, x: s.node("Gather", x, [True]), "int32 or int64"),
-        (lambda s, x: s.node("Gather", x, [3]), "out of bounds"),
-        (lambda s, x: s.node("Where", x, x, x), "must be bool"),
+        (lambda s, x: s.node("Gather", x, [3]), "outside an axis"),
+        (lambda s, x: s.node("Where", x, x, x), "condition"),
     ],
 )
-def test_an_unplanned_node_refuses_what_a_planned_one_does(misuse, cause):
+def test_a_later_stage_refuses_what_the_first_does(misuse, cause):
     s = Sketch()
     model = cd.load(s.model(misuse(s, after_a_choice(s, s.normal(3, 4)))))
     with pytest.raises(cd.onnx.ModelError, match=cause):
@@ -454,7 +450,7 @@ def test_a_pickle_holds_the_weights_and_selects_again(monkeypatch):
 
 
 def test_plans_share_their_weights_and_are_bounded_in_number(monkeypatch):
-    monkeypatch.setattr("cpudispatch.onnx.model.MAX_PLANS", 16)
+    monkeypatch.setattr("cpudispatch.graph.resources.MAX_PLANS", 8)
     weights = RANDOM.standard_normal((512, 512, 1, 1), np.float32)
     model = cd.load(
         parse("(float[1, 512, h, v] x) => (y) { c = Conv(x, w)  y = Mul(c, k) }", w=weights, k=2.0)
@@ -472,7 +468,7 @@ def test_plans_share_their_weights_and_are_bounded_in_number(monkeypatch):
         assert memory_after(range(60)) < 5 * weights.nbytes
     finally:
         tracemalloc.stop()
-    assert len(model._plans[0]) == 16
+    assert len(model._context.resources.plans) == 8
 
 
 def test_without_onnx_the_install_command_is_named():

@@ -73,7 +73,7 @@ def test_tuning_entries(family, tmp_path, monkeypatch):
         np.testing.assert_allclose(actual, expected, atol=2e-3, err_msg=entry["node"], strict=True)
 
 
-@pytest.mark.parametrize("name", ["nodes", "impls", "primitives"])
+@pytest.mark.parametrize("name", ["nodes", "impls", "primitives", "model"])
 def test_a_new_pickle_names_one_function_and_no_attribute(name):
     words = {
         word for _, word, _ in pickletools.genops(pickle.dumps(stored(name), 2)) if isinstance(word, str)

@@ -99,7 +99,7 @@ def formula_rows(
         }
         with rows.each_vector() as at:
             values = [
-                uniform[number] if number in uniform else _load_raw(builders[number], address, at, width)
+                uniform[number] if number in uniform else _load_raw(rows, builders[number], address, at)
                 for number, address in enumerate(inputs)
             ]
             for function, arguments, dtype in formula:
@@ -108,10 +108,10 @@ def formula_rows(
                     values.append(scalar_functions.cast(k, operands[0], builder.dtype, np.dtype(dtype)))
                 else:
                     values.append((_CHEAP | _COSTLY)[function](builder, *operands))
-            k.store(values[-1], y + at * builders[-1].itemsize, width)
+            rows.store(values[-1], y + at * builders[-1].itemsize)
 
 
-def _load_raw(k: Builder, row: Value, at: Value, width: int) -> Value:
+def _load_raw(rows: Rows, k: Builder, row: Value, at: Value) -> Value:
     """A 16-bit float stays as its bits, until the formula casts it."""
     bits = k if k.itemsize != 2 else typed(k, "uint16")
-    return bits.load(row + at * k.itemsize, width)
+    return rows.load(bits, row + at * k.itemsize)

@@ -3,6 +3,7 @@
 A kernel works on `rows` rows of `length` elements. Operand 0 is the result, which overlaps no other
 operand. So a row's last vector is simply moved back to end with the row, and computes some elements
 twice. Only a row shorter than a vector needs partial ones: `width` is then its length, else the lanes.
+A width of 0 serves every row shorter than a vector, with masks.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from contextlib import contextmanager
 import numpy as np
 from llvmlite import ir
 
-from ..value import INT32, Value
+from ..value import INT32, Value, element_type
 from ..vector import Builder
 
 WORD = 8
@@ -29,6 +30,27 @@ class Rows:
 
     def parameter(self, number: int) -> Value:
         return self.k.load_index(self.parameters + WORD * number)
+
+    def load(self, k: Builder, address: Value, dtype: np.dtype | None = None) -> Value:
+        """One vector of a row, as `k.load` gives it."""
+        if self.width:
+            return k.load(address, self.width, dtype)
+        dtype = k.dtype if dtype is None else dtype
+        kind = ir.VectorType(element_type(dtype), k.lanes)
+        operands = address, k.wrap(INT32(1)), self._is_inside(), k.wrap(kind(None))
+        return k.convert(k.intrinsic(f"llvm.masked.load.{_suffix(kind)}", kind, *operands), dtype)
+
+    def store(self, x: Value, address: Value) -> None:
+        k = self.k
+        if self.width:
+            k.store(x, address, self.width)
+        else:
+            operands = x, address, k.wrap(INT32(1)), self._is_inside()
+            k.intrinsic(f"llvm.masked.store.{_suffix(x.raw.type)}", ir.VoidType(), *operands)
+
+    def _is_inside(self) -> Value:
+        """The lanes that a short row fills."""
+        return self.lane() < (self.width or self.k.spread(self.length.cast("trunc", INT32)))
 
     @contextmanager
     def each_row(self) -> Iterator[list[Value]]:
@@ -56,7 +78,7 @@ class Rows:
         """Combine the whole row, each element once, into every lane. Several chains hide the latency."""
         k, lane = self.k, self.lane()
         if self.width < k.lanes:
-            return k.across(k.select(lane < self.width, load(k.index(0)), neutral), combine)
+            return k.across(k.select(self._is_inside(), load(k.index(0)), neutral), combine)
         totals = [neutral] * chains
         bulk = self.length & -(chains * k.lanes)
         with k.loop(bulk, step=chains * k.lanes, carry=totals) as at:
@@ -72,6 +94,10 @@ class Rows:
     def lane(self) -> Value:
         """Each lane's number, as int32."""
         return self.k.wrap(ir.Constant(ir.VectorType(INT32, self.k.lanes), list(range(self.k.lanes))))
+
+
+def _suffix(kind: ir.VectorType) -> str:
+    return f"v{kind.count}{kind.element.intrinsic_name}.p0"
 
 
 def narrowed(k: Builder, x: Value) -> Value:

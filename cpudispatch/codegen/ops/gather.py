@@ -24,6 +24,5 @@ def gather_rows(k: Builder, width: int, index_type: str) -> None:
         is_inside = (index >= 0) & (index < length)
         with k.when(~is_inside):
             k.write(k.index(1), flag)
-        source = x + k.select(is_inside, index, 0) * stride
-        with rows.each_vector() as at:
-            k.store(k.load(source + at * k.itemsize, width), y + at * k.itemsize, width)
+        with k.when(is_inside), rows.each_vector() as at:
+            rows.store(rows.load(k, x + index * stride + at * k.itemsize), y + at * k.itemsize)

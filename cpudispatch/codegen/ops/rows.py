@@ -27,7 +27,7 @@ def reduce_rows(k: Builder, width: int, combine: str, is_long: bool) -> None:
     rows = Rows(k, 2, width)
     wide = _summing(k, is_long)
     with rows.each_row() as (y, x):
-        total = rows.fold(lambda at: wide.load(x + at * k.itemsize, width, k.dtype), *combiner(wide, combine))
+        total = rows.fold(lambda at: rows.load(wide, x + at * k.itemsize, k.dtype), *combiner(wide, combine))
         k.store(narrowed(k, total / _length(wide, rows) if combine == "mean" else total), y, 1)
 
 
@@ -38,7 +38,7 @@ def locate_rows(k: Builder, width: int, combine: str, last: bool) -> None:
     with rows.each_row() as (y, x):
 
         def load(at: Value) -> Value:
-            return k.load(x + at * k.itemsize, width)
+            return rows.load(k, x + at * k.itemsize)
 
         extreme = rows.fold(load, *combiner(k, combine), chains=1)
         nowhere = rows.lane().like(-1 if last else 2**31 - 1)
@@ -60,8 +60,8 @@ def _total(rows: Rows, term: Callable[[Value], Value], is_long: bool) -> Value:
 
 def _shifted(k: Builder, rows: Rows, x: Value) -> Callable[[Value], Value]:
     """How to load the row less its maximum. A NaN may get lost in that maximum, but comes back in a sum."""
-    top = rows.fold(lambda at: k.load(x + at * k.itemsize, rows.width), k.at_least, k.splat(-math.inf))
-    return lambda at: k.load(x + at * k.itemsize, rows.width) - top
+    top = rows.fold(lambda at: rows.load(k, x + at * k.itemsize), k.at_least, k.splat(-math.inf))
+    return lambda at: rows.load(k, x + at * k.itemsize) - top
 
 
 @Generator
@@ -72,16 +72,16 @@ def softmax_rows(k: Builder, width: int, is_long: bool) -> None:
 
         def exponential(at: Value) -> Value:
             power = functions.exp_of_negative(k, shifted(at))
-            k.store(power, y + at * k.itemsize, width)
+            rows.store(power, y + at * k.itemsize)
             return power
 
         factor = 1 / _total(rows, exponential, is_long)
         # This pass works in place, so the last vector is read before its neighbour changes it.
-        end = rows.length - width
-        last = k.load(y + end * k.itemsize, width)
+        end = rows.length - width if width else k.index(0)
+        last = rows.load(k, y + end * k.itemsize)
         with k.loop(end, step=k.lanes) as at:
             k.store(k.load(y + at * k.itemsize) * factor, y + at * k.itemsize)
-        k.store(last * factor, y + end * k.itemsize, width)
+        rows.store(last * factor, y + end * k.itemsize)
 
 
 @Generator
@@ -97,7 +97,7 @@ def log_softmax_rows(k: Builder, width: int) -> None:
         ties = rows.fold(lambda at: k.select(shifted(at).equals(0), k.splat(1), 0), *combiner(k, "sum"))
         logarithm = scalar_functions.log1p(k, rows.fold(smaller, *combiner(k, "sum"), chains=1) + (ties - 1))
         with rows.each_vector() as at:
-            k.store(shifted(at) - logarithm, y + at * k.itemsize, width)
+            rows.store(shifted(at) - logarithm, y + at * k.itemsize)
 
 
 @Generator
@@ -110,10 +110,10 @@ def layer_norm_rows(k: Builder, width: int, is_long: bool, kinds: tuple[tuple[st
     epsilon = narrowed(k, typed(k, "float64").broadcast(rows.parameters))
     share = 1 / _length(k, rows)
     with rows.each_row() as (y, x, *affine):
-        rough_mean = _total(rows, lambda at: k.load(x + at * k.itemsize, width), is_long) * share
+        rough_mean = _total(rows, lambda at: rows.load(k, x + at * k.itemsize), is_long) * share
 
         def centred(at: Value) -> Value:
-            return k.load(x + at * k.itemsize, width) - rough_mean
+            return rows.load(k, x + at * k.itemsize) - rough_mean
 
         # What rounding took from the mean. It matters in a row that lies far from zero.
         drift = _total(rows, centred, is_long) * share
@@ -121,8 +121,8 @@ def layer_norm_rows(k: Builder, width: int, is_long: bool, kinds: tuple[tuple[st
         factor = 1 / k.unary("sqrt", k.at_least(variance, 0) + epsilon)
         with rows.each_vector() as at:
             given = {
-                name: k.broadcast(address) if is_uniform else k.load(address + at * k.itemsize, width)
+                name: k.broadcast(address) if is_uniform else rows.load(k, address + at * k.itemsize)
                 for (name, is_uniform), address in zip(kinds, affine, strict=True)
             }
             result = k.fma((centred(at) - drift) * factor, given.get("scale", 1), given.get("bias", 0))
-            k.store(result, y + at * k.itemsize, width)
+            rows.store(result, y + at * k.itemsize)

@@ -27,13 +27,14 @@ class _Axis(NamedTuple):
 def window_rows(k: Builder, width: int, combine: str, axes: int, is_long: bool, prefetches: bool) -> None:
     """The operands are the result, the input, and for each axis a table and perhaps weights.
 
-    A table's entry holds the offset of the first tap and the number of taps. "blend" has a weight for each
-    tap and "sum" one for the total. The parameters are the axes' steps. `is_long` adds up in float64.
-    `prefetches` is for an input with gaps.
+    A table's entry holds the position of the first tap and the number of taps. "blend" has a weight for each
+    tap and "sum" one for the total. The parameters are the axes' steps, then their strides. `is_long` adds
+    up in float64. `prefetches` is for an input with gaps.
     """
     is_weighted = combine in ("sum", "blend")
     rows = Rows(k, 2 + axes * (1 + is_weighted), width)
     steps = [rows.parameter(axis) for axis in range(axes)]
+    strides = [rows.parameter(axes + axis) for axis in range(axes)]
     ahead = steps[-1] * PREFETCH_TAPS
     wide = typed(k, "float64") if is_long else k
     reduce, neutral = combiner(wide, combine)
@@ -43,7 +44,7 @@ def window_rows(k: Builder, width: int, combine: str, axes: int, is_long: bool, 
             for number, total in enumerate(totals):
                 if prefetches and number * k.vector_bytes % CACHE_LINE == 0:
                     k.prefetch(start + ahead + number * k.vector_bytes)
-                x = wide.load(start + number * k.vector_bytes, width, k.dtype)
+                x = rows.load(wide, start + number * k.vector_bytes, k.dtype)
                 totals[number] = reduce(total, x) if weight is None else k.fma(x, weight, total)
             return
         count, step, weights = window[0]
@@ -57,7 +58,7 @@ def window_rows(k: Builder, width: int, combine: str, axes: int, is_long: bool, 
         window = []
         for axis, step in enumerate(steps):
             table, weights = operands[2 * axis : 2 * axis + 2] if is_weighted else (operands[axis], None)
-            x = x + k.load_index(table)
+            x = x + k.load_index(table) * strides[axis]
             window.append(_Axis(k.load_index(table + WORD), step, weights))
 
         def compute(at: Value, vectors: int) -> None:
@@ -68,7 +69,7 @@ def window_rows(k: Builder, width: int, combine: str, axes: int, is_long: bool, 
                 for axis in window:
                     if combine == "sum" and axis.weights is not None:
                         total = total * k.broadcast(axis.weights)
-                k.store(total, y + at * k.itemsize + number * k.vector_bytes, width)
+                rows.store(total, y + at * k.itemsize + number * k.vector_bytes)
 
         bulk = rows.length & -(VECTORS * k.lanes)
         if width == k.lanes:

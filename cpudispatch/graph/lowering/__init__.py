@@ -6,14 +6,16 @@ given. A network is thus reordered where it begins and ends, and elsewhere only 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from ...base.symbols import Size
 from ..graph import Graph
 from ..options import Options
-from . import layers, movement, vector  # noqa: F401
-from .context import Lowering, Schedule
+from ..schedule import Schedule
+from . import layers, movement, sizes, vector  # noqa: F401
+from .context import Lowering
 
-__all__ = ["Schedule", "lower"]
 
-
-def lower(graph: Graph, options: Options) -> Schedule:
+def lower(graph: Graph, options: Options, symbols: Sequence[Size]) -> Schedule:
     """This generates no code and packs no weights, so it also serves `explain`."""
-    return Lowering(graph, options).finish()
+    return Lowering(graph, options, symbols).finish()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...base.symbols import example, is_late
 from ..graph import Graph
 from ..ops import Concat
 from ..tensors import Tensor
@@ -18,11 +19,11 @@ class Joins:
         self._starts: dict[Tensor, tuple[Concat, int]] = {}  # each part's first join, and its channel there
         self._begun: dict[Concat, View] = {}
         for join in graph.ops(Concat):
-            if join.axis != 1 or join.y.ndim < 3:
+            if join.axis != 1 or join.y.ndim < 3 or is_late(join.y.shape):
                 continue
             start = 0
             for part in join.parts:
-                if part.shape[1] * part.dtype.itemsize >= MIN_PART_BYTES:
+                if example(part.shape[1]) * part.dtype.itemsize >= MIN_PART_BYTES:
                     self._starts.setdefault(part, (join, start))
                 start += part.shape[1]
 

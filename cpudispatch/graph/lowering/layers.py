@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ...kernels.family import Strides
 from .. import ops
 from ..launches import Dispatch
 from ..problems import conv_problem, matmul_problem
+from ..tensors import is_one
 from ..views import View, channels_last
 from .context import Lowering, lowers
 
@@ -14,35 +17,27 @@ from .context import Lowering, lowers
 def _conv(lowering: Lowering, op: ops.Conv) -> View:
     x = lowering.view(op.x)
     # A layer from one caller's array to another changes the layout itself, while its blocks are in cache.
-    stands_alone = x.is_dense() and op.y in lowering.graph.outputs
+    stands_alone = x.is_dense() and lowering.graph.is_output(op.y)
     order = tuple(range(op.x.ndim)) if stands_alone else channels_last(op.x.ndim)
-    node = conv_problem(op, channels_last=not stands_alone, strict=lowering.options.strict)
-    impl = lowering.select(node)
+    impl = lowering.select(conv_problem, op, channels_last=not stands_alone, strict=lowering.options.strict)
+    node: Any = impl.node
 
     def takes(operand: str, view: View) -> bool:
         strides = view.transposed(order).strides
-        has_dense_pixels = node.channels_last and strides[-1] == view.dtype.itemsize and min(strides) > 0
+        has_dense_pixels = node.channels_last and view.is_dense_along(1) and all(s > 0 for s in strides)
         return has_dense_pixels and impl.family.takes(node, Strides(**{operand: strides}))
 
     # A residual must lie like the result, so that one cannot be part of a join.
     place = None if op.residual else lowering.joins.place(op.y, order)
     y = place if place and takes("y", place) else View.allocate(op.y.shape, op.y.dtype, order)
     residual = lowering.dense(lowering.view(op.residual), order).transposed(order) if op.residual else None
-    crop = lowering.graph.producer(op.x, ops.Slice)
-    if crop and node.channels_last and x.strides[1] != x.dtype.itemsize and _is_shared_crop(crop):
-        x = lowering.dense(lowering.view(crop.x), order).sliced(crop.starts, op.x.shape, crop.steps)
     x = x if takes("x", x) else lowering.dense(x, order)
     parameters = [] if node.constant_weights else filter(None, (op.weights, op.bias))
     changing = [lowering.dense(lowering.view(item)) for item in parameters]
     quantisation = _quantisation(lowering, op, node.out_channels)
     operands = (x.transposed(order), changing, y.transposed(order), residual, quantisation)
-    lowering.launch(Dispatch(node, impl, op.weights, op.bias, *operands))
+    lowering.launch(Dispatch(impl, op.weights, op.bias, *operands))
     return y
-
-
-def _is_shared_crop(crop: ops.Slice) -> bool:
-    """Whether to reorder the whole image once, as for the parts of a split layer, and not each crop of it."""
-    return crop.x.shape[:2] == crop.y.shape[:2] and crop.x.size <= 8 * crop.y.size
 
 
 @lowers(ops.MatMul)
@@ -58,11 +53,11 @@ def _matmul(lowering: Lowering, op: ops.MatMul) -> View:
     else:
         weights, transpose_b = _matrices(lowering.view(op.weights))
         changing.append(lowering.dense(weights))
-    node = matmul_problem(op, transpose_a=transpose_a, transpose_b=transpose_b)
+    impl = lowering.select(matmul_problem, op, transpose_a=transpose_a, transpose_b=transpose_b)
     y = View.allocate(op.y.shape, op.y.dtype)
     residual = lowering.dense(lowering.view(op.residual)) if op.residual else None
-    operands = (lowering.dense(x), changing, y, residual, _quantisation(lowering, op, node.n))
-    lowering.launch(Dispatch(node, lowering.select(node), op.weights, op.bias, *operands))
+    operands = (lowering.dense(x), changing, y, residual, _quantisation(lowering, op, op.y.shape[-1]))
+    lowering.launch(Dispatch(impl, op.weights, op.bias, *operands))
     return y
 
 
@@ -70,14 +65,14 @@ def _batched_matmul(lowering: Lowering, op: ops.MatMul) -> View:
     """Only the rows need be dense here, so attention's heads are read and written where they lie."""
     (x, transpose_a), (weights, transpose_b) = (_matrices(lowering.view(item)) for item in (op.x, op.weights))
     x, weights = (view if _has_dense_rows(view) else lowering.dense(view) for view in (x, weights))
-    node = matmul_problem(op, transpose_a=transpose_a, transpose_b=transpose_b)
+    impl = lowering.select(matmul_problem, op, transpose_a=transpose_a, transpose_b=transpose_b)
     user = lowering.graph.only_user(op.y)
     order = None
     if isinstance(user, ops.Transpose) and user.axes[-1] == op.y.ndim - 1 and not op.residual:
         order = user.axes
     y = View.allocate(op.y.shape, op.y.dtype, order)
     residual = lowering.dense(lowering.view(op.residual)) if op.residual else None
-    lowering.launch(Dispatch(node, lowering.select(node), op.weights, None, x, [weights], y, residual))
+    lowering.launch(Dispatch(impl, op.weights, None, x, [weights], y, residual))
     return y
 
 
@@ -85,13 +80,17 @@ def _matrices(view: View) -> tuple[View, bool]:
     """The matrices as they are stored, and whether that is transposed."""
     *batch, rows, columns = range(len(view.shape))
     flipped = view.transposed([*batch, columns, rows])
-    if view.strides[rows] == view.dtype.itemsize != view.strides[columns] and min(view.shape[-2:]) > 1:
+    if (
+        view.is_dense_along(rows)
+        and not view.is_dense_along(columns)
+        and not any(map(is_one, view.shape[-2:]))
+    ):
         return flipped, True
     return view, False
 
 
 def _has_dense_rows(view: View) -> bool:
-    return view.strides[-1] == view.dtype.itemsize and view.strides[-2] > 0 and min(view.strides) >= 0
+    return view.is_dense_along(-1) and view.strides[-2] > 0 and all(stride >= 0 for stride in view.strides)
 
 
 def _quantisation(lowering: Lowering, op: ops.Layer, outputs: int) -> dict[str, View]:

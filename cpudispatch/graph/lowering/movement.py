@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...base.dtypes import storage_type
+from ...base.symbols import example
 from ...codegen.ops.gather import gather_rows
 from .. import ops
 from ..launches import PythonCall
@@ -20,7 +21,7 @@ def _reshape(lowering: Lowering, op: ops.Reshape) -> View:
     copy = View.allocate(x.shape, x.dtype, order).reshaped(shape)
     assert copy is not None
     place = lowering.joins.place(op.y, copy.order)
-    if place and (target := place.reshaped(x.shape)):
+    if place is not None and (target := place.reshaped(x.shape)):
         lowering.reorder(x, target)
         return place
     view = lowering.dense(x, order).reshaped(shape)
@@ -50,7 +51,7 @@ def _concat(lowering: Lowering, op: ops.Concat) -> View:
     start = 0
     for part in parts:
         place = y.along(op.axis, start, part.shape[op.axis])
-        if part != place:
+        if not part.lies_at(place):
             lowering.copy(part, place)
         start += part.shape[op.axis]
     return y
@@ -72,7 +73,7 @@ def _pad(lowering: Lowering, op: ops.Pad) -> View:
 @lowers(ops.Gather)
 def _gather(lowering: Lowering, op: ops.Gather) -> View:
     x, indices, axis = lowering.view(op.x), lowering.view(op.indices), op.axis
-    x = lowering.dense(x, x.order) if x.inner_stride != x.dtype.itemsize else x
+    x = x if x.has_dense_rows else lowering.dense(x, x.order)
     # The indices' axes take the place of the axis that they pick from.
     spread = len(indices.shape)
     order: list[int] = []
@@ -84,9 +85,9 @@ def _gather(lowering: Lowering, op: ops.Gather) -> View:
     source = x.restrided(y.shape, (*before, *[0] * spread, *after))
     picks = indices.restrided(y.shape, (*[0] * len(before), *indices.strides, *[0] * len(after)))
     name, length = op.origins[0].name, x.shape[axis]
-    flag = lowering.flag(f"node {name!r} got an index outside an axis of length {length}").broadcast(y.shape)
+    flag = lowering.flag(f"node {name!r} got an index outside an axis of length", length).broadcast(y.shape)
     views = loop_nest([y, source, picks, flag], y.order)
-    if views[2].strides[-1] or views[1].strides[-1] != y.dtype.itemsize:
+    if not (views[2].is_uniform_along(-1) and views[1].is_dense_along(-1)):
         views = [view.with_unit_axis() for view in views]
     dtype, parameters = storage_type(y.dtype.itemsize), (length, x.strides[axis])
     lowering.sweep(gather_rows, dtype, (indices.dtype.name,), views, parameters)
@@ -103,4 +104,4 @@ def _foreign(lowering: Lowering, op: ops.Foreign) -> list[View]:
 
 def leading(views: list[View]) -> View:
     """The view whose order the result should take: the largest, and among equals one that we laid out."""
-    return max(views, key=lambda view: (view.stored_size, view.buffer.in_arena))
+    return max(views, key=lambda view: (example(view.stored_size), view.buffer.in_arena))

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..graph import Graph
 from ..ops import Elementwise, MatMul
+from ..tensors import is_one
 from .matching import next_step
 
 
@@ -22,5 +23,5 @@ def fuse_dequantisation(graph: Graph) -> None:
         if not isinstance(cast, Elementwise) or cast.function != "cast" or cast.y.dtype != np.float32:
             continue
         step = next_step(graph, cast.y, "mul")
-        if step and step[1].size == (step[1].shape or (1,))[-1]:  # one number, or one for each column
+        if step and all(map(is_one, step[1].shape[:-1])):  # one number, or one for each column
             graph.fuse([product, cast, step[0]], replace(product, scale=step[1]))

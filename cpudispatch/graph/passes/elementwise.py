@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ...base.symbols import surely_equal
 from ..graph import Graph
 from ..ops import Elementwise, Term
 from ..tensors import Tensor
@@ -24,7 +25,7 @@ def _absorb_a_producer(graph: Graph, op: Elementwise) -> Elementwise | None:
     for operand in op.operands:
         first = graph.producer(operand, Elementwise)
         # A smaller operand would be computed again for every position that it is broadcast to.
-        if first is None or operand.size != op.y.size or graph.only_user(operand) is not op:
+        if first is None or not surely_equal(operand.size, op.y.size) or graph.only_user(operand) is not op:
             continue
         joined = _joined(first, op)
         if len(joined.operands) <= MAX_OPERANDS and len(joined.formula) <= MAX_TERMS:

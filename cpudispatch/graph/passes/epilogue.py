@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from ...base.symbols import surely_equal
 from ...errors import ArgumentError
 from ...problem.activation import NAMES, as_activation
 from ..graph import Graph
@@ -16,7 +17,7 @@ def fuse_residuals(graph: Graph) -> None:
     # Of two layers that are added up, the later one takes the sum, so that neither has to move.
     for layer in graph.ops(Layer, backwards=True):
         step = next_step(graph, layer.y, "add") if _has_epilogue(layer) else None
-        if step and layer.residual is None and step[1].shape == layer.y.shape:
+        if step and layer.residual is None and surely_equal(step[1].shape, layer.y.shape):
             graph.fuse([layer, step[0]], replace(layer, residual=step[1]))
 
 
@@ -26,7 +27,11 @@ def fuse_activations(graph: Graph) -> None:
         last: Op = layer
         while isinstance(op := graph.only_user(last.y), Reshape | Transpose):
             last = op
-        if not isinstance(op, Elementwise) or op.y.shape != last.y.shape or not _has_epilogue(layer):
+        if (
+            not isinstance(op, Elementwise)
+            or not surely_equal(op.y.shape, last.y.shape)
+            or not _has_epilogue(layer)
+        ):
             continue
         activation = _as_activation(op)
         if activation and last is layer:

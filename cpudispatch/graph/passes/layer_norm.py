@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ...base.symbols import surely_equal
 from ..graph import Graph
 from ..ops import Elementwise, LayerNorm, Op, Reduce
 from ..tensors import Tensor
@@ -39,7 +40,9 @@ def _match(graph: Graph, quotient: Elementwise) -> tuple[list[Op], LayerNorm] | 
     mean = _row_mean(graph, difference.operands[1])
     guard = graph.applying("add", root.operands[0])
     guarded = split_scalar(guard)
-    if mean is None or mean.x is not x or guard is None or guarded is None or quotient.y.shape != x.shape:
+    if mean is None or mean.x is not x or guard is None or guarded is None:
+        return None
+    if not surely_equal(quotient.y.shape, x.shape):
         return None
     variance = _row_mean(graph, guarded[0])
     square = graph.applying("mul", variance.x) if variance else None

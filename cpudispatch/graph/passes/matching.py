@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...base.symbols import surely_equal
 from ..graph import Graph
 from ..ops import Elementwise
 from ..tensors import Tensor
@@ -13,7 +14,9 @@ def next_step(graph: Graph, x: Tensor, *functions: str) -> tuple[Elementwise, Te
     The result has the shape of `x`, and `x` is the left operand unless the order does not matter.
     """
     op = graph.only_user(x)
-    if not isinstance(op, Elementwise) or op.function not in functions or op.y.shape != x.shape:
+    if not isinstance(op, Elementwise) or op.function not in functions:
+        return None
+    if not surely_equal(op.y.shape, x.shape):
         return None
     left, right = op.operands
     if right is not x:

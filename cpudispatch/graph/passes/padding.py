@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ...base.symbols import surely_equal
 from ..graph import Graph
 from ..ops import Conv, Pad
 
@@ -13,7 +14,8 @@ def fold_padding(graph: Graph) -> None:
         pad = graph.producer(conv.x, Pad)
         if pad is None or conv.output_padding is not None or conv.weights is pad.y or conv.quantisation:
             continue
-        if pad.fill.scalar() == 0 and pad.padding[:2] == ((0, 0), (0, 0)) and graph.can_fuse([pad, conv]):
+        keeps_channels = surely_equal(pad.padding[:2], ((0, 0), (0, 0)))
+        if pad.fill.scalar() == 0 and keeps_channels and graph.can_fuse([pad, conv]):
             pairs = zip(conv.padding, pad.padding[2:], strict=True)
             padding = tuple((own[0] + added[0], own[1] + added[1]) for own, added in pairs)
             graph.fuse([pad, conv], replace(conv, x=pad.x, padding=padding))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 
+from ...base.symbols import surely_equal
 from ..graph import Graph
 from ..ops import Elementwise, Op, single_function
 from ..tensors import Tensor
@@ -29,7 +30,7 @@ def recognise_activations(graph: Graph) -> None:
             ops = list(product_ops)
             name = _activation(graph, x, gate, coefficient, ops)
             ops.reverse()
-            if name and x.shape == last.y.shape and graph.can_fuse(ops):
+            if name and surely_equal(x.shape, last.y.shape) and graph.can_fuse(ops):
                 graph.fuse(ops, single_function(name, [x], last.y, ()))
                 break
 

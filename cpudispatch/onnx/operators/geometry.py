@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...base.arguments import MAX_STEP
+from ...base.symbols import most
 from .registry import Call
 
 Padding = tuple[tuple[int, int], ...]
@@ -44,8 +45,7 @@ def window_padding(call: Call, sizes: Sequence[int], span: Sequence[int], stride
     if not mode.startswith("SAME"):
         return explicit_padding(call, len(sizes))
     totals = [
-        max((size - 1) // step * step + reach - size, 0)
-        for size, reach, step in zip(sizes, span, stride, strict=True)
+        most(reach - 1 - (size - 1) % step, 0) for size, reach, step in zip(sizes, span, stride, strict=True)
     ]
     return tuple(share_out(total, extra_at_end=mode == "SAME_UPPER") for total in totals)
 

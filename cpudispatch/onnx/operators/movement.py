@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
-from ...graph.builder import GraphBuilder
+from ...base.symbols import is_late, larger, smaller, surely_equal
+from ...graph.builder import INT64, GraphBuilder, Span
 from ...graph.limits import check_table_rows
-from ...graph.tensors import Shape, Tensor, constant, literal
+from ...graph.tensors import Shape, Tensor, is_zero, literal
 from .registry import STORABLE, Call, Declined, normal_axes, operator, same_type
 
 
@@ -29,26 +31,31 @@ def dropout(g: GraphBuilder, call: Call) -> list[Tensor]:
 
 @operator("Shape", types=None, is_free=True)
 def shape(g: GraphBuilder, call: Call) -> Tensor:
-    return constant(np.array(call.x.shape[call.attribute("start", 0) : call.attribute("end")], np.int64))
+    return g.sizes(call.x.shape[call.attribute("start", 0) : call.attribute("end")])
 
 
 @operator("Size", types=None, is_free=True)
 def size(g: GraphBuilder, call: Call) -> Tensor:
-    return constant(np.array(call.x.size, np.int64))
+    return g.sizes(call.x.size)
 
 
 @operator("Reshape", types=STORABLE, settings=(1,))
 def reshape(g: GraphBuilder, call: Call) -> Tensor:
-    return g.reshape(call.x, reshaped_sizes(call, call.x.shape, call.required_setting(1, "shape")))
+    return g.reshape(call.x, reshaped_sizes(call, call.x.shape, call.required_sizes(1, "shape")))
 
 
 def reshaped_sizes(call: Call, old: Shape, wanted: Sequence[int]) -> list[int]:
     sizes, count = list(wanted), math.prod(old)
     if not call.attribute("allowzero"):
-        sizes = [old[axis] if size == 0 and axis < len(old) else size for axis, size in enumerate(sizes)]
-    if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0 and count % known == 0:
-        sizes[sizes.index(-1)] = count // known
-    if math.prod(sizes) != count or min(sizes, default=0) < 0:
+        for axis, (size, length) in enumerate(zip(wanted, old, strict=False)):
+            if not surely_equal(size, length) and size == 0:
+                sizes[axis] = length
+    if sizes.count(-1) == 1:
+        known = math.prod(size for size in sizes if size != -1)
+        # Where a late size is 0, so is the count, and the formula says what the other sizes suggest.
+        if (is_late(known) or known > 0) and count % known == 0:
+            sizes[sizes.index(-1)] = count // known
+    if math.prod(sizes) != count or any(size < 0 for size in sizes):
         raise ValueError(f"cannot reshape {old} to {tuple(sizes)}")
     return sizes
 
@@ -89,15 +96,15 @@ def transpose(g: GraphBuilder, call: Call) -> Tensor:
 
 @operator("Expand", types=STORABLE, settings=(1,))
 def expand(g: GraphBuilder, call: Call) -> Tensor:
-    return g.expand(call.x, tuple(call.required_setting(1, "shape")))
+    return g.expand(call.x, tuple(call.required_sizes(1, "shape")))
 
 
 @operator("Tile", types=STORABLE, settings=(1,))
 def tile(g: GraphBuilder, call: Call) -> Tensor:
-    x, repeats = call.x, call.required_setting(1, "repeats")
+    x, repeats = call.x, call.required_sizes(1, "repeats")
     if call.opset < 6:
         raise Declined
-    if len(repeats) != x.ndim or min(repeats, default=0) < 0:
+    if len(repeats) != x.ndim or any(times < 0 for times in repeats):
         raise ValueError(f"repeats {repeats} do not fit shape {x.shape}")
     pairs = list(zip(repeats, x.shape, strict=True))
     spaced = g.reshape(x, [extent for length in x.shape for extent in (1, length)])
@@ -140,38 +147,50 @@ def concat(g: GraphBuilder, call: Call) -> Tensor:
 @operator("Split", types=STORABLE, settings=(1,))
 def split(g: GraphBuilder, call: Call) -> list[Tensor]:
     axis = call.axis(0)
-    ranges = split_ranges(call, call.x.shape, axis, call.setting(1, "split"))
-    return [g.slice(call.x, {axis: positions}) for positions in ranges]
+    return [
+        g.slice(call.x, {axis: span})
+        for span in split_spans(call, call.x.shape, axis, call.sizes(1, "split"))
+    ]
 
 
-def split_ranges(call: Call, old: Shape, axis: int, sizes: list[int] | None) -> list[range]:
+def split_spans(call: Call, old: Shape, axis: int, sizes: list[int] | None) -> list[Span]:
     length, count = old[axis], len(call.node.outputs)
     if not sizes:
         part = -(-length // count)
         sizes = [part] * (count - 1) + [length - part * (count - 1)]
-    if len(sizes) != count or sum(sizes) != length or min(sizes) < 0:
+    if len(sizes) != count or sum(sizes) != length or any(size < 0 for size in sizes):
         raise ValueError(f"cannot split axis {axis} of shape {old} into {count} parts of sizes {sizes}")
-    return [range(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+    return [Span(end - size, size) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
 @operator("Slice", types=STORABLE, settings=(1, 2, 3, 4))
 def slice_(g: GraphBuilder, call: Call) -> Tensor:
-    starts, ends = call.required_setting(1, "starts"), call.required_setting(2, "ends")
-    return g.slice(call.x, slice_ranges(call.x.shape, starts, ends, call.setting(3, "axes"), call.setting(4)))
+    starts, ends = call.required_sizes(1, "starts"), call.required_sizes(2, "ends")
+    return g.slice(call.x, slice_spans(call.x.shape, starts, ends, call.setting(3, "axes"), call.setting(4)))
 
 
-def slice_ranges(
+def slice_spans(
     sizes: Shape, starts: list[int], ends: list[int], axes: list[int] | None, steps: list[int] | None
-) -> dict[int, range]:
+) -> dict[int, Span]:
     axes = normal_axes(axes or range(len(starts)), len(sizes))
     steps = steps or [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
         raise ValueError(f"starts {starts}, ends {ends}, axes {axes} and steps {steps} do not make a slice")
-    ranges = {}
+    spans = {}
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        length, back = sizes[axis], int(step < 0)
         # Unlike Python, ONNX moves a start before the beginning onto it, in either direction.
-        ranges[axis] = range(sizes[axis])[max(start, -sizes[axis]) : end : step]
-    return ranges
+        start, end = _position(start, length, 0, length - back), _position(end, length, -back, length - back)
+        count = larger(-((start - end) // step), 0)
+        spans[axis] = Span(start, 0 if is_zero(length) else count, step)
+    return spans
+
+
+def _position(index: int, length: int, low: int, high: int) -> int:
+    """Exporters write the largest integers for "to the end", which no formula should hold."""
+    if index < 0:
+        return low if index < -(2**60) else smaller(larger(index + length, low), high)
+    return high if index > 2**60 else smaller(index, high)
 
 
 @operator("Gather", types=STORABLE)
@@ -184,7 +203,7 @@ def gather(g: GraphBuilder, call: Call) -> Tensor:
 @operator("Pad", types=STORABLE, settings=(1, 3))
 def pad(g: GraphBuilder, call: Call) -> Tensor:
     x, mode = call.x, call.attribute("mode", "constant")
-    pads = call.attribute("paddings") or call.required_setting(1, "pads")
+    pads = call.attribute("paddings") or call.required_sizes(1, "pads")
     axes = normal_axes(call.setting(3) or range(x.ndim), x.ndim)
     if len(pads) != 2 * len(axes):
         raise ValueError(f"pads {pads} must have two numbers for each of {len(axes)} axes")
@@ -192,8 +211,8 @@ def pad(g: GraphBuilder, call: Call) -> Tensor:
     crops = {}
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
         padding[axis] = (max(before, 0), max(after, 0))
-        crops[axis] = range(max(-before, 0), x.shape[axis] + min(after, 0))
-        if crops[axis].stop < crops[axis].start:
+        crops[axis] = Span(max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
+        if crops[axis].length < 0:
             raise Declined
     x = g.slice(x, crops)
     if mode == "constant":
@@ -202,9 +221,17 @@ def pad(g: GraphBuilder, call: Call) -> Tensor:
         return g.pad(x, padding, fill)
     if mode not in ("edge", "reflect", "wrap"):
         raise ValueError(f"mode must be constant, edge, reflect or wrap, got {mode!r}")
-    positions = {}
-    for axis, pair in enumerate(padding):
+    for axis, pair in reversed(list(enumerate(padding))):
         if any(pair):
-            check_table_rows(x.shape[axis] + sum(pair))
-            positions[axis] = np.pad(np.arange(x.shape[axis]), pair, mode)
-    return g.take(x, positions)
+            length = x.shape[axis]
+            if length == 0:
+                raise ValueError(f"cannot extend the empty axis {axis} of shape {x.shape}")
+            check_table_rows(length + sum(pair))
+            x = g.gather(
+                x, g.table(_padded_positions, (length + sum(pair),), INT64, length, pair, mode), axis
+            )
+    return x
+
+
+def _padded_positions(length: int, padding: tuple[int, int], mode: Any) -> np.ndarray:
+    return np.pad(np.arange(length), padding, mode)

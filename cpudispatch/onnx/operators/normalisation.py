@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...graph.builder import GraphBuilder
-from ...graph.ops import Taps
 from ...graph.taps import pool_taps
 from ...graph.tensors import Tensor
 from .registry import FLOAT32, Call, Declined, operator
@@ -111,8 +110,8 @@ def local_response_norm(g: GraphBuilder, call: Call) -> Tensor:
     if alpha < 0 or bias <= 0:  # the logarithm below needs a positive base
         raise Declined
     channels = x.shape[1]
-    window = pool_taps(channels, channels, size, 1, 1, ((size - 1) // 2, size // 2))
-    taps = Taps(window.first, window.counts, 1, np.full((channels, 1), alpha / size))
+    window = pool_taps(g, channels, channels, size, 1, 1, ((size - 1) // 2, size // 2))
+    taps = window._replace(weights=g.table(np.full, (channels, 1), x.dtype, channels, alpha / size))
     base = g.apply("add", g.window(g.apply("mul", x, x), "sum", {1: taps}), bias)
     return g.apply(
         "mul", x, g.apply("exp", g.apply("mul", g.apply("log", base), -call.attribute("beta", 0.75)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from ...graph.builder import GraphBuilder
-from ...graph.limits import check_table_rows
 from ...graph.taps import pool_taps
 from ...graph.tensors import Tensor
 from . import geometry
@@ -24,17 +23,14 @@ def pool(g: GraphBuilder, call: Call) -> Tensor:
     if geometry.rounds_up(call) and count_padding and max(dilation) > 1 and call.attribute("pads") is None:
         raise Declined
 
-    taps = {}
+    taps, average_in = {}, None if call.node.operator == "MaxPool" else x.dtype
     for axis, length in enumerate(x.shape[2:]):
         step, pair = stride[axis], padding[axis]
         outputs = geometry.pool_outputs(call, length, spans[axis], step, pair)
-        check_table_rows(outputs)
         if (kernel[axis], step, pair) != (1, 1, (0, 0)):
-            along = pool_taps(
-                length, outputs, kernel[axis], step, dilation[axis], pair, count_padding=count_padding
-            )
-            taps[2 + axis] = along
-    return g.window(x, "max" if call.node.operator == "MaxPool" else "sum", taps)
+            window = (length, outputs, kernel[axis], step, dilation[axis], pair)
+            taps[2 + axis] = pool_taps(g, *window, average_in=average_in, count_padding=count_padding)
+    return g.window(x, "max" if average_in is None else "sum", taps)
 
 
 @operator("GlobalAveragePool", "GlobalMaxPool")

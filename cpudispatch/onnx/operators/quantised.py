@@ -9,7 +9,7 @@ from onnx import helper
 
 from ...base.dtypes import is_8bit
 from ...graph.builder import GraphBuilder
-from ...graph.tensors import Tensor, derived
+from ...graph.tensors import Tensor
 from .layers import convolution
 from .registry import FLOAT32, Call, Declined, operator, same_type
 
@@ -139,10 +139,10 @@ def _corrected_product(g: GraphBuilder, a: Tensor, b: Tensor, p: Tensor | None, 
     shape = y.shape
     if p := _offset(g, p):
         p = g.reshape(p, (p.size, 1)) if p.ndim == 1 else p
-        column_sums = g.matmul(derived(np.ones, (1, depth), UINT8, depth), b, dtype=INT32)
+        column_sums = g.matmul(g.table(np.ones, (1, depth), UINT8, depth), b, dtype=INT32)
         y = g.apply("sub", y, g.apply("mul", p, column_sums))
     if q := _offset(g, q):
-        row_sums = g.matmul(a, derived(np.ones, (depth, 1), np.dtype(np.int8), depth), dtype=INT32)
+        row_sums = g.matmul(a, g.table(np.ones, (depth, 1), np.dtype(np.int8), depth), dtype=INT32)
         if p:
             row_sums = g.apply("sub", row_sums, g.apply("mul", p, depth))
         y = g.apply("sub", y, g.apply("mul", row_sums, q))

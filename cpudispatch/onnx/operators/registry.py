@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
 from ...base.dtypes import is_half
+from ...base.symbols import is_symbolic
 from ...graph.builder import GraphBuilder
+from ...graph.shape_arithmetic import elements
 from ...graph.tensors import Tensor
 from ..source import SourceNode
 
@@ -55,16 +58,26 @@ class Call:
         return self.node.attributes.get(name, default)
 
     def setting(self, position: int, attribute: str = "") -> list[Any] | None:
-        """The numbers in an input, which older opsets keep in an attribute. None if there are neither."""
+        """As `sizes`, but as plain numbers. That pins those which were symbolic."""
+        numbers = self.sizes(position, attribute)
+        return list(map(int, numbers)) if numbers and is_symbolic(numbers) else numbers
+
+    def sizes(self, position: int, attribute: str = "") -> list[Any] | None:
+        """The numbers or symbolic sizes in an input, which older opsets keep in an attribute, or None."""
         tensor = self.optional(position)
         if tensor is None:
             return self.attribute(attribute)
+        if tensor.formulas is not None:
+            return list(tensor.formulas.flat)
         if tensor.constant is None:
             raise Declined
         return tensor.array().ravel().tolist()
 
     def required_setting(self, position: int, attribute: str) -> list[Any]:
-        numbers = self.setting(position, attribute)
+        return list(map(int, self.required_sizes(position, attribute)))
+
+    def required_sizes(self, position: int, attribute: str) -> list[Any]:
+        numbers = self.sizes(position, attribute)
         if numbers is None:
             raise ValueError(f"{attribute} is missing")
         return numbers
@@ -121,6 +134,19 @@ def operator(
     return register
 
 
+ON_SIZES: dict[str, Translation] = {}
+
+
+def on_sizes(*names: str) -> Callable[[AnyTranslation], AnyTranslation]:
+    """Register what is tried first for a node all of whose inputs are short lists of known integers."""
+
+    def register(translation: AnyTranslation) -> AnyTranslation:
+        ON_SIZES.update(dict.fromkeys(names, translation))
+        return translation
+
+    return register
+
+
 class Translator:
     """Translates the nodes of one graph.
 
@@ -135,9 +161,12 @@ class Translator:
     def translate(self, node: SourceNode, tensors: Mapping[str, Tensor]) -> list[Tensor] | None:
         """The node's named outputs; None if it has to run on the reference."""
         known = OPERATORS.get(node.operator)
+        inputs = [tensors[name] if name else None for name in node.inputs]
+        if node.operator in ON_SIZES and all(item is None or _holds_sizes(item) for item in inputs):
+            with suppress(Declined):
+                return [ON_SIZES[node.operator](self._builder, Call(node, inputs))]  # type: ignore[list-item]
         if known is None:
             return None
-        inputs = [tensors[name] if name else None for name in node.inputs]
         half = next((item.dtype for item in inputs if item and is_half(item.dtype)), None)
         if known.is_free or node.operator in ("Cast", "CastLike"):
             half = None
@@ -172,3 +201,7 @@ class Translator:
         narrow = self._builder.cast(tensor, half)
         self._wide[narrow] = tensor
         return narrow
+
+
+def _holds_sizes(tensor: Tensor) -> bool:
+    return tensor.dtype.kind == "i" and elements(tensor) is not None

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ...graph.builder import GraphBuilder, resized
+from ...base.symbols import is_symbolic
+from ...graph.builder import INT64, GraphBuilder
 from ...graph.limits import check_fits_memory, check_table_rows
-from ...graph.taps import filter_taps, linear_taps
-from ...graph.tensors import Tensor
+from ...graph.taps import Filter, interpolation_taps
+from ...graph.tensors import Tensor, resized
 from .registry import FLOATS, STORABLE, Call, Declined, normal_axes, operator
 
 # As in ONNX Runtime, a coordinate this near to a half counts as one.
@@ -33,73 +33,104 @@ def resize(g: GraphBuilder, call: Call) -> Tensor:
     default = "half_pixel" if call.opset >= 11 else "asymmetric"
     transformation = call.attribute("coordinate_transformation_mode", default)
 
+    _coordinates(transformation, 1, 1, 1)  # which declines an unknown one
+
     targets = _targets(call)
     check_fits_memory(resized(x.shape, {axis: size for axis, (size, _) in targets.items()}), x.dtype)
-    positions, taps = {}, {}
-    for axis, (size, scale) in targets.items():
+    repeats, taps = {}, {}
+    for axis, (size, scale) in sorted(targets.items(), reverse=True):
         length = x.shape[axis]
         check_table_rows(size)
-        coordinates = _coordinates(transformation, length, size, scale)
-        if size == length and scale == 1:
+        if scale in (None, 1) and size == length:
             continue
-        if not blends:
-            # Before opset 11 the rounding went by the direction.
-            default = "round_prefer_floor" if call.opset >= 11 else "floor" if scale >= 1 else "ceil"
-            rounding = call.attribute("nearest_mode", default)
-            if rounding not in _ROUNDING:
-                raise ValueError(f"nearest_mode must be one of {', '.join(_ROUNDING)}, got {rounding!r}")
-            positions[axis] = np.clip(_ROUNDING[rounding](coordinates.astype(float)), 0, length - 1).astype(
-                np.int64
-            )
-        elif size and (mode == "cubic" or call.attribute("antialias")):
-            taps[axis] = filter_taps(
-                length,
-                coordinates.astype(float),
-                sharpness=call.attribute("cubic_coeff_a", -0.75) if mode == "cubic" else None,
-                stretch=max(1 / scale, 1) if call.attribute("antialias") else 1,
-                exclude_outside=bool(call.attribute("exclude_outside")),
-            )
+        geometry = (transformation, length, size, scale)
+        if blends:
+            kind = _filter(call, size / length if scale is None and call.attribute("antialias") else scale)
+            taps[axis] = interpolation_taps(g, length, size, (_coordinates, geometry), x.dtype, kind)
+            continue
+        rounding = _rounding(call, scale)
+        if times := _repeats(rounding, *geometry):
+            repeats[axis] = times
         else:
-            taps[axis] = linear_taps(length, coordinates)
-    return g.window(x, "blend", taps) if blends else g.take(x, positions)
+            x = g.gather(x, g.table(_nearest, (size,), INT64, rounding, *geometry), axis)
+    return g.window(x, "blend", taps) if blends else g.repeat(x, repeats) if repeats else x
 
 
-def _targets(call: Call) -> dict[int, tuple[int, float]]:
-    """The new length and the scale of each axis that is named."""
+def _filter(call: Call, scale: Any) -> Filter | None:
+    is_cubic, antialias = call.attribute("mode") == "cubic", call.attribute("antialias")
+    if not (is_cubic or antialias):
+        return None
+    sharpness = call.attribute("cubic_coeff_a", -0.75) if is_cubic else None
+    return Filter(sharpness, max(1 / scale, 1) if antialias else 1, bool(call.attribute("exclude_outside")))
+
+
+def _rounding(call: Call, scale: Any) -> str:
+    """Before opset 11 it went by the direction."""
+    default = "round_prefer_floor" if call.opset >= 11 else "floor" if scale >= 1 else "ceil"
+    rounding = call.attribute("nearest_mode", default)
+    if rounding not in _ROUNDING:
+        raise ValueError(f"nearest_mode must be one of {', '.join(_ROUNDING)}, got {rounding!r}")
+    return rounding
+
+
+def _nearest(rounding: str, transformation: str, length: int, size: int, scale: float | None) -> np.ndarray:
+    coordinates = _coordinates(transformation, length, size, scale).astype(float)
+    return np.minimum(np.maximum(_ROUNDING[rounding](coordinates), 0), length - 1)
+
+
+def _repeats(rounding: str, transformation: str, length: int, size: int, scale: float | None) -> int:
+    """How often each element comes in a row, if that is all that happens. Otherwise 0."""
+    times = size // length
+    if is_symbolic(times) or not times or size != times * length or scale not in (None, times):
+        return 0
+    if is_symbolic(length):
+        if transformation == "align_corners":
+            return 0
+        length = 3  # the other transformations treat every inner element alike
+    positions = _nearest(rounding, transformation, length, length * times, scale)
+    return times if np.array_equal(positions, np.arange(length).repeat(times)) else 0
+
+
+def _targets(call: Call) -> dict[int, tuple[int, float | None]]:
+    """The new length of each axis that is named, and its scale unless that is the ratio of the lengths."""
     shape = call.x.shape
     axes = normal_axes(call.attribute("axes") or range(len(shape)), len(shape))
     lengths = [shape[axis] for axis in axes]
-    scales, sizes = call.setting(2 if call.opset >= 11 else 1, "scales"), call.setting(3)
+    scales: Any = call.setting(2 if call.opset >= 11 else 1, "scales")
+    sizes = call.sizes(3)
     if call.opset < 7:
         scales = [1, 1, call.attribute("height_scale"), call.attribute("width_scale")]
     given = sizes or scales
-    if not given or len(given) != len(axes) or not all(0 < number < math.inf for number in given):
+    if not given or len(given) != len(axes) or not all(0 < number < 2**63 for number in given):
         raise ValueError(f"scales or sizes must be {len(axes)} positive numbers, got {given}")
-    if sizes:
-        scales = [size / length for size, length in zip(sizes, lengths, strict=True)]
-        policy = call.attribute("keep_aspect_ratio_policy", "stretch")
-        if policy != "stretch":
-            scales = [min(scales) if policy == "not_larger" else max(scales)] * len(axes)
-            sizes = [int(scales[0] * length + 0.5) for length in lengths]
-    else:
-        scales = given
+    policy = call.attribute("keep_aspect_ratio_policy", "stretch")
+    if not sizes:
         sizes = [_scaled_length(length, scale) for length, scale in zip(lengths, scales, strict=True)]
+    elif policy == "stretch":
+        scales = [None] * len(axes)
+    else:
+        scales = [size / length for size, length in zip(sizes, lengths, strict=True)]
+        scales = [min(scales) if policy == "not_larger" else max(scales)] * len(axes)
+        sizes = [int(scales[0] * length + 0.5) for length in lengths]
     return dict(zip(axes, zip(sizes, scales, strict=True), strict=True))
 
 
 def _scaled_length(length: int, scale: float) -> int:
     """A fraction is multiplied in float32, as in ONNX Runtime, so that 0.7 times 10 is 7."""
-    return int(np.float32(scale) * np.float32(length)) if scale % 1 else int(scale) * length
+    top, bottom = float(scale).as_integer_ratio()
+    if bottom == 1 or length * top <= 2**24:  # nothing is rounded
+        return length * top // bottom
+    return int(np.float32(scale) * np.float32(int(length)))
 
 
-def _coordinates(transformation: str, length: int, size: int, scale: float) -> np.ndarray:
+def _coordinates(transformation: str, length: int, size: int, scale: float | None) -> np.ndarray:
     """Where in the input each output position lies.
 
     ONNX Runtime computes these in float32, and a coordinate near a half picks another nearest neighbour
     otherwise. Only an axis so long that float32 would lose whole positions gets more digits.
     """
     real: Any = np.float32 if max(length, size) < 2**20 else np.float64
-    x, factor = np.arange(size, dtype=real), real(scale)
+    x, factor = np.arange(size, dtype=real), real(size / length if scale is None else scale)
     match transformation:
         case "asymmetric":
             return x / factor

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...graph.builder import pick
-from ..operators.movement import flattened_shape, reshaped_sizes, slice_ranges, split_ranges
+from ..operators.movement import flattened_shape, reshaped_sizes, slice_spans, split_spans
 from ..operators.registry import Call, normal_axes
 from .registry import Function, amends, check_shape, replaces
 
@@ -62,14 +62,14 @@ def gather(call: Call, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
 def slice_(call: Call, x: np.ndarray, *given: np.ndarray | None) -> np.ndarray:
     names = ("starts", "ends", "axes", "steps")
     bounds = [_setting(call, array, name) for name, array in zip_longest(names, given)]
-    ranges = slice_ranges(x.shape, *bounds)
+    ranges = {axis: span.as_range() for axis, span in slice_spans(x.shape, *bounds).items()}
     return pick(x, tuple(ranges.get(axis, range(length)) for axis, length in enumerate(x.shape)))
 
 
 @replaces("Split", widens=False)
 def split(call: Call, x: np.ndarray, sizes: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
     (axis,) = normal_axes([call.attribute("axis", 0)], x.ndim)
-    ranges = split_ranges(call, x.shape, axis, _setting(call, sizes, "split"))
+    ranges = split_spans(call, x.shape, axis, _setting(call, sizes, "split"))
     return tuple(np.split(x, [positions.start for positions in ranges[1:]], axis))
 
 

@@ -1,0 +1,96 @@
+"""What lowering makes of a graph: launches in order. It also tells which node each one counts for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from ..base.symbols import Size, Valuation
+from ..impl_type import ImplDescType, format_impl_name
+from ..machine.isa import Isa
+from ..problem import Node
+from .launches import Dispatch, Launch, PythonCall
+from .ops import Op, Slice, Table
+from .problems import with_sizes
+from .report import Row
+from .tensors import Shape, Tensor
+
+
+class Work(NamedTuple):
+    """A launch. One that only changes a tensor's order in memory says the tensor's shape."""
+
+    launch: Launch
+    reordered: Shape | None = None
+
+
+class Entry(NamedTuple):
+    """The work for an operation, or for delivering an output."""
+
+    name: str
+    op: Op | None
+    work: Sequence[Work]
+
+
+@dataclass(eq=False)
+class Schedule:
+    """A call's arguments are the graph's inputs, its outputs, the cells, and then the tables.
+
+    There is an int64 cell for each symbol, where a step puts a late one's value, and then one for each flag.
+    """
+
+    outputs: Sequence[Tensor]
+    symbols: Sequence[Size]
+    isa: Isa
+    entries: list[Entry] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+    # For each flag, the error that it stands for: words and sizes.
+    failures: list[tuple[str | int, ...]] = field(default_factory=list)
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [work.launch for entry in self.entries for work in entry.work]
+
+    def problems(self, value: Valuation) -> list[Node]:
+        return [with_sizes(item.impl.node, value) for item in self.launches if isinstance(item, Dispatch)]
+
+    def rows(self, value: Valuation) -> tuple[list[Row], list[int]]:
+        """The report's rows for these sizes, and the row of each launch. Reorders get rows of their own.
+
+        A node that became several operations has one row, with the implementation that does the most.
+        """
+        rows: list[Row] = []
+        numbers: list[int] = []
+        # Each node's row, and the flops of its largest part. By its origin's id, since names may repeat.
+        row_of: dict[int, tuple[int, int]] = {}
+        for name, op, work in self.entries:
+            reorders = iter(range(len(rows), len(rows) + len(work)))
+            rows += [Row(name, "Reorder", "reorder", value(shape)) for _, shape in work if shape is not None]
+            own, number = [launch for launch, shape in work if shape is None], 0
+            if op is not None:
+                origin, *fused = op.origins
+                number, heaviest = row_of.get(id(origin), (len(rows), -1))
+                if isinstance(op, Slice) and heaviest < 0:
+                    number = len(rows)  # each piece of a Split has a shape of its own
+                if number == len(rows):
+                    rows.append(Row(*origin, "view", None))
+                row = rows[number]
+                flops = sum(with_sizes(i.impl.node, value).flops for i in own if isinstance(i, Dispatch))
+                if own and flops > heaviest:
+                    row, heaviest = replace(row, impl=self._impl_name(own[0])), flops
+                elif isinstance(op, Table) and heaviest < 0:
+                    row = replace(row, impl="table")
+                all_fused = tuple(dict.fromkeys([*row.fused, *fused]))
+                rows[number] = replace(row, shape=value(op.y.shape), fused=all_fused, flops=row.flops + flops)
+                row_of[id(origin)] = number, heaviest
+            numbers += [number if shape is None else next(reorders) for _, shape in work]
+        return rows, numbers
+
+    def _impl_name(self, launch: Launch) -> str:
+        if isinstance(launch, Dispatch):
+            return launch.impl.name
+        return (
+            "ref_any"
+            if isinstance(launch, PythonCall)
+            else format_impl_name(ImplDescType.jit | self.isa.flag)
+        )
