@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,6 +23,7 @@ from ..runtime.shortcut import shortcut
 from . import quantization, verbose
 
 if TYPE_CHECKING:
+    from ..problem import Node
     from .impl import Impl, Packed
 
 # Stores that straddle cache lines cost more than the microsecond that aligning an output takes.
@@ -32,7 +35,7 @@ class Runner:
 
     An 8-bit node's zero points and scale are `constants`, or further inputs that `takes` names; both as
     `quantization.checked` gives them. Inputs are dense, unless a product is given their `strides`. `shape`
-    is what the result is reshaped to.
+    is what the result is reshaped to. One whose sizes are in `symbols` runs only by way of `at`.
     """
 
     def __init__(
@@ -45,6 +48,7 @@ class Runner:
         takes: tuple[str, ...] = (),
         strides: Strides | None = None,
         shape: tuple[int, ...] | None = None,
+        symbols: Sequence[Any] = (),
     ) -> None:
         node = impl.node
         self.impl = impl
@@ -58,6 +62,7 @@ class Runner:
         self.names = [*(name for name in node.operands if changes.get(name, True)), *takes]
         self._is_verbose = settings.verbose()
         self._is_large = math.prod(self.shape) * self.dtype.itemsize >= _BYTES_TO_ALIGN
+        self._sizes: Sequence[int] = ()
         self.program: Program | None = None
         if impl.is_native:
             refs: dict[str, Any] = {"weights": packed} | {
@@ -67,9 +72,16 @@ class Runner:
             operands = Operands(
                 **refs, workspace=WORKSPACE, quantization=centring, strides=strides or Strides()
             )
-            self.program = Program(impl.steps(operands), impl.workspace_for(packs=packed is None))
+            self.program = Program(impl.steps(operands), impl.workspace_for(packs=packed is None), symbols)
         else:
             self._in_python = impl.family.bind(node, impl.plan, flushed(packed.data) if packed else None)
+
+    def at(self, node: Node, sizes: Sequence[int]) -> Runner:
+        """The same program for these values of its symbols, which make its node this one."""
+        runner = copy.copy(self)
+        runner.impl, runner.shape, runner._sizes = replace(self.impl, node=node), node.output_shape, sizes
+        runner._is_large = math.prod(runner.shape) * self.dtype.itemsize >= _BYTES_TO_ALIGN
+        return runner
 
     def run(self, out: Any, *inputs: np.ndarray) -> np.ndarray:
         if out is not None:
@@ -77,7 +89,7 @@ class Runner:
         y = out if out is not None and _is_usable(out, inputs) else self.new_output()
         start = time.perf_counter() if self._is_verbose else 0.0
         if self.program is not None:
-            self.program.run(y, *inputs)
+            self.program.run(y, *inputs, sizes=self._sizes)
         elif y.size:
             self._compute(y, dict(zip(self.names, inputs, strict=True)))
         if self._is_verbose:

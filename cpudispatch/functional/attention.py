@@ -1,18 +1,21 @@
 """`attention`. Views are read where they lie, by their strides."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..base import arrays, capacity
 from ..base.dtypes import as_dtype, result_dtype, sum_dtype
+from ..base.symbols import Range, Scope, symbol
 from ..dispatch.primitive import Runner
 from ..dispatch.ranking import Name
 from ..dispatch.selection import demand_impl
 from ..kernels.family import Strides
-from ..problem import AttentionNode
+from ..problem.attention import AttentionNode, token_range
 from .calls import remember
 
+_ANY_STRIDE = Range(-(2**62), 2**62, 0, 0)
 _Layout = tuple[tuple[int, ...], tuple[int, ...], np.dtype]  # an array's shape, strides and type
 
 
@@ -42,24 +45,20 @@ def attention(
     given = [arrays.as_array(q, "q"), arrays.as_array(k, "k"), arrays.as_array(v, "v")]
     if mask is not None:
         given.append(arrays.as_array(mask, "mask"))
-    runner, conversions, shortcut = _call(
+    runner, conversions = _call(
         (tuple([(x.shape, x.strides, x.dtype) for x in given]),), (causal, scale, impl)
     )
     for index, dtype in conversions:
         with np.errstate(over="ignore"):  # a mask's lowest number may become -inf, which means the same
             given[index] = capacity.contiguous(given[index], dtype, "an operand")
-    if shortcut is not None:
-        y = runner.new_output() if out is None else out
-        if shortcut(y, *given):
-            return y
     return runner.run(out, *given)
 
 
 @remember
 def _call(
     layouts: tuple[_Layout, ...], causal: bool, scale: float | None, impl: Name | None
-) -> tuple[Runner, list[tuple[int, np.dtype]], Any]:
-    """The runner, the operands that it needs as dense copies of another type, and its shortcut."""
+) -> tuple[Runner, list[tuple[int, np.dtype]]]:
+    """The runner, and the operands that it needs as dense copies of another type."""
     shapes, strides, given = zip(*layouts, strict=True)
     names = ("q", "k", "v", "mask")
     q, k, v, *mask = (
@@ -71,8 +70,34 @@ def _call(
     masking = {"mask_shape": shapes[3], "mask_dtype": mask[0]} if mask else {}
     node = AttentionNode(*shapes[:3], **masking, causal=causal, scale=scale, dtype=q, kv_dtype=kv)
     conversions = [(i, dtype) for i, dtype in enumerate((q, kv, kv, *mask)) if dtype != given[i]]
-    kept = dict(zip(node.operands, strides, strict=True))
-    for index, _ in conversions:
-        kept[list(kept)[index]] = None
-    runner = Runner(demand_impl(node, impl), None, strides=Strides(**kept))
-    return runner, conversions, runner.shortcut()
+    # None stands for a dense copy.
+    kept = [None if i in dict(conversions) else steps for i, steps in enumerate(strides)]
+    kinds = tuple(
+        None if steps is None else steps[-1:] == (dtype.itemsize,)
+        for steps, dtype in zip(kept, given, strict=True)
+    )
+    runner = _for_all_sizes((node.typical, kinds), (impl,))
+    sizes = [node.queries, node.keys, *(step for steps in kept for step in steps or ())]
+    return runner.at(node, sizes), conversions
+
+
+@remember
+def _for_all_sizes(typical: AttentionNode, kinds: tuple[bool | None, ...], impl: Name | None) -> Runner:
+    """One program for all numbers of tokens that are like these, and all strides.
+
+    For each operand, `kinds` says whether its last axis is dense, or by None that all of it is.
+    """
+    chosen = demand_impl(typical, impl)
+    with Scope() as scope:
+
+        def declared(known: Range) -> int:
+            scope.declare(size := symbol("size"), known)
+            return known.value if known.lower == known.upper else size
+
+        node = typical.with_tokens(*(declared(token_range(n)) for n in (typical.queries, typical.keys)))
+        strides = {}
+        for (name, (shape, dtype, _)), kind in zip(node.operands.items(), kinds, strict=True):
+            if kind is not None:
+                steps = [declared(_ANY_STRIDE) for _ in shape]
+                strides[name] = (*steps[:-1], dtype.itemsize) if kind else tuple(steps)
+        return Runner(replace(chosen, node=node), None, strides=Strides(**strides), symbols=scope.symbols)

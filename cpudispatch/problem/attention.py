@@ -10,6 +10,7 @@ import numpy as np
 
 from ..base.arguments import MAX_ELEMENTS, Shape, as_bool, as_int, as_shape
 from ..base.dtypes import as_dtype, is_half, sum_dtype
+from ..base.symbols import Range, bucket
 from ..errors import ArgumentError, ArgumentTypeError
 from . import notation
 from .node import Node, OperandSpec
@@ -27,6 +28,7 @@ _SETTINGS: dict[str, Any] = {
     "softcap": float,
     "hidden_score": float,
 } | dict.fromkeys(_SWITCHES, int)
+_FEW_TOKENS = 16
 _REFERENCE_SCORES = 1 << 21  # that the reference holds at a time
 
 
@@ -154,6 +156,20 @@ class AttentionNode(Node):
         changed = {name: (size, heads_of(shape), *shape[-2:]) for name, shape in shapes.items()}
         return self.with_options(**changed, mask_shape=self.mask_shape and self.mask_shape[-3:])
 
+    def with_tokens(self, queries: int, keys: int) -> Self:
+        """A copy for other numbers of tokens. An axis of the mask that has one element keeps it."""
+        shapes = {"q_shape": queries, "k_shape": keys, "v_shape": keys}
+        changed = {name: (*vars(self)[name][:-2], n, vars(self)[name][-1]) for name, n in shapes.items()}
+        if mask := self.mask_shape:
+            ends = zip(mask[-2:], (queries, keys)[-len(mask) :], strict=True)
+            changed["mask_shape"] = (*mask[:-2], *(1 if own == 1 else n for own, n in ends))
+        return self.with_options(**changed)
+
+    @property
+    def typical(self) -> Self:
+        """Numbers of tokens seldom come twice, so one node stands for all within a factor of two."""
+        return self.with_tokens(token_range(self.queries).example, token_range(self.keys).example)
+
     @property
     def operands(self) -> dict[str, OperandSpec]:
         operands = {
@@ -268,6 +284,11 @@ class AttentionNode(Node):
     def log_layouts(self) -> tuple[str, str, str]:
         q, k, y = (notation.layout(len(shape)) for shape in (self.q_shape, self.k_shape, self.output_shape))
         return q, k, y
+
+
+def token_range(count: int) -> Range:
+    """The numbers of tokens that share a plan with this one. Among a few, each makes a difference."""
+    return bucket(count) if count > _FEW_TOKENS else Range(count, count, count, count)
 
 
 def heads_of(shape: Shape) -> int:

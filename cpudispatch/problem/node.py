@@ -145,6 +145,11 @@ class Node:
     def with_batch_size(self, size: int) -> Self:
         return self.with_options(input_shape=(size, *self.input_shape[1:]))
 
+    @property
+    def typical(self) -> Self:
+        """The node under which what is measured for this one is filed, and serves others too."""
+        return self
+
     # Operands
 
     @property

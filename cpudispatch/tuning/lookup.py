@@ -46,7 +46,7 @@ def current_mode() -> str:
 
 def key_for(node: Node, target: Target) -> Key:
     """Where a result for this node is filed. `target` is that of the best usable instruction set."""
-    return Key(detect_cpu().hw_id, target.isa.name, target.threads, node_key(node))
+    return Key(detect_cpu().hw_id, target.isa.name, target.threads, node_key(node.typical))
 
 
 def needs_tuning(node: Node, target: Target) -> bool:

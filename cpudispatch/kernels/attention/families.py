@@ -21,7 +21,7 @@ from .record import Record, matrices_of, work_dtype
 
 compile_together(drivers.by_queries, drivers.by_keys, drivers.merge_parts)
 
-_MAX_KEYS = 2**31 - 2**12  # kernels count them in int32, to the end of a block
+_MAX_KEYS = 2**30  # kernels count them in int32
 _MAX_SIZE = 1 << 14  # of a head, which bounds the scratch
 _WEIGHING = 9  # cycles for a vector of scores: some eighteen operations on two ports
 _ITEMS_PER_THREAD = 6  # so that a thread that is held up, or has the longer causal rows, can be relieved

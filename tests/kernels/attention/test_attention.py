@@ -149,6 +149,16 @@ def test_the_scores_are_never_stored():
     assert peak < x.nbytes + (1 + cd.get_num_threads()) * 2**20  # the scores would take 64 MiB
 
 
+def test_a_growing_cache_is_planned_once(monkeypatch):
+    q, k, v = operands()
+    cd.attention(q[:, :, :1], k[:, :, :65], v[:, :, :65])
+    monkeypatch.setattr(Program, "__init__", None)
+    for keys in (66, 91, 110):
+        given = q[:, :, :1], k[:, :, :keys].copy(), v[:, :, :keys]
+        node = cd.AttentionNode(*(x.shape for x in given))
+        AttentionCase(node, given).check(cd.select_impl(node), cd.attention(*given))
+
+
 def test_one_program_serves_a_whole_bucket():
     def make(queries, past):
         kv = [(1, 2, past + queries, size) for size in (24, 20)]
