@@ -50,6 +50,18 @@ def _origin(args: Record, side: Record, frame: int, matrix: int) -> int:
 
 
 @helper
+def _row(args: Record, side: Record, origin: int, row: int) -> int:
+    head, query = divmod(row, args.queries)
+    return origin + head * side.head + query * side.token
+
+
+@helper
+def _ahead(args: Record, side: Record, address: int) -> tuple[int, int]:
+    """How a tile prefetches the tokens from here on: where it starts, and its step."""
+    return address, args.ahead_step if side.token == side.size * side.element else side.token
+
+
+@helper
 def _limit(args: Record, query: int) -> int:
     """How many keys a query sees."""
     return max(0, min(args.first_limit + query * args.limit_step, args.keys))
@@ -116,6 +128,7 @@ def by_queries(args: Record, frame: int, item: int, scratch: int) -> None:
         return
     q, k = _origin(args, args.q, frame, matrix), _origin(args, args.k, frame, matrix)
     v, mask = _origin(args, args.v, frame, matrix), _origin(args, args.mask, frame, matrix)
+    y = _origin(args, args.y, frame, matrix)
     width, pitch = args.width, args.width * args.itemsize
     sums, queries = SUMS * pitch, (SUMS + args.sum_lines) * pitch
     scores, masks = scratch + args.scores, scratch + args.mask.place
@@ -155,16 +168,21 @@ def by_queries(args: Record, frame: int, item: int, scratch: int) -> None:
                 own_k = _block_of(args, args.k, k, front, min(args.block, back - front), scratch)
                 own_v = _block_of(args, args.v, v, front, min(args.block, back - front), scratch)
             tile = pointer(address_of(args, "tiles"), np.int64)[vectors - 1]
+            # Each product prefetches: values and the next keys, or at the end results and the next queries.
+            soon = _ahead(args, args.v, v + front * args.v.token)
+            later = _ahead(args, args.k, k + (front + keys) * args.k.token)
+            if first > top and front + keys == highest:
+                soon = _ahead(args, args.y, _row(args, args.y, y, top))
+                later = _ahead(args, args.q, _row(args, args.q, q, bottom))
             epilogue.residual = 0
-            pointers = (own_k, state + queries, scores, scratch, own_v, 0, score_strides)
-            call(tile, *pointers, keys, args.q.size, args.ahead_step, 1)
+            pointers = (own_k, state + queries, scores, scratch, soon[0], 0, score_strides)
+            call(tile, *pointers, keys, args.q.size, soon[1], 1)
             is_cut = lowest < front + keys
             call(args.weigh, scores, masks, state, args.numbers, front, keys, vectors, args.sum_lines, is_cut)
             epilogue.residual = epilogue.target = state + sums
-            pointers = (own_v, scores, state + sums, scratch, own_k + keys * args.k.pitch, 0, value_strides)
-            call(tile, *pointers, args.v.size, keys, args.ahead_step, 1)
+            pointers = (own_v, scores, state + sums, scratch, later[0], 0, value_strides)
+            call(tile, *pointers, args.v.size, keys, later[1], 1)
 
-    y = _origin(args, args.y, frame, matrix)
     for first in range(top, bottom, width):
         rows, state = (
             min(width, bottom - first),
@@ -172,12 +190,6 @@ def by_queries(args: Record, frame: int, item: int, scratch: int) -> None:
         )
         call(args.end, state, args.numbers, ceil_div(rows, args.lanes), args.sum_lines)
         _turn(args, args.y, y, first, rows, state + sums, args.y.size, True)
-
-
-@helper
-def _row(args: Record, side: Record, origin: int, row: int) -> int:
-    head, query = divmod(row, args.queries)
-    return origin + head * side.head + query * side.token
 
 
 @task(ATTENTION)

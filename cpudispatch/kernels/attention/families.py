@@ -24,6 +24,7 @@ compile_together(drivers.by_queries, drivers.by_keys, drivers.merge_parts)
 _MAX_KEYS = 2**30  # kernels count them in int32
 _MAX_SIZE = 1 << 14  # of a head, which bounds the scratch
 _WEIGHING = 9  # cycles for a vector of scores: some eighteen operations on two ports
+_LINES_AHEAD = 2  # for every few words of a tile; 1 and 4 were up to 10% slower on 128 tokens
 _ITEMS_PER_THREAD = 6  # so that a thread that is held up, or has the longer causal rows, can be relieved
 
 
@@ -77,7 +78,8 @@ class ByQueries(_Attention):
     def plans(self, node: AttentionNode, target: Target) -> list[QueriesPlan]:
         isa = target.isa
         needed = ceil_div(node.group * node.queries, isa.lanes(work_dtype(node)))
-        rows, vectors = best_tile(isa, target.costs, Dot(isa.has_fma), 1 << 20, needed if needed < 4 else 48)
+        # Tokens often come in powers of two, which leave no narrow panel if the width is one too.
+        rows, vectors = best_tile(isa, target.costs, Dot(isa.has_fma), 1 << 20, min(needed, 4))
         # Scores take half of L1, beside a panel of queries and the keys that pass.
         block = min(target.l1_bytes // 2 // (vectors * isa.vector_bytes), 256)
         return [QueriesPlan(rows, vectors, max(block // (2 * rows), 1) * 2 * rows, 4)]
@@ -131,7 +133,7 @@ class ByQueries(_Attention):
         counts = range(ceil_div(lower(rows), lanes), ceil_div(upper(rows), lanes) + 1)[: plan.vectors]
         widths = {(count - 1) % plan.vectors + 1 for count in counts} | {min(plan.vectors, counts[-1])}
         tiles = [
-            by_rows(isa, work, record.tile(plan.rows, vectors * lanes, work, prefetch_lines=1))
+            by_rows(isa, work, record.tile(plan.rows, vectors * lanes, work, prefetch_lines=_LINES_AHEAD))
             if vectors in widths
             else 0
             for vectors in range(1, drivers.MAX_VECTORS + 1)
@@ -144,8 +146,7 @@ class ByQueries(_Attention):
             "end": softmax.divide(isa, work, plan.vectors),
             "score_strides": {"a_row": k["pitch"], "a_step": k_element, "b_step": pitch, "c_row": pitch},
             "value_strides": {"a_row": v_element, "a_step": v["pitch"], "b_step": pitch, "c_row": pitch},
-            # Each product prefetches what the next one reads.
-            "ahead_step": min(CACHE_LINE, UNROLL * plan.rows * work.itemsize),
+            "ahead_step": _LINES_AHEAD * CACHE_LINE,
         }
         count, seconds = matrices_of(node) * args["row_parts"], target.costs.seconds(cycles)
         return [Step(drivers.by_queries, args, count, seconds, record.scratch.size)]
