@@ -15,7 +15,7 @@ from ...problem import Node
 from .. import sweep
 from ..graph import Graph
 from ..launches import Launch
-from ..ops import Layer, Op, Table, Trim
+from ..ops import Op, Table, Trim
 from ..options import Options
 from ..schedule import Entry, Schedule, Work
 from ..tensors import Shape, Tensor, derived, is_zero
@@ -77,7 +77,7 @@ class Lowering:
         """Where to compute a tensor: dense in this order, or as some channels of the join that follows."""
         return self.joins.place(tensor, order) or View.allocate(tensor.shape, tensor.dtype, order)
 
-    def select(self, problem: Callable[..., Node], op: Layer, **layout: Any) -> Impl:
+    def select(self, problem: Callable[..., Node], op: Op, **layout: Any) -> Impl:
         """The implementation of `problem(op, **layout)`. Layers repeat, so it is remembered."""
         key = (problem, *map(_outline, vars(op).items()), *layout.items())
         if key not in self._selected:

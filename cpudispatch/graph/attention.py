@@ -1,0 +1,66 @@
+"""Attention as an operation of a graph, and how a front end adds it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..problem import AttentionNode
+from .builder import GraphBuilder, require_early
+from .ops import Op
+from .tensors import Tensor
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Attention(Op):
+    """The operands and the settings mean what they do in an `AttentionNode`."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None = None
+    causal: bool = False
+    causal_offset: int = 0
+    scale: float | None = None
+    softcap: float | None = None
+    hidden_score: float = -math.inf
+    zero_hidden_rows: bool = True
+
+    @property
+    def inputs(self) -> Sequence[Tensor]:
+        return [item for item in (self.q, self.k, self.v, self.mask) if item is not None]
+
+
+def attention_problem(op: Attention, **options: Any) -> AttentionNode:
+    # Kernels are generated for the size of a head.
+    q, k, v = ((*x.shape[:-1], *map(int, x.shape[-1:])) for x in (op.q, op.k, op.v))
+    if op.mask is not None:
+        options |= {"mask_shape": op.mask.shape, "mask_dtype": op.mask.dtype}
+    return AttentionNode(
+        q,
+        k,
+        v,
+        causal=op.causal,
+        causal_offset=op.causal_offset,
+        scale=op.scale,
+        softcap=op.softcap,
+        hidden_score=op.hidden_score,
+        zero_hidden_rows=op.zero_hidden_rows,
+        dtype=op.q.dtype,
+        kv_dtype=op.k.dtype,
+        **options,
+    )
+
+
+def attend(
+    g: GraphBuilder, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, **settings: Any
+) -> Tensor:
+    """Add attention, with the shapes `(..., heads, tokens, size)`. Those that do not fit raise ValueError."""
+    require_early(q.shape, k.shape, v.shape, mask.shape if mask else ())
+    if k.dtype != v.dtype:
+        raise ValueError(f"keys and values must have one type, got {k.dtype} and {v.dtype}")
+    fields = {"q": q, "k": k, "v": v, "mask": mask, **settings}
+    node = attention_problem(Attention(origins=(), y=q, **fields))
+    return g.add(Attention, node.output_shape, node.output_dtype, **fields)
