@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import integrations as _integrations
 from .base.locking import LOCK as _LOCK
+from .base.precision import get_precision, set_precision
 from .base.version import __version__ as __version__
 from .errors import Error, UnsupportedError
 from .impl_type import ImplDescType, format_impl_name, parse_impl_name
@@ -61,7 +62,7 @@ __all__ = [
     "Primitive", "UnsupportedError", "conv", "conv_transpose", "detect_cpu", "explain", "format_impl_name",
     "get_flush_subnormals", "get_num_threads", "linear", "load", "matmul", "parse_impl_name",
     "quantized_matmul", "rank_impls", "select_impl", "set_flush_subnormals", "set_num_threads",
-    "show_config", "tune", "AttentionNode", "attention",
+    "show_config", "tune", "AttentionNode", "attention", "get_precision", "set_precision",
 ]  # fmt: skip
 
 

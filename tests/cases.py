@@ -84,10 +84,11 @@ class Case:
     def random(node, rng, *, has_bias=True, quantization=None):
         case = Case(node, _draw(rng, node.input_shape, node.dtype), None, quantization=quantization or {})
         has_bias = has_bias and not case.is_product
+        bias_dtype = "float32" if node.is_requantized else case.dtype
         return replace(
             case,
             w=_draw(rng, node.weight_shape, node.weight_dtype),
-            bias=_draw(rng, node.output_shape[channel_axis(node)], case.dtype) if has_bias else None,
+            bias=_draw(rng, node.output_shape[channel_axis(node)], bias_dtype) if has_bias else None,
             residual=_draw(rng, node.output_shape, case.dtype) if node.residual else None,
         )
 
@@ -98,7 +99,8 @@ class Case:
 
     @property
     def dtype(self):
-        return np.dtype("float32") if "scale" in self.quantization else self.node.output_dtype
+        is_float = "scale" in self.quantization and not self.node.is_requantized
+        return np.dtype("float32") if is_float else self.node.output_dtype
 
     def prepare(self, impl, place=np.asarray):
         """A function `run(out=None)`. Every operand goes through `place` first."""
@@ -127,23 +129,34 @@ class Case:
         y = sums(self.node, each(x), each(_widened(self.w) - self._weight_zero_points()))
         y = y * each(self._for_each_channel(self.quantization.get("scale", 1)))
         y = y if self.bias is None else y + each(self._for_each_channel(self.bias))
-        return y if self.residual is None else y + each(_widened(self.residual))
+        if self.residual is None:
+            return y
+        zero, scale = (
+            self.quantization.get("residual_zero_point", 0),
+            self.quantization.get("residual_scale", 1),
+        )
+        return y + each((_widened(self.residual) - zero) * scale)
 
     @cached_property
     def expected(self):
         activation = self.node.activation
         with np.errstate(all="ignore"):
             y = self._total(np.asarray)
-            if activation is None:
-                return y
-            name, *constants = activation if isinstance(activation, tuple) else [activation]
-            return oracle.ACTIVATIONS[name](y, *constants)
+            if activation is not None:
+                name, *constants = activation if isinstance(activation, tuple) else [activation]
+                y = oracle.ACTIVATIONS[name](y, *constants)
+        if not self.node.is_requantized:
+            return y
+        y = y / self.quantization.get("output_scale", 1) + self.quantization.get("output_zero_point", 0)
+        return np.clip(y, np.iinfo(self.dtype).min, np.iinfo(self.dtype).max)
 
     @cached_property
     def _magnitude(self):
         return self._total(lambda array: np.nan_to_num(abs(array), posinf=0))
 
     def allowed_error(self, impl):
+        if self.node.is_requantized:  # `expected` is not rounded
+            return 0.5 + 1e-6 * (1 + self._magnitude) / self.quantization.get("output_scale", 1)
         if self.dtype.kind in "iu":
             return 0
         epsilon = np.finfo("float64" if self.dtype in (np.float64, np.complex128) else "float32").eps

@@ -123,6 +123,8 @@ def random_node(layer, rng):
     shares = np.array(list(TYPES.values()))
     dtype, weight_dtype = list(TYPES)[layer.choice(len(TYPES), p=shares / shares.sum())]
     options = {"dtype": dtype, "weight_dtype": weight_dtype, "constant_weights": layer.random() < 0.6}
+    if "8" in dtype and "8" in weight_dtype:
+        options["output_dtype"] = pick(layer, [None, None, "uint8", "int8"])
     options["activation"] = pick(rng, [None, pick(rng, CLAMPS), pick(layer, CURVES)])
     forward, transposed = (partial(random_convolution, kind=k) for k in (cd.ConvNode, cd.ConvTransposeNode))
     make = pick(layer, [forward] * 6 + [transposed, random_gemm, random_gemm, random_fully_connected])
@@ -148,6 +150,12 @@ def random_quantization(node, rng):
         "weight_zero_point": rng.integers(w.min, w.max + 1, pick(rng, [None, channels or None])),
         "scale": np.float32(rng.uniform(1e-5, 1e-3, pick(rng, [None, channels]))),
     }
+    if node.is_requantized:
+        y = np.iinfo(node.output_dtype)
+        choices |= {
+            f"{name}_zero_point": int(rng.integers(y.min, y.max + 1)) for name in ("output", "residual")
+        }
+        choices |= {f"{name}_scale": np.float32(rng.uniform(0.01, 0.3)) for name in ("output", "residual")}
     needed = "scale" if node.activation in CURVES else None
     return {name: value for name, value in choices.items() if name == needed or rng.random() < 0.5}
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from ..base.precision import HIGHEST, PRECISIONS, as_precision, using
 from ..errors import ArgumentError
 from ..machine.threads import MAX_THREADS, set_num_threads
 from ..problem import Node, networks
@@ -33,6 +34,9 @@ _OPTIONS = (
     ),
     click.option("--activation", help="What to fuse, such as relu, leaky_relu:0.1 or clip:0:1."),
     click.option("--strict", is_flag=True, help="Admit only kernels that add up the plain products."),
+    click.option(
+        "--precision", type=click.Choice(PRECISIONS), help="The error that float32 products may have."
+    ),
     click.option("--batch", type=click.IntRange(min=1), help="The batch size of convolutions and layers."),
     click.option("--shape", multiple=True, metavar="NAME=1x3x224x224", help="The shape of a model's input."),
     click.option("--threads", type=click.IntRange(1, MAX_THREADS), help="Threads to use."),
@@ -50,6 +54,7 @@ class Options:
     constant_weights: bool | None
     activation: str | None
     strict: bool
+    precision: str | None
     batch: int | None
     shape: tuple[str, ...]
     max_isa: str | None
@@ -67,14 +72,15 @@ class Options:
 
 
 def problem_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Give a command the shared options, as one argument `options`. `--threads` takes effect here."""
+    """Give a command the shared options, as one argument `options`. Threads and precision are set here."""
 
     @wraps(function)
     def command(threads: int | None, **arguments: Any) -> Any:
         if threads is not None:
             set_num_threads(threads)
         options = Options(**{field.name: arguments.pop(field.name) for field in fields(Options)})
-        return function(options=options, **arguments)
+        with using(as_precision(options.precision, strict=options.strict)):
+            return function(options=options, **arguments)
 
     decorated: Callable[..., Any] = command
     for option in reversed(_OPTIONS):
@@ -130,6 +136,7 @@ def _adjusted(node: Node, options: Options) -> Node:
         "constant_weights": options.constant_weights,
         "activation": _activation(options.activation),
         "strict": options.strict or None,
+        "precision": HIGHEST if options.strict else options.precision,
     }
     if (is_last := node.arguments.get("channels_last")) is not None:
         batch, *rest = node.input_shape

@@ -9,13 +9,14 @@ integers too.
     weight_shift   x -= shift * row_sums[row], for what packing has added to each weight
                    (the sums now become `work_dtype`)
     scale          x *= scale[column] * input_scale
+    row_scale      x *= row_scales[row]
     bias           x += bias[column]
     residual       x += the element of a matrix that lies like the output
     "clip", "gelu" or another activation, with its two `constants`
                    (the sums are stored as `output_dtype`)
 
 The last three are left out at run time where their operand's address is 0, so that few kernels serve many
-layers. So is `input_scale`.
+layers. So is `input_scale`. An 8-bit output and its residual convert as `problem.sums.requantized` says.
 """
 
 from collections.abc import Sequence
@@ -25,17 +26,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..base.dtypes import is_bfloat16
+from ..base.dtypes import is_8bit, is_bfloat16
 from . import functions
 from .compiler import Generator
-from .value import INT32, Value
+from .value import INT32, Value, element_type
 from .vector import Builder, Count, Words, typed
 
 # A kernel's record of operands. The residual of the output at `target` is at `residual`. The kernel counts
 # its rows and columns from `row` and `column` on.
 OPERANDS = (
     "bias constants scale input_scale input_zero weight_zero column_sums row_sums depth "
-    "residual target row column"
+    "row_scales requantization residual target row column"
 )
 # What each operation reads of it. An activation reads `constants`.
 READS = {
@@ -43,6 +44,7 @@ READS = {
     "weight_zero": ("weight_zero", "row_sums", "depth"),
     "weight_shift": ("row_sums",),
     "scale": ("scale", "input_scale"),
+    "row_scale": ("row_scales",),
     "bias": ("bias",),
     "residual": ("residual",),
 }
@@ -51,6 +53,8 @@ USUAL = ("bias", "residual", "clip")
 LONG_ACTIVATIONS = ("gelu", "sigmoid", "silu", "tanh")
 _CENTRING = ("input_zero", "weight_zero", "weight_shift")
 _CHAINS = 4  # vectors that `finish` takes side by side, to hide such a chain's latency
+
+ROUNDER = 1.5 * 2**23  # added to a small float32, it leaves the nearest integer in the low bits
 
 Sums = list[list[Value]]  # for each row, its vectors
 
@@ -62,6 +66,7 @@ class Epilogue:
     output_dtype: np.dtype
     input_dtype: np.dtype | None = None  # of the input's zero point, if it has one
     weight_shift: int = 0
+    input_shift: int = 0  # what was added to each input before it was multiplied
 
 
 class Region(NamedTuple):
@@ -112,7 +117,10 @@ class Finisher:
             self._apply(name, sums, region)
         sums = [[k.convert(x, self._k.dtype) for x in row] for row in sums]
         for name in self._remaining[len(centring) :]:
-            self._apply(name, sums, region)
+            if not (name == "clip" and is_8bit(dtype)):
+                self._apply(name, sums, region)
+        if is_8bit(dtype):
+            return self._store_bytes(sums, region)
         for row, addresses in zip(sums, self.addresses(region), strict=True):
             parts = list(zip(row, addresses, region.counts, strict=True))
             # Two vectors of sums narrow to one whole vector, which takes half the shuffles.
@@ -121,6 +129,36 @@ class Finisher:
                 k.store(k.join([low, high], k.lanes), at, dtype=dtype)
             for x, at, count in parts:
                 k.store(x, at, count, dtype)
+
+    def _store_bytes(self, sums: Sums, region: Region) -> None:
+        k, limits = self._work, np.iinfo(self._epilogue.output_dtype)
+        factor, zero = self._requantization()[:2]
+        bounds = [limits.min - zero, limits.max - zero]
+        if "clip" in self._remaining:  # rounding keeps the order, so one clamp serves it and the saturation
+            with k.when(self.operands.index("constants").differs(0), carry=bounds):
+                ends = [
+                    k.broadcast(self.operands.pointer("constants") + at) * factor for at in (0, k.itemsize)
+                ]
+                bounds[:] = [k.at_most(k.at_least(end, bounds[0]), bounds[1]) for end in ends]
+        low, high = bounds
+        byte, offset = element_type(self._epilogue.output_dtype), zero.cast("fptosi", INT32)
+        for row, addresses in zip(sums, self.addresses(region), strict=True):
+            scaled = [x * factor for x in row]
+            clamped = [k.at_most(k.select(x > low, x, low), high) for x in scaled]
+            integers = [(x + ROUNDER).cast("bitcast", INT32) + offset for x in clamped]
+            parts = list(zip(integers, addresses, region.counts, strict=True))
+            while parts:
+                # Without AVX-512's narrowing stores, vectors share the shuffles that pack them.
+                sizes = [n for n in (4, 2) if n <= len(parts) and k.lanes < 16 and parts[n - 1][2] == k.lanes]
+                together, (_, at, count) = max(sizes, default=1), parts[0]
+                joined = k.join([x for x, _, _ in parts[:together]], k.lanes).cast("trunc", byte)
+                typed(k.widened(together), self._epilogue.output_dtype).store(
+                    joined, at, count if together == 1 else None
+                )
+                parts = parts[together:]
+
+    def _requantization(self) -> list[Value]:
+        return [self._work.broadcast(self.operands.pointer("requantization") + 4 * i) for i in range(4)]
 
     def addresses(self, region: Region) -> Sums:
         """Of each vector in the output."""
@@ -136,22 +174,28 @@ class Finisher:
         k, work, words = self._k, self._work, self.operands
         match name:
             case "input_zero":
-                zero = self._input_zero()
+                zero = self._input_zero() + self._epilogue.input_shift
                 _add(sums, self._by_column(k, "column_sums", region, -zero))
             case "weight_zero":
                 offset = self._input_zero() * k.spread(words.index("depth").cast("trunc", INT32))
                 zeros = self._by_column(k, "weight_zero", region)
-                totals = [offset - total for total in self._row_sums(region)]
+                totals = [offset - total for total in self._by_row(k, "row_sums", region)]
                 _add(sums, [[zero * total for zero in row] for row, total in zip(zeros, totals, strict=True)])
             case "weight_shift":
                 shift = self._epilogue.weight_shift
-                _add(sums, [[total * -shift] * len(region.counts) for total in self._row_sums(region)])
+                _add(
+                    sums,
+                    [[total * -shift] * len(region.counts) for total in self._by_row(k, "row_sums", region)],
+                )
             case "scale":
                 factor = [work.splat(1)]
                 with k.when(words.index("input_scale").differs(0), carry=factor):
                     factor[0] = work.broadcast(words.pointer("input_scale"))
                 for row, scales in zip(sums, self._by_column(work, "scale", region, factor[0]), strict=True):
                     row[:] = [x * scale for x, scale in zip(row, scales, strict=True)]
+            case "row_scale":
+                for row, scale in zip(sums, self._by_row(work, "row_scales", region), strict=True):
+                    row[:] = [x * scale for x in row]
             case "bias":
                 with k.when(words.index("bias").differs(0), carry=sums):
                     _add(sums, self._by_column(work, "bias", region))
@@ -164,13 +208,14 @@ class Finisher:
                     there = self.addresses(
                         region._replace(places=[place + distance for place in region.places])
                     )
-                    _add(
-                        sums,
-                        [
-                            [work.load(*at, dtype) for at in zip(row, region.counts, strict=True)]
-                            for row in there
-                        ],
-                    )
+                    terms = [
+                        [work.load(*at, dtype) for at in zip(row, region.counts, strict=True)]
+                        for row in there
+                    ]
+                    if is_8bit(dtype):
+                        scale, zero = self._requantization()[2:]
+                        terms = [[(x - zero) * scale for x in row] for row in terms]
+                    _add(sums, terms)
             case _:
                 with k.when(words.index("constants").differs(0), carry=sums):
                     self._activate(name, sums)
@@ -202,9 +247,9 @@ class Finisher:
             else [[x] * len(region.counts) for x in values]
         )
 
-    def _row_sums(self, region: Region) -> list[Value]:
-        first = self.operands.pointer("row_sums") + self.operands.index("row") * 4
-        return [self._k.broadcast(first + row * 4) for row in region.rows]
+    def _by_row(self, k: Builder, name: str, region: Region) -> list[Value]:
+        first = self.operands.pointer(name) + self.operands.index("row") * k.itemsize
+        return [k.broadcast(first + row * k.itemsize) for row in region.rows]
 
     def _input_zero(self) -> Value:
         dtype = self._epilogue.input_dtype

@@ -1,5 +1,7 @@
 """Copying a box of elements, with any strides and types."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ..base.dtypes import is_half, storage_type
@@ -134,4 +136,7 @@ def copier(isa: Isa, source_type: np.dtype, target_type: np.dtype) -> Code:
     """`copy` for two types. All types of one size share the kernel that converts nothing."""
     if source_type == target_type:
         source_type = target_type = storage_type(source_type.itemsize)
-    return copy(isa, source_type if is_half(target_type) else target_type, source_type, target_type)
+    through = source_type if is_half(target_type) else target_type
+    # With more than 16 lanes, the channels of many a pixel would be too few for a vector.
+    isa = replace(isa, vector_bytes=min(isa.vector_bytes, 16 * through.itemsize))
+    return copy(isa, through, source_type, target_type)

@@ -18,12 +18,15 @@ PAIRS = {
     6: (Fraction(11, 16), Fraction(3, 2)),
     8: (Fraction(1, 2), Fraction(1), Fraction(2)),
 }
+# Whole numbers keep the transforms of bytes within int16, for filters of up to three taps.
+WHOLE_PAIRS = {4: (Fraction(1),), 6: (Fraction(1), Fraction(2))}
 
 
 class Transforms(NamedTuple):
     data: Matrix
     weight: Matrix
     output: Matrix
+    divisor: int = 1  # the outputs come out this many times too large
 
 
 def _with_roots(roots: list[Fraction], length: int) -> tuple[Fraction, ...]:
@@ -42,16 +45,21 @@ def _powers(points: list[Fraction], count: int) -> list[tuple[Fraction, ...]]:
 
 
 @cache
-def transforms(size: int, taps: int) -> Transforms:
-    """The matrices for `size` points. One point, for one tap, is the identity."""
+def transforms(size: int, taps: int, is_whole: bool = False) -> Transforms:
+    """The matrices for `size` points, perhaps in whole numbers. One point, for one tap, is the identity."""
     if size == 1:
-        return Transforms(*[((Fraction(1),),)] * 3)
-    points = [Fraction(0), *(sign * p for p in PAIRS[size] for sign in (1, -1))]
+        identity = ((Fraction(1),),)
+        return Transforms(identity, identity, identity)
+    points = [
+        Fraction(0),
+        *(sign * p for p in (WHOLE_PAIRS if is_whole else PAIRS)[size] for sign in (1, -1)),
+    ]
     others = [[q for q in points if q != p] for p in points]
-    # Lagrange's denominators go with the weights, which are transformed only once.
-    scales = [*(math.prod(p - q for q in rest) for p, rest in zip(points, others, strict=True)), 1]
-    weight = tuple(
-        tuple(x / scale for x in row) for row, scale in zip(_powers(points, taps), scales, strict=True)
-    )
     data = tuple(_with_roots(roots, size) for roots in [*others, points])
-    return Transforms(data, weight, tuple(zip(*_powers(points, size - taps + 1), strict=True)))
+    weight, output = _powers(points, taps), _powers(points, size - taps + 1)
+    # Lagrange's denominators go with the weights, which are transformed only once, or else to the very end.
+    scales = [*(math.prod(p - q for q in rest) for p, rest in zip(points, others, strict=True)), 1]
+    divisor = math.lcm(*map(int, scales)) if is_whole else 1
+    divided = output if is_whole else weight
+    divided[:] = [tuple(x * divisor / scale for x in row) for row, scale in zip(divided, scales, strict=True)]
+    return Transforms(data, tuple(weight), tuple(zip(*output, strict=True)), divisor)

@@ -69,10 +69,14 @@ class Builder:
 
     def widened(self, factor: int) -> Builder:
         """A builder of the same function whose vectors are `factor` registers long."""
-        wide = copy.copy(self)
-        wide.lanes, wide.vector_bytes = factor * self.lanes, factor * self.vector_bytes
-        wide.vector = ir.VectorType(self.vector.element, wide.lanes)
-        return wide
+        return self.with_lanes(factor * self.lanes)
+
+    def with_lanes(self, lanes: int) -> Builder:
+        """A builder of the same function whose vectors have this many lanes."""
+        other = copy.copy(self)
+        other.lanes, other.vector_bytes = lanes, lanes * self.vector_bytes // self.lanes
+        other.vector = ir.VectorType(self.vector.element, lanes)
+        return other
 
     # Values
 

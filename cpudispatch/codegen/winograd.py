@@ -3,9 +3,12 @@
 Each is `left @ tile @ right.T`, in two passes through a small buffer, so that a pass fits in registers.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+
+import numpy as np
 
 from .compiler import Generator
 from .epilogue import Epilogue, Finisher, Region
@@ -22,10 +25,21 @@ class Filter:
 
     points: tuple[int, int]
     taps: tuple[int, int]
+    is_whole: bool = False  # for integers
 
     @property
     def matrices(self) -> tuple[Transforms, Transforms]:
-        return transforms(self.points[0], self.taps[0]), transforms(self.points[1], self.taps[1])
+        down, across = (transforms(*axis, self.is_whole) for axis in zip(self.points, self.taps, strict=True))
+        return down, across
+
+    @property
+    def divisor(self) -> int:
+        return math.prod(axis.divisor for axis in self.matrices)
+
+    @property
+    def lost_bits(self) -> int:
+        """Sums wrap, so a result is exact only if it leaves this many of 32 bits for the divisor's twos."""
+        return (self.divisor & -self.divisor).bit_length() - 1
 
 
 def _dot(k: Builder, row: Sequence[Fraction], values: Sequence[Value]) -> Value:
@@ -78,20 +92,24 @@ class _Sandwich:
     def down(
         self,
         source: Value,
-        row_stride: Value,
-        column_stride: Value,
-        size: Value | int,
+        strides: tuple[Value, Value],
+        size: Value,
         count: int | None = None,
+        dtype: np.dtype | None = None,
+        shift: int = 0,
     ) -> None:
-        """Transform each column, for `size` bytes of channels."""
+        """Transform each column of a tile of `dtype` plus `shift`, to `size` bytes of channels."""
         k = self._k
+        growth = k.itemsize // (dtype or k.dtype).itemsize
         with k.loop(self._columns) as column:
-            top, place = source + column * column_stride, self._buffer + column * _SLICE
-            starts = [top + row_stride * row for row in range(len(self._left[0]))]
+            top, place = source + column * strides[1], self._buffer + column * _SLICE
+            starts = [top + strides[0] * row for row in range(len(self._left[0]))]
             with k.loop(size, step=k.vector_bytes) as offset:
-                for row, x in enumerate(
-                    self._apply(k, self._left, [k.load(at + offset, count) for at in starts])
-                ):
+                values = self._apply(
+                    k, self._left, [k.load(at + offset // growth, count, dtype) for at in starts]
+                )
+                for row, (x, factors) in enumerate(zip(values, self._left, strict=True)):
+                    x = x + float(shift * sum(factors)) if shift * sum(factors) else x
                     k.store(x, place + offset + row * self._columns * _SLICE)
 
     def across(self, row: Value, offset: Value) -> list[Value]:
@@ -103,14 +121,18 @@ class _Sandwich:
 
 
 @Generator
-def to_planes(k: Builder, shape: Filter, operand: str) -> None:
-    """Transform a tile of "data", or a "weight" filter: `size` bytes of whole vectors go to each plane."""
+def to_planes(k: Builder, shape: Filter, operand: str, dtype: np.dtype) -> None:
+    """Transform a tile of "data", or a "weight" filter: `size` bytes of whole vectors go to each plane.
+
+    Unsigned bytes are made signed, less 128, which halves the largest result.
+    """
     source, planes, size, row_stride, column_stride, plane_stride = k.arguments(2, 4)
     left, right = (getattr(matrices, operand) for matrices in shape.matrices)
     sandwich = _Sandwich(k, _evaluate, left, right)
     with k.loop(size, step=_SLICE) as first:
         part = k.at_most(size - first, _SLICE)
-        sandwich.down(source + first, row_stride, column_stride, part)
+        start, shift = source + first // (k.itemsize // dtype.itemsize), -128 if dtype.kind == "u" else 0
+        sandwich.down(start, (row_stride, column_stride), part, None, dtype, shift)
         with k.loop(len(left)) as row:
             start = planes + (first + row * plane_stride * len(right))
             targets = [start + plane_stride * column for column in range(len(right))]
@@ -124,23 +146,51 @@ def from_planes(k: Builder, shape: Filter, epilogue: Epilogue, count: int) -> No
     """Transform a tile of products to `rows` by `columns` outputs, from channel `skipped` on.
 
     `size` is in bytes of whole vectors, of which `count` lanes are used. Tells if a sum was not finite.
+    Integers come in `slices` sets of planes, each from so little of the depth that its result is exact.
     """
-    planes, sums, operands, *integers = k.arguments(3, 7, returns=True)
-    skipped, size, plane_stride, rows, columns, row_stride, column_stride = integers
+    planes, sums, operands, *integers = k.arguments(3, 9, returns=True)
+    skipped, size, plane_stride, rows, columns, row_stride, column_stride, slices, slice_stride = integers
     left, right = (matrices.output for matrices in shape.matrices)
     sandwich, finisher = _Sandwich(k, _interpolate, left, right), Finisher(k, epilogue, operands)
+    partial, strides = (
+        k.local(len(left) * len(right) * _SLICE * shape.is_whole),
+        (plane_stride * shape.points[1], plane_stride),
+    )
     # Columns past the last fall on it, and it is stored after them.
     places = [k.at_most(k.index(column), columns - 1) * column_stride for column in range(len(right))][::-1]
+
+    def finish(values: list[Value], row: Value, offset: Value) -> None:
+        channel = offset // k.itemsize
+        line = sums + (row * row_stride + channel * epilogue.output_dtype.itemsize)
+        finisher.store(
+            [[x] for x in reversed(values)], Region([line + at for at in places], [count], skipped + channel)
+        )
+
+    def add_slice(values: list[Value], index: Value, row: Value, first: Value, offset: Value) -> None:
+        odd = shape.divisor >> shape.lost_bits
+        inverse = (pow(odd, -1, 1 << 32) + (1 << 31)) % (1 << 32) - (1 << 31)
+        values = [x * inverse >> shape.lost_bits for x in values]
+        waiting = [partial + ((row * len(right) + j) * _SLICE + offset) for j in range(len(right))]
+        with k.when(index > 0, carry=values):
+            values[:] = [x + k.load(at) for x, at in zip(values, waiting, strict=True)]
+        with k.when(index + 1 < slices):
+            for x, at in zip(values, waiting, strict=True):
+                k.store(x, at)
+        with k.when(slices.equals(index + 1)):
+            finish(values, row, first + offset)
+
     poison = [k.splat(0)]  # zero, until it meets a NaN or an infinity
-    with k.loop(size, step=_SLICE, carry=poison) as first:
+    with (
+        k.loop(size, step=_SLICE, carry=poison) as first,
+        k.loop(slices if shape.is_whole else 1, carry=poison) as index,
+    ):
         part = k.at_most(size - first, _SLICE)
-        sandwich.down(planes + first, plane_stride * shape.points[1], plane_stride, part, count)
+        sandwich.down(planes + (index * slice_stride + first), strides, part, count)
         with k.loop(rows, carry=poison) as row, k.loop(part, step=k.vector_bytes, carry=poison) as offset:
             values = sandwich.across(row, offset)
-            poison[0] = k.fma(sum(values[1:], values[0]), 0, poison[0])
-            line = sums + (row * row_stride + first + offset)
-            region = Region(
-                [line + place for place in places], [count], skipped + (first + offset) // k.itemsize
-            )
-            finisher.store([[x] for x in reversed(values)], region)
+            if shape.is_whole:
+                add_slice(values, index, row, first, offset)
+            else:
+                poison[0] = k.fma(sum(values[1:], values[0]), 0, poison[0])
+                finish(values, row, first + offset)
     k.give(k.any(poison[0].differs(0)))

@@ -26,6 +26,7 @@ class Explanation:
         ranking = [
             {
                 "name": impl.name,
+                "arithmetic": impl.arithmetic,
                 "source": impl.source,
                 "estimate_ms": _milliseconds(impl),
                 "plan": str(impl.plan),
@@ -40,8 +41,9 @@ class Explanation:
         lines = [f"{self.node.label} runs on {best.name} (by {best.source})", repr(self.node), "", "Ranking:"]
         for place, impl in enumerate(self.ranking, 1):
             milliseconds = _milliseconds(impl)
+            how = f"{impl.arithmetic:7}  {impl.source:8}"
             time = "last resort" if milliseconds is None else f"{milliseconds:.3f} ms"
-            lines.append(f"{place:4}. {impl.name:{width}}  {impl.source:8}  {time:>12}  {impl.plan}")
+            lines.append(f"{place:4}. {impl.name:{width}}  {how}  {time:>12}  {impl.plan}")
         by_reason: dict[str, list[str]] = {}
         for name, reason in self.refusals.items():
             by_reason.setdefault(reason, []).append(name)

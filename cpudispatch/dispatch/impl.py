@@ -31,7 +31,7 @@ class Packed:
 
 @dataclass(frozen=True, repr=False)
 class Impl:
-    """A way to run a node. `type`, `name`, `plan`, `source` and `prepare` are public; the rest may change."""
+    """A way to run a node. Only `type`, `name`, `arithmetic`, `plan`, `source` and `prepare` are public."""
 
     node: Node
     family: Family
@@ -47,6 +47,11 @@ class Impl:
     @property
     def name(self) -> str:
         return format_impl_name(self.type)
+
+    @property
+    def arithmetic(self) -> str:
+        """What the products are computed in: "float32", "int16", "int8" and so on."""
+        return self.family.arithmetic(self.node, self.plan, self.target)
 
     def __repr__(self) -> str:
         return f"<Impl {self.name} ({self.source}): {self.plan}>"
@@ -64,11 +69,19 @@ class Impl:
         input_zero_point: Any = 0,
         weight_zero_point: Any = 0,
         scale: Any = None,
+        output_zero_point: Any = 0,
+        output_scale: Any = 1,
+        residual_zero_point: Any = 0,
+        residual_scale: Any = 1,
     ) -> Primitive:
         """Generate the code and pack a copy of the weights. A GEMM of two changing operands takes none.
 
         The keywords are for 8-bit nodes. With `scale` the result is `scale * sum + bias` in float32.
         `scale` and `weight_zero_point` are a scalar, or one value for each output channel.
+
+        An 8-bit `output_dtype` holds `saturate(round_half_even(y / output_scale) + output_zero_point)` of
+        that result y. A residual then has this type too, and stands for
+        `(residual - residual_zero_point) * residual_scale`.
 
         >>> import cpudispatch as cd
         >>> run = cd.select_impl(cd.FullyConnectedNode((1, 2), (1, 2))).prepare([[3, 4]], [5])
@@ -77,7 +90,8 @@ class Impl:
         """
         node, values = self.node, (input_zero_point, weight_zero_point, scale)
         given = quantization.checked((node.dtype, node.weight_dtype), node.out_channels, values)
-        return Primitive.prepare(self, weights, bias, given)
+        output = output_scale, output_zero_point, residual_scale, residual_zero_point
+        return Primitive.prepare(self, weights, bias, given | quantization.checked_output(node, output))
 
     @property
     def is_native(self) -> bool:

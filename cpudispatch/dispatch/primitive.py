@@ -53,11 +53,12 @@ class Runner:
         node = impl.node
         self.impl = impl
         self.packed = packed
-        self._constants = constants or {}
+        self._constants = quantization.for_kernels(node, constants or {})
         if not takes:
             quantization.check_range(node, self._constants, packed.bias if packed else None)
         self.shape = node.output_shape if shape is None else shape
-        self.dtype = np.dtype(np.float32) if "scale" in (*self._constants, *takes) else node.output_dtype
+        is_float = "scale" in (*self._constants, *takes) and not node.is_requantized
+        self.dtype = np.dtype(np.float32) if is_float else node.output_dtype
         changes = {"weights": packed is None, "bias": takes_bias}
         self.names = [*(name for name in node.operands if changes.get(name, True)), *takes]
         self._is_verbose = settings.verbose()
@@ -93,7 +94,7 @@ class Runner:
         elif y.size:
             self._compute(y, dict(zip(self.names, inputs, strict=True)))
         if self._is_verbose:
-            verbose.report(self.impl.node, self.impl.name, time.perf_counter() - start)
+            verbose.report(self.impl, time.perf_counter() - start)
         if out is None or out is y:
             return y
         out[...] = y
@@ -136,27 +137,30 @@ def _is_usable(out: np.ndarray, inputs: tuple[np.ndarray, ...]) -> bool:
 class Primitive:
     """What `Impl.prepare` gives: `run(x, out=None, residual=None)`. Many threads may call it at once."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, keywords: dict[str, Any] | None = None) -> None:
         self.impl = runner.impl
+        self._keywords = keywords or {}  # of `prepare`
         self._runner = runner
         self._node = runner.impl.node
         self._shortcut = runner.shortcut()
         self._numba_type: Any = None
 
     @staticmethod
-    def prepare(impl: Impl, weights: Any, bias: Any, constants: dict[str, np.ndarray]) -> Primitive:
+    def prepare(impl: Impl, weights: Any, bias: Any, keywords: dict[str, Any]) -> Primitive:
+        """`keywords` are those of `Impl.prepare`, the first three as `quantization.checked` gives them."""
         if "values" in impl.node.operands:
             if weights is not None or bias is not None:
                 raise ArgumentError("attention has no constants: pass q, k and v to what prepare() returns")
             return Attention(Runner(impl, None))
+        constants = quantization.for_kernels(impl.node, keywords)
         if weights is not None:
             packed = impl.pack(weights, bias, is_scaled="scale" in constants)
-            return Primitive(Runner(impl, packed, constants=constants))
+            return Primitive(Runner(impl, packed, constants=constants), keywords)
         if impl.node.has_weights:
             raise ArgumentTypeError(f"prepare needs weights of shape {impl.node.weight_shape}, got None")
         if bias is not None:
             raise ArgumentError("bias needs a constant right side: pass the weights to prepare as well")
-        return Product(Runner(impl, None, constants=constants))
+        return Product(Runner(impl, None, constants=constants), keywords)
 
     def __call__(self, x: Any, out: Any = None, residual: Any = None) -> np.ndarray:
         if self._shortcut is not None and residual is None:
@@ -188,7 +192,7 @@ class Primitive:
     def __reduce__(self) -> tuple[Any, ...]:
         packed = self._runner.packed
         constants = {} if packed is None else {"weights": packed.weights(), "bias": packed.bias}
-        return remake, (self.impl, "prepare", constants | self._runner._constants)
+        return remake, (self.impl, "prepare", constants | self._keywords)
 
     def __repr__(self) -> str:
         return f"<Primitive {self.impl.name} for {self._node!r}>"

@@ -11,6 +11,7 @@ from ..problem import Node
 from ..problem.activation import clip_bounds
 
 NAMES = ("input_zero_point", "weight_zero_point", "scale")
+OUTPUT_NAMES = {"output_scale": 1, "output_zero_point": 0, "residual_scale": 1, "residual_zero_point": 0}
 _INT32_MAX = 2**31 - 1
 
 
@@ -51,6 +52,41 @@ def _zero_point(array: np.ndarray, name: str, dtype: np.dtype) -> np.ndarray:
     if outside.size:
         raise ArgumentError(f"{name} must be from {limits.min} to {limits.max} for {dtype}, got {outside[0]}")
     return array
+
+
+def checked_output(node: Node, values: tuple[Any, ...]) -> dict[str, np.ndarray]:
+    """The values of `OUTPUT_NAMES` as new arrays, without those that change nothing."""
+    given = {}
+    for (name, usual), value in zip(OUTPUT_NAMES.items(), values, strict=True):
+        if value is None or (type(value) is int and value == usual):
+            continue
+        if not node.is_requantized:
+            raise UnsupportedError(f"{name} needs a node with an 8-bit output_dtype, got {node.output_dtype}")
+        if (array := arrays.as_array(value, name)).size != 1:
+            raise ArgumentError(f"{name} must be a scalar, got shape {array.shape}")
+        if name.endswith("zero_point"):
+            given[name] = _zero_point(array, name, node.output_dtype).reshape(1).copy()
+        else:
+            given[name] = arrays.converted(array.reshape(1), name, (1,), np.dtype(np.float32)).copy()
+    if not np.finfo(np.float32).tiny <= given.get("output_scale", 1) < np.inf:
+        raise ArgumentError(f"output_scale must be a positive, finite number, got {values[0]}")
+    return given
+
+
+def requantization(**given: Any) -> np.ndarray:
+    """The four numbers of `problem.sums.requantized`, from some of `OUTPUT_NAMES`."""
+    numbers = np.array([np.ravel(value)[0] for value in (OUTPUT_NAMES | given).values()], np.float32)
+    numbers[0] = 1 / numbers[0]
+    return numbers
+
+
+def for_kernels(node: Node, given: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Checked values as the fields of `Quantization`, with those that an 8-bit output cannot do without."""
+    if not node.is_requantized:
+        return given
+    how = requantization(**{name: given[name] for name in OUTPUT_NAMES if name in given})
+    rest = {name: array for name, array in given.items() if name not in OUTPUT_NAMES}
+    return {"scale": np.ones(node.out_channels, np.float32), "requantization": how} | rest
 
 
 def check_range(node: Node, given: dict[str, np.ndarray], bias: np.ndarray | None = None) -> None:

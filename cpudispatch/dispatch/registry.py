@@ -9,14 +9,17 @@ from ..kernels.conv.direct import Direct, Im2col, Pointwise
 from ..kernels.conv.fft import Fft
 from ..kernels.conv.input_phases import InputPhases
 from ..kernels.conv.merged_phases import MergedPhases, MergedWinograd
+from ..kernels.conv.rounded import RoundedDirect
 from ..kernels.conv.rowwise import Rowwise, RowwiseDepthwise
 from ..kernels.conv.sparse_taps import SparseTaps
 from ..kernels.conv.transposed import ConvTranspose
 from ..kernels.conv.winograd import Winograd
+from ..kernels.conv.winograd_integer import ExactWinograd, RoundedWinograd
 from ..kernels.fallback import Reference
 from ..kernels.family import Family
 from ..kernels.gemm.fully_connected import FullyConnected
 from ..kernels.gemm.matmul import Gemm
+from ..kernels.gemm.rounded import RoundedProduct
 from ..runtime.native import compile_together
 from . import remembered
 
@@ -29,6 +32,9 @@ FAMILIES: list[Family] = [
     Direct(),
     Rowwise(),
     Winograd(),
+    ExactWinograd(),
+    RoundedDirect(),
+    RoundedWinograd(),
     Im2col(),
     SparseTaps(),
     InputPhases(),
@@ -37,6 +43,7 @@ FAMILIES: list[Family] = [
     MergedWinograd(),
     Gemm(),
     FullyConnected(),
+    RoundedProduct(),
     Fft(),
     ByQueries(),
     ByKeys(),

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeVar
 
+from ..base import precision
 from ..dispatch import remembered
 from ..machine.threads import get_num_threads
 
@@ -13,11 +14,11 @@ _Prepared = TypeVar("_Prepared")
 
 MAX_REMEMBERED = 512  # calls for each function; one takes some 20 kB
 
-# `os.environ.get` raises and catches two exceptions for an unset variable. Three of those would take longer
+# `os.environ.get` raises and catches two exceptions for an unset variable. Four of those would take longer
 # than all the rest of a small call, so this reads the dictionary behind it.
 _variable = vars(os.environ)["_data"].get
-_MAX_ISA, _TUNING, _VERBOSE = (
-    os.environ.encodekey(f"CPUDISPATCH_{name}") for name in ("MAX_ISA", "TUNING", "VERBOSE")
+_MAX_ISA, _TUNING, _VERBOSE, _PRECISION = (
+    os.environ.encodekey(f"CPUDISPATCH_{name}") for name in ("MAX_ISA", "TUNING", "VERBOSE", "PRECISION")
 )
 
 
@@ -32,8 +33,8 @@ def remember(make: Callable[..., _Prepared]) -> Callable[..., _Prepared]:
         return make(*described, *pickle.loads(options))
 
     def find(described: tuple[Any, ...], options: tuple[Any, ...]) -> _Prepared:
-        variables = _variable(_MAX_ISA), _variable(_TUNING), _variable(_VERBOSE)
-        settings = get_num_threads(), remembered.generation, variables
+        variables = _variable(_MAX_ISA), _variable(_TUNING), _variable(_VERBOSE), _variable(_PRECISION)
+        settings = get_num_threads(), remembered.generation, precision.chosen, variables
         try:
             key = pickle.dumps(options)  # takes lists and arrays, and tells 1 from 1.0 and True
         except (pickle.PicklingError, TypeError, AttributeError):

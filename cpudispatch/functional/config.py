@@ -6,6 +6,7 @@ from importlib import metadata
 from typing import Any
 
 from ..base import settings
+from ..base.precision import get_precision
 from ..base.version import __version__
 from ..codegen import cache
 from ..machine.cpu import cpu_brand, detect_cpu, usable_isas
@@ -40,6 +41,7 @@ def describe_config() -> dict[str, Any]:
         "features": sorted(cpu.features),
         "cores": cpu.cores,
         "threads": get_num_threads(),
+        "precision": get_precision(),
         "cpu_caches": {"l1_bytes": cpu.l1_bytes, "l2_bytes": cpu.l2_bytes, "l3_bytes": cpu.l3_bytes},
         "system": platform.platform(),
         "versions": ours | {name: _version(name) for name in _PACKAGES},

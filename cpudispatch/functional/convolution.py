@@ -20,6 +20,7 @@ _OPTIONS = (
     "channels_last",
     "activation",
     "strict",
+    "precision",
     "output_padding",
 )
 
@@ -37,20 +38,21 @@ def conv(
     activation: Any = None,
     residual: Any = None,
     strict: bool = False,
+    precision: str | None = None,
     impl: Name | None = None,
     out: Any = None,
 ) -> np.ndarray:
     """Return `activation(x ⋆ w + bias + residual)`: cross-correlation over 1, 2 or 3 axes, as in PyTorch.
 
     `x` is `(n, c, *spatial)`, or `(n, *spatial, c)` with `channels_last`. `w` is
-    `(out, c // groups, *kernel)`. `strict=True` rules out Winograd and the FFT, and `impl` demands an
-    implementation by name. The weights are packed at every call. To pack them only once, use
-    `select_impl(node).prepare(w, bias)`.
+    `(out, c // groups, *kernel)`. `strict=True` rules out Winograd and the FFT, `precision` is
+    as in `set_precision`, and `impl` demands an implementation by name. The weights are packed at every
+    call. To pack them only once, use `select_impl(node).prepare(w, bias)`.
 
     >>> conv(np.float32([[[1, 2, 3, 4]]]), np.float32([[[1, -1]]]), bias=[3], activation="relu")
     array([[[2., 2., 2.]]], dtype=float32)
     """
-    options = (impl, stride, padding, dilation, groups, channels_last, activation, strict)
+    options = (impl, stride, padding, dilation, groups, channels_last, activation, strict, precision)
     return _run(ConvNode, x, w, bias, residual, out, options)
 
 
@@ -68,6 +70,7 @@ def conv_transpose(
     activation: Any = None,
     residual: Any = None,
     strict: bool = False,
+    precision: str | None = None,
     impl: Name | None = None,
     out: Any = None,
 ) -> np.ndarray:
@@ -76,7 +79,18 @@ def conv_transpose(
     >>> conv_transpose(np.float32([[[1, 2]]]), np.float32([[[1, 10]]]), stride=2)
     array([[[ 1., 10.,  2., 20.]]], dtype=float32)
     """
-    options = (impl, stride, padding, dilation, groups, channels_last, activation, strict, output_padding)
+    options = (
+        impl,
+        stride,
+        padding,
+        dilation,
+        groups,
+        channels_last,
+        activation,
+        strict,
+        precision,
+        output_padding,
+    )
     return _run(ConvTransposeNode, x, w, bias, residual, out, options)
 
 

@@ -21,7 +21,9 @@ from ..problem import GemmNode
 from .calls import remember
 
 
-def matmul(a: Any, b: Any, *, impl: Name | None = None, out: Any = None) -> np.ndarray:
+def matmul(
+    a: Any, b: Any, *, precision: str | None = None, impl: Name | None = None, out: Any = None
+) -> np.ndarray:
     """Return the matrix product, with `numpy.matmul`'s shapes and broadcasting.
 
     float16 and bfloat16 are summed in float32 and rounded once. Two 8-bit integers give the exact int32.
@@ -31,12 +33,19 @@ def matmul(a: Any, b: Any, *, impl: Name | None = None, out: Any = None) -> np.n
     array([21., 43.], dtype=float32)
     """
     a, b = arrays.as_array(a, "a"), arrays.as_array(b, "b")
-    call = _call((a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype), (impl,))
+    call = _call((a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype), (impl, precision))
     return call.run(out, a, b)
 
 
 def linear(
-    x: Any, w: Any, bias: Any = None, *, activation: Any = None, impl: Name | None = None, out: Any = None
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    activation: Any = None,
+    precision: str | None = None,
+    impl: Name | None = None,
+    out: Any = None,
 ) -> np.ndarray:
     """Return `activation(x @ w.T + bias)` over the last axis of `x`. `w` is `(out, features)`.
 
@@ -48,7 +57,7 @@ def linear(
         raise ArgumentError(
             f"w must be (out, features) and x must be (..., features), got w {w.shape} and x {x.shape}"
         )
-    return _fused(x, w.T, bias, activation, {}, impl, out)
+    return _fused(x, w.T, bias, activation, {}, precision, impl, out)
 
 
 def quantized_matmul(
@@ -59,6 +68,7 @@ def quantized_matmul(
     b_zero_point: Any = 0,
     scale: Any = None,
     bias: Any = None,
+    precision: str | None = None,
     impl: Name | None = None,
     out: Any = None,
 ) -> np.ndarray:
@@ -76,7 +86,7 @@ def quantized_matmul(
             raise ArgumentTypeError(f"{name} must have type uint8 or int8, got {array.dtype}")
     values, names = (a_zero_point, b_zero_point, scale), ("a_zero_point", "b_zero_point", "scale")
     given = quantization.checked((a.dtype, b.dtype), b.shape[-1] if b.ndim > 1 else 1, values, names)
-    return _fused(a, b, bias, None, given, impl, out)
+    return _fused(a, b, bias, None, given, precision, impl, out)
 
 
 def _fused(
@@ -85,10 +95,11 @@ def _fused(
     bias: Any,
     activation: Any,
     given: dict[str, np.ndarray],
+    precision: str | None,
     impl: Name | None,
     out: Any,
 ) -> np.ndarray:
-    options = (impl, activation, bias is not None, tuple(given))
+    options = (impl, precision, activation, bias is not None, tuple(given))
     call = _call((a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype), options)
     others = list(given.values())
     if bias is not None:
@@ -186,6 +197,7 @@ def _call(
     b_strides: tuple[int, ...],
     b_type: np.dtype,
     impl: Name | None,
+    precision: str | None,
     activation: Any = None,
     has_bias: bool = False,
     quantized: tuple[str, ...] = (),
@@ -210,6 +222,7 @@ def _call(
         transpose_a=a.is_transposed,
         transpose_b=b.is_transposed,
         activation=activation,
+        precision=precision,
     )
     if not quantized:
         quantization.check_range(node, {})

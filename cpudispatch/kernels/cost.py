@@ -63,3 +63,8 @@ def on_threads(cycles: float, items: int, packed_bytes: float, target: Target) -
     shared = cycles * -(-items // threads) / items + (costs.step if threads > 1 else 0)
     packing = packed_bytes / costs.packed / target.threads
     return costs.seconds(min(cycles, shared) + packing)
+
+
+def rounding(costs: Costs, slices: int, vectors: int) -> float:
+    """Rounding a row of so many vectors to int16."""
+    return slices * costs.norm + vectors * costs.rounding

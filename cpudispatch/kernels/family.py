@@ -131,13 +131,15 @@ class WeightFormat(Protocol):
 class Quantization:
     """What an 8-bit node's sums are centred and scaled by. 0 stands for a zero point of 0, or for no scale.
 
-    With `scale`, the output, the bias and the residual are float32.
+    With `scale` the bias is float32. So are the output and the residual, unless the node's output has 8 bits.
+    Such a node needs `scale` and `requantization`.
     """
 
     input_zero_point: Ref = 0  # one value of the input's type
     weight_zero_point: Ref = 0  # an int32 for each output channel
     scale: Ref = 0  # a float32 for each output channel
     input_scale: Ref = 0  # one float32, a further factor of `scale`
+    requantization: Ref = 0  # four float32; see `problem.sums.requantized`
 
 
 @dataclass(frozen=True)
@@ -204,6 +206,10 @@ class Family:
     def impl_type(self, node: Any, isa: Isa) -> ImplDescType:
         """The flags that name this family's code for `isa`."""
         return self.flags | isa.flag if self.is_native else self.flags
+
+    def arithmetic(self, node: Any, plan: Any, target: Target) -> str:
+        """The type that the products are computed in."""
+        return "int8" if node.is_quantized else str(sum_dtype(node.dtype, node.weight_dtype))
 
     def decline(self, node: Any, target: Target) -> str | None:
         """Why a node that the key admits cannot run here, in words that a user can act on."""

@@ -1,9 +1,11 @@
 """A node's epilogue: which operations it has, what part a kernel can do, and their record in a driver."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..base.dtypes import is_8bit
 from ..codegen.epilogue import LONG_ACTIVATIONS, OPERANDS, READS, USUAL, Epilogue
 from ..problem.activation import Activation, activation_parts
 from ..runtime.memory import aligned
@@ -51,7 +53,7 @@ class Finishing(NamedTuple):
         output_dtype: np.dtype,
         centring: "Centring | None" = None,
     ) -> "Finishing":
-        """With a scale, the work and the output are float32 whatever these types are."""
+        """With a scale the work is float32, and so is an output that does not have 8 bits."""
         given, work = operands.quantization, sum_dtype
         operations: list[str] = []
         refs = {"bias": operands.bias, "residual": operands.residual}
@@ -63,13 +65,20 @@ class Finishing(NamedTuple):
                 "row_sums": centring.row_sums,
                 "depth": centring.depth,
             }
-            operations += [name for name in ("input_zero", "weight_zero") if is_given(refs[name])]
+            has_zero = is_given(given.input_zero_point)
+            operations += ["input_zero"] * (has_zero or centring.input_shift != 0)
+            operations += ["weight_zero"] * is_given(given.weight_zero_point)
             operations += ["weight_shift"] * (centring.weight_shift != 0)
-            details["weight_shift"] = centring.weight_shift
-            details["input_dtype"] = centring.input_dtype if "input_zero" in operations else None
+            details = {"weight_shift": centring.weight_shift, "input_shift": centring.input_shift}
+            details["input_dtype"] = centring.input_dtype if has_zero else None
         if is_given(given.scale):
-            work = output_dtype = np.dtype(np.float32)
-            refs |= {"scale": given.scale, "input_scale": given.input_scale}
+            work = np.dtype(np.float32)
+            output_dtype = output_dtype if is_8bit(output_dtype) else work
+            refs |= {
+                "scale": given.scale,
+                "input_scale": given.input_scale,
+                "requantization": given.requantization,
+            }
             operations.append("scale")
         name, constants = activation_parts(activation, work)
         refs["constants"] = constants if name else 0
@@ -92,16 +101,14 @@ class Finishing(NamedTuple):
             return self, None
         first, rest = operations[:count], operations[count:]
         padded = (*first, *(name for name in USUAL if name not in first))
-        centring = (whole.input_dtype, whole.weight_shift) if first else ()
         withheld = {operand for name in rest for operand in READS.get(name, ("constants",))}
-        early = {name: ref for name, ref in self.operands.items() if name not in withheld}
-        late = Epilogue(
-            rest,
-            whole.work_dtype,
-            whole.output_dtype,
-            *(() if first else (whole.input_dtype, whole.weight_shift)),
-        )
-        return Finishing(Epilogue(padded, work, work, *centring), early), Finishing(late, self.operands)
+        operands = {name: ref for name, ref in self.operands.items() if name not in withheld}
+        early, late = Epilogue(padded, work, work), Epilogue(rest, whole.work_dtype, whole.output_dtype)
+        if first:  # whichever has the first operations centres the sums
+            early = replace(whole, operations=padded, output_dtype=work)
+        else:
+            late = whole
+        return Finishing(early, operands), Finishing(late, self.operands)
 
 
 class Centring(NamedTuple):
@@ -111,4 +118,5 @@ class Centring(NamedTuple):
     depth: int
     weight_shift: int
     column_sums: Ref
-    row_sums: Ref
+    row_sums: Ref = 0
+    input_shift: int = 0

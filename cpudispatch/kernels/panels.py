@@ -28,6 +28,7 @@ from .family import Ref, after, balanced
 _STAGED_BYTES = 16 << 10  # of weights in one item, so that their second move stays in L1
 _ITEM_BYTES = 256 << 10  # of weights that are moved once
 _ZERO = np.zeros(1, np.float64)
+_ONE: Any = np.int64(1)  # given a literal, Numba would compile a helper a second time
 
 # How a matrix becomes panels. `copy` takes `band` rows at a time across all panels, so that it reads along
 # the source's rows, or with `is_transposed` its columns. `clear` copies elements of `clear_size` bytes.
@@ -55,14 +56,14 @@ def pack_panels(how: Record, source: int, target: int, depth: int, columns: int)
     panels, rest = divmod(columns, how.width)
     last_source, last_target = source + panels * how.width * how.from_column, target + panels * how.to_panel
     if depth % how.group:
-        _clear(how, target + depth // how.group * how.to_row, panels, np.int64(1))
+        _clear(how, target + depth // how.group * how.to_row, panels, _ONE)
     if rest:  # stray subnormals in the unused lanes would slow the kernel down
-        _clear(how, last_target, np.int64(1), ceil_div(depth, how.group))
+        _clear(how, last_target, _ONE, ceil_div(depth, how.group))
     for row in range(0, depth, how.band):
         rows, of, to = min(how.band, depth - row), row * how.from_row, row // how.group * how.to_row
         _copy(how, source + of, target + to, panels, rows, how.width)
         if rest:
-            _copy(how, last_source + of, last_target + to, np.int64(1), rows, rest)
+            _copy(how, last_source + of, last_target + to, _ONE, rows, rest)
 
 
 @task(
@@ -73,7 +74,7 @@ def pack_panels(how: Record, source: int, target: int, depth: int, columns: int)
 )
 def _pack(args: Record, frame: int, item: int, scratch: int) -> None:
     """A `slice` of the inputs for some `columns`. With taps, they are transposed in scratch first."""
-    how, one = args.how, np.int64(1)
+    how = args.how
     part, first = divmod(item, ceil_div(args.inputs, args.slice))
     group, left = divmod(part, ceil_div(args.outputs, args.columns))
     first, left = first * args.slice, left * args.columns
@@ -93,12 +94,12 @@ def _pack(args: Record, frame: int, item: int, scratch: int) -> None:
         for tap in range(args.taps):
             pack_panels(how, source + tap * row, target + tap * words * how.to_row, inputs, columns)
         return
-    _clear(how, target, one, args.taps // args.run * words)
+    _clear(how, target, _ONE, args.taps // args.run * words)
     for tap in range(args.taps):
         for i in range(inputs):
             word, place = divmod(tap % args.run * inputs + i, how.group)
             end = target + (tap // args.run * words + word) * how.to_row + place * how.size
-            _copy(how, source + tap * row + i * how.from_row, end, one, one, columns)
+            _copy(how, source + tap * row + i * how.from_row, end, _ONE, _ONE, columns)
 
 
 @task(fields("kernel panels sums outputs width words row_bytes start"))

@@ -1,12 +1,14 @@
 """Register tiles for pixels: which shapes an instruction set has room for, the best, and their kernels."""
 
+from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..base.dtypes import is_8bit, is_half, sum_dtype
 from ..codegen.addressing import Tabled
-from ..codegen.dots import Dot
+from ..codegen.dots import Dot, Pairs, best_dot, for_integers
 from ..codegen.epilogue import Epilogue
 from ..codegen.tile import UNROLL, Tile, by_rows
 from ..machine.costs import Costs
@@ -20,6 +22,48 @@ _MAX_VECTORS = 4
 TILES_TO_WIDEN = 4  # down one panel; for fewer, each widens narrow weights as it loads them
 
 TILE_BOUNDS = {"rows": range(1, _MAX_ROWS + 1), "vectors": range(1, _MAX_VECTORS + 1)}
+
+
+class Arithmetic(NamedTuple):
+    """How products are made, and the types of the staged input, of the packed weights and of the sums."""
+
+    isa: Isa
+    dot: Dot
+    patch_dtype: np.dtype
+    weight_dtype: np.dtype
+    sum_dtype: np.dtype
+
+    @staticmethod
+    @lru_cache(maxsize=64)
+    def of(isa: Isa, dtype: np.dtype, weight_dtype: np.dtype) -> "Arithmetic":
+        """The quickest that rounds no operand."""
+        is_quantized, sums = is_8bit(dtype) and is_8bit(weight_dtype), sum_dtype(dtype, weight_dtype)
+        isa = for_integers(isa) if is_quantized else isa
+        dot = best_dot(isa, dtype, weight_dtype)
+        stays_narrow = is_quantized or (is_half(weight_dtype) and isa.has_f16c and sums == np.float32)
+        return Arithmetic(
+            isa, dot, dot.operand_dtype(dtype, sums), weight_dtype if stays_narrow else sums, sums
+        )
+
+    @staticmethod
+    def of_pairs(isa: Isa, patch_dtype: Any, weight_dtype: Any, sums: Any) -> "Arithmetic":
+        return Arithmetic(
+            for_integers(isa), Pairs(isa.has_vnni), *map(np.dtype, (patch_dtype, weight_dtype, sums))
+        )
+
+    @property
+    def lanes(self) -> int:
+        return self.isa.vector_bytes // self.sum_dtype.itemsize
+
+    @property
+    def float_dot(self) -> Dot:
+        return Dot(self.isa.has_fma)
+
+
+@lru_cache(maxsize=64)
+def rounded_arithmetic(isa: Isa) -> Arithmetic:
+    """Of float32 operands that are rounded to int16 after they are staged and packed."""
+    return Arithmetic.of_pairs(isa, np.float32, np.float32, np.float32)
 
 
 def _most_rows(isa: Isa, dot: Dot, vectors: int) -> int:
@@ -75,19 +119,20 @@ def panel_kernels(
     count: int,
     epilogue: Epilogue,
     input_dtype: np.dtype,
-    sum_dtype: np.dtype,
-    wide_dtype: np.dtype | None = None,
+    dtype: np.dtype,
+    **options: Any,
 ) -> dict[str, Any]:
-    """A driver's `kernel`, `last_kernel` for a group's last panel, and `ahead_step`, for `count` pixels."""
+    """A driver's `kernel`, `last_kernel` for a group's last panel, and `ahead_step`, for `count` pixels.
+
+    `dtype` is that of the sums, and `options` are further fields of the `Tile`.
+    """
 
     def kernel(columns: int) -> object:
         # There are many ragged widths, and one that serves only a wide layer's last panel is not worth much.
-        is_small = columns % panels.isa.lanes(sum_dtype) > 0 and panels.per_group > 2
-        lines = -(-2 * panels.row_bytes // CACHE_LINE)
-        parts = (Tabled, panels.dot, epilogue, input_dtype, panels.stored_dtype, panels.width, lines)
-        return by_rows(
-            panels.isa, sum_dtype, Tile(rows, columns, *parts, wide_dtype=wide_dtype, is_small=is_small)
-        )
+        is_small = columns % panels.isa.lanes(dtype) > 0 and panels.per_group > 2
+        usual = {"is_small": is_small, "prefetch_lines": -(-2 * panels.row_bytes // CACHE_LINE)}
+        parts = (Tabled, panels.dot, epilogue, input_dtype, panels.stored_dtype, panels.width)
+        return by_rows(panels.isa, dtype, Tile(rows, columns, *parts, **usual | options))
 
     return {
         "kernel": kernel(min(panels.width, panels.outputs)),
@@ -95,3 +140,23 @@ def panel_kernels(
         # The tiles down a panel share the prefetching of the next one.
         "ahead_step": -(-UNROLL * panels.row_bytes // max(2, count // rows)),
     }
+
+
+def int16_kernels(
+    plain: Panels, how: Arithmetic, rows: int, count: int, epilogue: Epilogue
+) -> dict[str, Any]:
+    """`panel_kernels` for panels of int16 that are as wide as these."""
+    pairs = replace(plain, dot=how.dot, stored_dtype=np.dtype(np.int16))
+    # Each weight is used once by so few rows, and several streams draw more from memory than one.
+    options = {"streams": 4, "prefetch_lines": 0} if count <= 2 else {}
+    return panel_kernels(pairs, rows, count, epilogue, pairs.stored_dtype, np.dtype(np.int32), **options)
+
+
+def rounded_kernels(
+    plain: Panels, how: Arithmetic, rows: int, count: int, epilogue: Epilogue
+) -> dict[str, Any]:
+    """`int16_kernels` that scale their sums first, and two small ones that redo rows in floats."""
+    scaled = replace(epilogue, operations=("scale", "row_scale", *epilogue.operations))
+    floats = panel_kernels(plain, 3, 3, epilogue, how.sum_dtype, how.sum_dtype, is_small=True)
+    redoing = {"redo_kernel": floats["kernel"], "last_redo_kernel": floats["last_kernel"]}
+    return int16_kernels(plain, how, rows, count, scaled) | redoing

@@ -33,6 +33,7 @@ class Call(NamedTuple):
     post_ops: tuple[str, ...] = ()
     auxiliary: str = ""
     layer: str = ""
+    precision: str = "highest"  # our word for its `attr-fpmath`
 
     @property
     def on_cpu(self) -> bool:

@@ -11,6 +11,7 @@ import re
 from functools import lru_cache
 from itertools import islice
 
+from ..problem.log_line import FPMATH
 from . import events
 from .events import Call, Creation, DamagedRecord, Diagnostic, Event, Header, Incomplete, Refusal, Subject
 
@@ -158,9 +159,9 @@ def _parse_call(fields: list[str], has_attributes: bool) -> tuple[Call, str] | N
     kind, impl_name, propagation, tensors, *options, problem = fields
     *attributes, auxiliary = re.sub(r"(?<=\d),(?=\d)", ".", ",".join(options)).split(",")
     post_ops = _parse_post_ops(" ".join(attributes))
-    return Call(
-        engine, kind, impl_name, problem.strip(), propagation, tensors, post_ops, auxiliary
-    ), whole_part
+    precision = next((word for word, mode in FPMATH.items() if mode in " ".join(attributes)), "highest")
+    fields = (engine, kind, impl_name, problem.strip(), propagation, tensors, post_ops, auxiliary)
+    return Call(*fields, precision=precision), whole_part
 
 
 def _parse_post_ops(attributes: str) -> tuple[str, ...]:

@@ -71,7 +71,7 @@ def node_of(call: Call) -> Node | None:
 
 def rebuild(call: Call, **overrides: Any) -> Node:
     """The node of a call that `has_shapes`. Raises one of our errors if no node can express it."""
-    source, weights = tensor_of(call, "src"), tensor_of(call, "wei")
+    source, weights, result = (tensor_of(call, name) for name in ("src", "wei", "dst"))
     dtype, weight_dtype = _untyped_operands(call)
     fused = fusion_of(call)
     auxiliary = call.auxiliary.split()
@@ -80,7 +80,10 @@ def rebuild(call: Call, **overrides: Any) -> Node:
         "weight_dtype": _numpy_name(weights.dtype) or weight_dtype,
         "activation": fused.activation,
         "residual": fused.residual,
+        "precision": call.precision,
     }
+    if {source.dtype, weights.dtype, result.dtype} <= {"u8", "s8"}:
+        options["output_dtype"] = _numpy_name(result.dtype)
     if _NODE_TYPES[call.kind] is GemmNode:
         options |= {"transpose_a": _is_transposed(source), "transpose_b": _is_transposed(weights)}
         # A blocked layout, which has digits, can only have been packed ahead.

@@ -37,6 +37,9 @@ class Costs:
     call: float = 30  # entering a kernel
     tile: float = 12  # beginning and ending a register tile,
     tile_vector: float = 1.2  # and for each of its vectors
+    scaling: float = 1.5  # turning a vector of int16 products into floats
+    rounding: float = 2.2  # a vector of floats to int16,
+    norm: float = 9  # and for each row of them
     move: float = 1.5  # copying a vector
     transpose: float = 2.8
     move_element: float = 1.3  # in a run that is shorter than a vector

@@ -63,6 +63,7 @@ class AttentionNode(Node):
     zero_hidden_rows: bool
     dtype: np.dtype
     kv_dtype: np.dtype
+    precision: str
 
     def __init__(
         self,
@@ -80,6 +81,7 @@ class AttentionNode(Node):
         zero_hidden_rows: bool = True,
         dtype: Any = "float32",
         kv_dtype: Any = None,
+        precision: str | None = None,
     ) -> None:
         q, k, v = as_shape(q_shape, "q_shape"), as_shape(k_shape, "k_shape"), as_shape(v_shape, "v_shape")
         rows = _rows_of(q, k, v)
@@ -121,6 +123,7 @@ class AttentionNode(Node):
             weight_dtype=kv_dtype,
             activation=None,
             constant_weights=False,
+            precision=precision,
         )
         vars(self)["kv_dtype"] = self.weight_dtype
 

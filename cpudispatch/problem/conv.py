@@ -47,6 +47,8 @@ class ConvNode(Convolution):
         residual: bool = False,
         strict: bool = False,
         constant_weights: bool = True,
+        precision: str | None = None,
+        output_dtype: Any = None,
     ) -> None:
         self._set_operands(input_shape, weight_shape, groups, channels_last)
         self._check_channels(self.weight_shape[1] * self.groups)
@@ -76,6 +78,8 @@ class ConvNode(Convolution):
             *self._set_axes(axes, strides, self.weight_shape[0]),
             dtype=dtype,
             weight_dtype=weight_dtype,
+            output_dtype=output_dtype,
+            precision=precision,
             activation=activation,
             constant_weights=constant_weights,
             residual=residual,

@@ -52,6 +52,8 @@ class ConvTransposeNode(Convolution):
         residual: bool = False,
         strict: bool = False,
         constant_weights: bool = True,
+        precision: str | None = None,
+        output_dtype: Any = None,
     ) -> None:
         self._set_operands(input_shape, weight_shape, groups, channels_last)
         self._check_channels(self.weight_shape[0])
@@ -85,6 +87,8 @@ class ConvTransposeNode(Convolution):
             *self._set_axes(axes, strides, self.weight_shape[1] * self.groups),
             dtype=dtype,
             weight_dtype=weight_dtype,
+            output_dtype=output_dtype,
+            precision=precision,
             activation=activation,
             constant_weights=constant_weights,
             residual=residual,

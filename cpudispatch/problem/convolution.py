@@ -28,6 +28,7 @@ class Convolution(Node):
     """A `ConvNode` or a `ConvTransposeNode`."""
 
     is_transposed: ClassVar[bool]
+    _OPTIONAL = ("output_dtype",)
 
     input_shape: Shape
     weight_shape: Shape
@@ -42,6 +43,7 @@ class Convolution(Node):
     constant_weights: bool
     dtype: np.dtype
     activation: Activation
+    precision: str
 
     rank: int = field(init=False)
     batch: int = field(init=False)

@@ -9,6 +9,7 @@ A descriptor gives sizes only. A key adds the types, the layout and whatever is 
 
 from typing import Any
 
+from ..base.precision import HIGHEST
 from ..errors import ArgumentError, ArgumentTypeError
 from .conv_transpose import MARK
 from .node import KINDS, Node
@@ -54,7 +55,11 @@ def node_key(node: Node) -> str:
     'matmul 8x16:16x32 float32 constant_weights leaky_relu:0.1'
     """
     types = node.dtype.name if node.dtype == node.weight_dtype else f"{node.dtype}:{node.weight_dtype}"
+    if node.is_requantized:
+        types = f"{node.dtype}:{node.weight_dtype}:{node.output_dtype}"
     words = [node.kind, node.key_sizes, types, *(name for name in _SWITCHES if getattr(node, name, False))]
+    if node.precision != HIGHEST:
+        words.append(f"precision:{node.precision}")
     if node.activation is not None:
         words.append(
             node.activation if isinstance(node.activation, str) else ":".join(map(str, node.activation))
@@ -67,15 +72,16 @@ def parse_key(key: str) -> Node:
     words = _checked_text(key).split()
     try:
         kind, sizes, types, *rest = words
-        dtype, _, weight_dtype = types.partition(":")
-        options: dict[str, Any] = {
-            "dtype": dtype,
-            "weight_dtype": weight_dtype or None,
-            "constant_weights": False,
-        }
+        options: dict[str, Any] = {"constant_weights": False, "precision": HIGHEST}
+        options |= zip(("dtype", "weight_dtype", "output_dtype"), types.split(":"), strict=False)
         for word in rest:
             name, *constants = word.split(":")
-            options |= {name: True} if name in _SWITCHES else {"activation": (name, *map(float, constants))}
+            if name == "precision":
+                options[name] = "".join(constants)
+            else:
+                options |= (
+                    {name: True} if name in _SWITCHES else {"activation": (name, *map(float, constants))}
+                )
         if kind not in KINDS:
             raise ArgumentError(f"it must start with one of {', '.join(KINDS)}")
         if not (node := KINDS[kind].parse_key_sizes(sizes, options)):

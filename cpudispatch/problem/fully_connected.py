@@ -29,6 +29,7 @@ class FullyConnectedNode(Node):
     """
 
     kind, log_kind = "fc", "inner_product"
+    _OPTIONAL = ("output_dtype",)
 
     input_shape: Shape
     weight_shape: Shape
@@ -37,6 +38,7 @@ class FullyConnectedNode(Node):
     constant_weights: bool
     dtype: np.dtype
     activation: Activation
+    precision: str
 
     batch: int = field(init=False)
     in_features: int = field(init=False)
@@ -52,6 +54,8 @@ class FullyConnectedNode(Node):
         channels_last: bool = False,
         activation: Activation = None,
         constant_weights: bool = True,
+        precision: str | None = None,
+        output_dtype: Any = None,
     ) -> None:
         input_shape = as_shape(input_shape, "input_shape")
         weight_shape = as_shape(weight_shape, "weight_shape")
@@ -78,6 +82,8 @@ class FullyConnectedNode(Node):
             (input_shape[0], weight_shape[0]),
             dtype=dtype,
             weight_dtype=weight_dtype,
+            output_dtype=output_dtype,
+            precision=precision,
             activation=activation,
             constant_weights=constant_weights,
         )

@@ -40,6 +40,7 @@ class GemmNode(Node):
 
     kind, log_kind, log_propagation = "matmul", "matmul", "undef"
     _ALIASES = {"weight_dtype": "rhs_dtype", "constant_weights": "is_rhs_constant"}
+    _OPTIONAL = ("output_dtype",)
 
     m: int
     n: int
@@ -52,6 +53,7 @@ class GemmNode(Node):
     residual: bool
     dtype: np.dtype
     activation: Activation
+    precision: str
 
     def __init__(
         self,
@@ -67,6 +69,8 @@ class GemmNode(Node):
         transpose_b: bool = False,
         activation: Activation = None,
         residual: bool = False,
+        precision: str | None = None,
+        output_dtype: Any = None,
     ) -> None:
         m = as_int(m, "m", 0, MAX_ELEMENTS)
         n = as_int(n, "n", 0, MAX_ELEMENTS)
@@ -94,6 +98,8 @@ class GemmNode(Node):
             (*batch, m, n),
             dtype=dtype,
             weight_dtype=rhs_dtype,
+            output_dtype=output_dtype,
+            precision=precision,
             activation=activation,
             constant_weights=constant,
             residual=residual,

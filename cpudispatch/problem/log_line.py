@@ -31,6 +31,8 @@ POST_OPS = {
     "gelu": "eltwise_gelu_erf",
     "hardswish": "eltwise_hardswish:0.166667:0.5",
 }
+# The precisions, as oneDNN calls its permissions to round.
+FPMATH = {"high": "attr-fpmath:tf32", "medium": "attr-fpmath:bf16"}
 CHANGING_WEIGHTS = "constant_weights:0"
 STRICT = "strict:1"
 
@@ -42,7 +44,7 @@ TEMPLATE = (
 
 
 @lru_cache(maxsize=1024)
-def describe(node: Node, impl_name: str) -> str:
+def describe(node: Node, impl_name: str, arithmetic: str) -> str:
     """All of an execution's line but its time."""
     fields = (
         "primitive,exec,cpu",
@@ -51,7 +53,7 @@ def describe(node: Node, impl_name: str) -> str:
         node.log_propagation,
         _tensors(node),
         _attributes(node),
-        _auxiliary(node, impl_name),
+        _auxiliary(node, impl_name, arithmetic),
         node.descriptor,
     )
     return PREFIX + ",".join(fields)
@@ -76,7 +78,8 @@ def _attributes(node: Node) -> str:
     post_ops = ["sum"] if node.residual else []
     if node.activation is not None:
         post_ops.append(_post_op(node.activation))
-    return f"attr-post-ops:{'+'.join(post_ops)}" if post_ops else ""
+    attributes = FPMATH.get(node.precision), post_ops and f"attr-post-ops:{'+'.join(post_ops)}"
+    return " ".join(filter(None, attributes))
 
 
 def _post_op(activation: Activation) -> str:
@@ -88,10 +91,12 @@ def _post_op(activation: Activation) -> str:
     return f"eltwise_clip:{low!r}:{high!r}"
 
 
-def _auxiliary(node: Node, impl_name: str) -> str:
+def _auxiliary(node: Node, impl_name: str, arithmetic: str) -> str:
     items = node.log_notes(impl_name)
     if node.has_weights and not node.constant_weights:
         items.append(CHANGING_WEIGHTS)
     if node.strict:
         items.append(STRICT)
+    if node.may_round:
+        items.append(f"arithmetic:{arithmetic}")
     return " ".join(items)

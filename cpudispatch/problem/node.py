@@ -14,9 +14,10 @@ import numpy as np
 from ..base.arguments import Shape, as_bool, check_elements
 from ..base.dtypes import as_dtype, is_8bit, result_dtype, sum_dtype
 from ..base.pickles import remake
+from ..base.precision import HIGHEST, as_precision
 from ..errors import ArgumentError
 from .activation import Activation, activate, as_activation, clip_bounds
-from .sums import Sums
+from .sums import Sums, requantized
 
 KINDS: dict[str, type["Node"]] = {}
 
@@ -41,6 +42,8 @@ class Node:
     log_propagation: ClassVar[str] = "forward_inference"
     # This kind's names for arguments that the others call something else.
     _ALIASES: ClassVar[dict[str, str]] = {}
+    # Arguments that are no fields: a copy with other operands must not keep a type that followed from these.
+    _OPTIONAL: ClassVar[tuple[str, ...]] = ()
 
     input_shape: Shape
     weight_shape: Shape
@@ -52,6 +55,7 @@ class Node:
     activation: Activation
     residual: bool
     strict: bool
+    precision: str
     constant_weights: bool
     # Everything that decides the result or the choice of kernel. Nodes are equal when this is.
     _identity: tuple[Any, ...]
@@ -71,6 +75,8 @@ class Node:
         constant_weights: Any,
         residual: Any = False,
         strict: Any = False,
+        precision: Any = None,
+        output_dtype: Any = None,
     ) -> None:
         """Check and set the arguments that kinds share. `identity` covers those that they do not."""
         alias = self._ALIASES.get
@@ -79,7 +85,7 @@ class Node:
             weight_dtype = dtype
         else:
             weight_dtype = as_dtype(weight_dtype, alias("weight_dtype", "weight_dtype"))
-        output_dtype = result_dtype(dtype, weight_dtype)
+        output_dtype = _output_dtype(dtype, weight_dtype, output_dtype)
         if activation is not None:
             activation = as_activation(activation)
         if activation is not None and output_dtype.kind in "iubc":
@@ -94,7 +100,8 @@ class Node:
             "activation": activation,
             "constant_weights": as_bool(constant_weights, "constant_weights"),
             "residual": as_bool(residual, "residual"),
-            "strict": as_bool(strict, "strict"),
+            "strict": (strict := as_bool(strict, "strict")),
+            "precision": as_precision(precision, strict=strict),
         }
         check_elements(output_shape, "the output")
         vars(self).update(shared, output_shape=output_shape, _identity=(*identity, *shared.values()))
@@ -116,6 +123,7 @@ class Node:
     def arguments(self) -> dict[str, Any]:
         """The keywords that make this node, as plain data."""
         values = {name: getattr(self, name) for name in self._argument_names()}
+        values |= {"output_dtype": self.output_dtype} if self.is_requantized else {}
         return {name: value.name if isinstance(value, np.dtype) else value for name, value in values.items()}
 
     def __repr__(self) -> str:
@@ -126,17 +134,20 @@ class Node:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Release 0.1 pickled every attribute. Only the arguments among them are believed."""
-        type(self).__init__(self, **{name: state[name] for name in self._argument_names() if name in state})
+        arguments = {name: state[name] for name in self._argument_names() if name in state}
+        type(self).__init__(self, **{"precision": HIGHEST} | arguments)
 
     @classmethod
     def _own(cls, options: dict[str, Any]) -> dict[str, Any]:
         """Those of the keywords of any kind that this kind has, under its own names."""
         renamed = {cls._ALIASES.get(name, name): value for name, value in options.items()}
-        return {name: value for name, value in renamed.items() if name in cls._argument_names()}
+        names = (*cls._argument_names(), *cls._OPTIONAL)
+        return {name: value for name, value in renamed.items() if name in names}
 
     def with_options(self, **options: Any) -> Self:
         """A copy with other arguments, under the names of any kind. Those that it lacks are ignored."""
-        return replace(self, **self._own(options))
+        kept = {"output_dtype": self.output_dtype} if self.is_requantized else {}
+        return replace(self, **self._own(kept | options))
 
     @property
     def batch_size(self) -> int:
@@ -177,6 +188,16 @@ class Node:
         return is_8bit(self.dtype) and is_8bit(self.weight_dtype)
 
     @property
+    def is_requantized(self) -> bool:
+        """Whether the sums of 8-bit operands are rounded to 8 bits again."""
+        return self.is_quantized and is_8bit(self.output_dtype)
+
+    @property
+    def may_round(self) -> bool:
+        """Whether the precision permits rounding the operands. It means nothing to other types."""
+        return self.precision != HIGHEST and self.dtype == self.weight_dtype == np.float32
+
+    @property
     def depth(self) -> int:
         """The most products in one sum."""
         raise NotImplementedError
@@ -198,16 +219,26 @@ class Node:
         input_zero_point: Any = 0,
         weight_zero_point: Any = 0,
         scale: Any = None,
+        requantization: Any = (1, 0, 1, 0),
     ) -> np.ndarray:
         """The result in plain NumPy: the implementation of last resort, and the yardstick for the rest.
 
         It is `activation(scale * sum + bias + residual)`. `bias`, `scale` and `weight_zero_point` are a
         scalar or one value per output channel. Zero points and `scale` are for 8-bit nodes. With `scale`
-        the result is float32.
+        the result is float32. For a result of 8 bits, see `sums.requantized`.
         """
         # float64 holds 8-bit sums exactly, and NumPy multiplies it far faster than any integer type.
         work = np.dtype(np.float64) if self.is_quantized else sum_dtype(self.dtype, self.weight_dtype)
-        result = np.empty(self.output_shape, self.output_dtype if scale is None else np.float32)
+        is_float = scale is not None and not self.is_requantized
+        result = np.empty(self.output_shape, np.float32 if is_float else self.output_dtype)
+        if self.is_requantized:
+            added = None if residual is None else self.with_channels_last(residual)
+            for index, total in (
+                self._sums(x, weights, work, input_zero_point, weight_zero_point) if result.size else ()
+            ):
+                steps = scale, bias, None if added is None else added[index], self.activation, requantization
+                self.with_channels_last(result)[index] = requantized(total, *steps, result.dtype)
+            return result
         if result.dtype.kind in "iu" and self.activation is not None and not clip_bounds(self.activation):
             raise ArgumentError(
                 f"activation {self.activation!r} needs a scale, since the result is an integer"
@@ -274,3 +305,13 @@ class Node:
     def log_notes(self, impl_name: str) -> list[str]:
         """What a log's auxiliary field says about this kind alone."""
         return []
+
+
+def _output_dtype(dtype: np.dtype, weight_dtype: np.dtype, wanted: Any) -> np.dtype:
+    natural = result_dtype(dtype, weight_dtype)
+    wanted = natural if wanted is None else as_dtype(wanted, "output_dtype")
+    can_requantize = is_8bit(dtype) and is_8bit(weight_dtype)
+    if wanted != natural and not (can_requantize and is_8bit(wanted)):
+        choices = f"uint8, int8 or {natural}" if can_requantize else natural
+        raise ArgumentError(f"output_dtype must be {choices} for {dtype} times {weight_dtype}, got {wanted}")
+    return wanted

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from .activation import Activation, activate
+
 # Elements in one block of input or output. It bounds the temporaries, and keeps them near the L2 cache.
 _BLOCK_ELEMENTS = 1 << 19
 
@@ -44,3 +46,21 @@ def of_matrices(
     for index in boxes(shape[:-1], max(depth, columns)):
         rows = centred(left[index], work, left_zero)
         yield index, rows.reshape(*rows.shape[: len(index)], depth) @ right[index[:-1]]
+
+
+def requantized(
+    total: np.ndarray, scale: Any, bias: Any, residual: Any, activation: Activation, how: Any, dtype: np.dtype
+) -> np.ndarray:
+    """Exact sums as 8 bits. Each step is rounded to float32 as in the kernels, so all give the same bits.
+
+    `how` is the reciprocal of the output's scale, its zero point, and the residual's scale and zero point.
+    """
+    factor, zero, residual_scale, residual_zero = np.asarray(how, np.float32)
+    with np.errstate(all="ignore"):
+        y = total.astype(np.float32) * np.asarray(1 if scale is None else scale, np.float32)
+        if bias is not None:
+            y += np.asarray(bias, np.float32)
+        if residual is not None:
+            y += (residual.astype(np.float32) - residual_zero) * residual_scale
+        y = np.rint(activate(y, activation) * factor) + zero
+    return np.fmin(np.fmax(y, np.iinfo(dtype).min), np.iinfo(dtype).max).astype(dtype)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..base.locking import LOCK
+from ..base.precision import HIGHEST
 from ..problem import Node
 from . import files
 from .files import Entry, Key
@@ -61,5 +62,6 @@ def bucket(batch: int) -> int:
 def representative(node: Node) -> Node:
     """The node under which a table files this one."""
     # Ranking still refuses an entry that `strict` rules out.
-    plain = node.with_options(activation=None, residual=False, strict=False)
+    precision = node.precision if node.may_round else HIGHEST
+    plain = node.with_options(activation=None, residual=False, strict=False, precision=precision)
     return plain.with_batch_size(bucket(node.batch_size))

@@ -71,6 +71,8 @@ class Workload:
             return 0.0
         if is_half(dtype):
             return 8e-3 if is_bfloat16(dtype) else 1e-3  # one unit in the last place
+        if self.node.may_round:
+            return 5e-3
         return 5e-5 if np.finfo(dtype).bits == 32 else 1e-11
 
     @property

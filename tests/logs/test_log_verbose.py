@@ -4,6 +4,7 @@ import io
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -27,13 +28,15 @@ NODES = [
     GemmNode(4, 6, 8, is_rhs_constant=True, transpose_b=True, residual=True),
     GemmNode(4, 6, 8, batch=(2, 3), transpose_a=True),
     GemmNode(4, 6, 8, batch=(1,)),
+    GemmNode(4, 6, 8, precision="high", activation="relu"),
+    GemmNode(4, 6, 8, dtype="uint8", rhs_dtype="int8", output_dtype="int8", precision="medium"),
     GemmNode(4, 6, 8, batch=(2, 3), is_rhs_constant=True),
 ]
 
 
 @pytest.mark.parametrize("node", NODES, ids=range(len(NODES)))
 def test_round_trip(node, capsys):
-    verbose.report(node, "jit_avx2_1x1", 0.00125)
+    verbose.report(SimpleNamespace(node=node, name="jit_avx2_1x1", arithmetic="int16"), 0.00125)
     (record,) = logs.read(io.StringIO(capsys.readouterr().out))
     assert (record.node, record.impl_name, record.time_ms) == (node, "jit_avx2_1x1", 1.25)
 

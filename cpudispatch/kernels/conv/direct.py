@@ -10,14 +10,11 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from ...base.dtypes import is_half
 from ...base.symbols import example, surely_equal
-from ...codegen import dots
 from ...codegen.addressing import Tabled
 from ...codegen.epilogue import Epilogue
 from ...codegen.tile import UNROLL, Tile, by_rows
@@ -30,7 +27,15 @@ from .. import cost
 from ..family import ALL_TYPES, Key, Operands, Strides, Target, balanced, is_given, table
 from ..finishing import Centring, Scratch
 from ..panels import Panels
-from ..tiles import TILE_BOUNDS, TILES_TO_WIDEN, best_tile, panel_kernels, register_tiles, tile_misfit
+from ..tiles import (
+    TILE_BOUNDS,
+    TILES_TO_WIDEN,
+    Arithmetic,
+    best_tile,
+    panel_kernels,
+    register_tiles,
+    tile_misfit,
+)
 from . import staging
 from .direct_driver import PASS, convolve
 from .family import BlockFamily
@@ -53,26 +58,6 @@ class DirectPlan(BlockPlan):
     )
 
 
-class Arithmetic(NamedTuple):
-    """How a node's products are made, and the types that the tile reads and adds in."""
-
-    isa: Isa
-    dot: dots.Dot
-    patch_dtype: np.dtype
-    weight_dtype: np.dtype
-    sum_dtype: np.dtype
-    lanes: int
-
-
-@lru_cache(maxsize=64)
-def arithmetic(node: ConvNode, isa: Isa) -> Arithmetic:
-    isa, sums = dots.for_integers(isa) if node.is_quantized else isa, staging.work_dtype(node)
-    dot = dots.best_dot(isa, node.dtype, node.weight_dtype)
-    stays_narrow = node.is_quantized or (is_half(node.weight_dtype) and isa.has_f16c and sums == np.float32)
-    weights = node.weight_dtype if stays_narrow else sums
-    return Arithmetic(isa, dot, dot.operand_dtype(node.dtype, sums), weights, sums, isa.lanes(sums))
-
-
 class Patch(NamedTuple):
     layout: staging.Layout
     axes: Sequence[Axis]  # of one piece
@@ -87,7 +72,7 @@ class Direct(BlockFamily):
     plan_type = DirectPlan
 
     def decline(self, node: ConvNode, target: Target) -> str | None:
-        window = self._patch_bytes(node, arithmetic(node, target.isa), (1, 1, 1, 1))
+        window = self._patch_bytes(node, self._how(node, target.isa), (1, 1, 1, 1))
         if staging.scratch_misfit(node, 2 * window):
             return f"needs a window that fits in scratch, got {window >> 20} MB at dilation {node.dilation}"
         return None
@@ -108,7 +93,7 @@ class Direct(BlockFamily):
         *,
         is_thorough: bool,
     ) -> Iterator[DirectPlan]:
-        how, threads = arithmetic(node, target.isa), target.threads
+        how, threads = self._how(node, target.isa), target.threads
         needed = ceil_div(node.out_channels // node.groups, how.lanes)
         for l2_share, l1_share in itertools.product(l2_shares, l1_shares):
             block = self._block(node, how, target, int(target.l2_bytes * l2_share))
@@ -130,7 +115,7 @@ class Direct(BlockFamily):
         if _is_bound_by_stores(node, target):
             # Without taps to share, blocks are whole lines, and so follow each other in the output.
             axes = [axis._replace(kernel=1) for axis in axes]
-        pixels = min(max(budget // 2 // pixel_bytes, 96), 1024)
+        pixels = min(max(budget // 2 // pixel_bytes, self._least_pixels), 1024)
         if not staging.can_write_in_place(node):  # sums that are moved again should wait in L1
             pixels = min(pixels, max(target.l1_bytes // pixel_bytes, 128))
         weight_bytes = math.prod(node.weight_shape) * how.weight_dtype.itemsize
@@ -149,14 +134,14 @@ class Direct(BlockFamily):
         return max(node.kernel_size) == 1 and not self.flags & ImplDescType._1x1
 
     def misfit(self, node: ConvNode, plan: DirectPlan, target: Target) -> str | None:
-        how, block = arithmetic(node, target.isa), plan.block(axes_of(node))
+        how, block = self._how(node, target.isa), plan.block(axes_of(node))
         channels = min(node.out_channels, plan.chunk * plan.vectors * how.lanes)
         size = self._patch_bytes(node, how, block) + math.prod(block) * (16 + 16 * channels)
         return tile_misfit(target.isa, plan.rows, plan.vectors) or staging.scratch_misfit(node, size)
 
     def work(self, node: ConvNode, plan: DirectPlan, target: Target) -> tuple[float, int]:
         axes, panels, costs = axes_of(node), self.weight_format(node, plan, target), target.costs
-        how, block = arithmetic(node, target.isa), plan.block(axes)
+        how, block = self._how(node, target.isa), plan.block(axes)
         blocks = count_blocks(axes, block)
         items = max(1, blocks * ceil_div(node.groups * panels.per_group, plan.chunk))
         pixels = ceil_div(math.prod(axis.out for axis in axes), blocks)
@@ -178,20 +163,20 @@ class Direct(BlockFamily):
         return cycles * blocks + costs.item * items, items
 
     def weight_format(self, node: ConvNode, plan: DirectPlan, target: Target) -> Panels:
-        how = arithmetic(node, target.isa)
+        how = self._how(node, target.isa)
         run = self._merged_taps(node, how)
         return Panels.of(node, how.isa, how.dot, plan.vectors * how.lanes, how.weight_dtype, run=run)
 
     def steps(self, node: ConvNode, plan: DirectPlan, target: Target, operands: Operands) -> list[Step]:
         how, panels, views = (
-            arithmetic(node, target.isa),
+            self._how(node, target.isa),
             self.weight_format(node, plan, target),
             operands.strides,
         )
         block, centring = plan.block(axes_of(node, views)), None
         if node.is_quantized:
             centring = Centring(
-                node.dtype, node.depth, panels.weight_shift, panels.column_sums(operands.weights), 0
+                node.dtype, node.depth, panels.weight_shift, panels.column_sums(operands.weights)
             )
         around, patch = (
             staging.Staging(node, how.isa, operands, centring),
@@ -206,7 +191,7 @@ class Direct(BlockFamily):
         wide = wide if wide != how.weight_dtype and pixels >= TILES_TO_WIDEN * plan.rows else None
         words = int((passes["tap_count"] * passes["depth"]).max())
         args = panel_kernels(
-            panels, plan.rows, pixels, around.epilogue, how.patch_dtype, how.sum_dtype, wide
+            panels, plan.rows, pixels, around.epilogue, how.patch_dtype, how.sum_dtype, wide_dtype=wide
         ) | {
             "blocks": around.record(patch.axes, block, patch.layout, sums, patch.pieces),
             "weights": operands.weights,
@@ -228,15 +213,19 @@ class Direct(BlockFamily):
         if node.is_quantized and (panels.weight_shift or is_given(operands.quantization.weight_zero_point)):
             args |= _row_sums(how, panels, pixels, around.scratch)
         if _is_bound_by_stores(node, target) and not views.y:
-            per_step = UNROLL * plan.rows * plan.vectors * how.isa.vector_bytes // max(1, panels.words)
-            args["next_sums"] = node.out_channels * how.sum_dtype.itemsize
+            per_step = UNROLL * plan.rows * panels.width * sums.dtype.itemsize // max(1, panels.words)
+            args["next_sums"] = node.out_channels * sums.dtype.itemsize
             args["ahead_step"] = min(2 * panels.row_bytes, per_step)
-        items = count_blocks(patch.axes, block) * ceil_div(args["panels"], plan.chunk)
+        items = count_blocks(patch.axes, block) * ceil_div(node.groups * panels.per_group, plan.chunk)
         return [Step(convolve, args, items, self.seconds(node, plan, target), around.scratch.size)]
 
-    # The patch and the passes over it. Im2col and sparse taps override these.
+    # The patch and the passes over it. Subclasses override these.
 
     _clips = False
+    _least_pixels = 96  # in a block, if their patch fits
+
+    def _how(self, node: ConvNode, isa: Isa) -> Arithmetic:
+        return Arithmetic.of(isa, node.dtype, node.weight_dtype)
 
     def _is_one_piece(self, node: ConvNode) -> bool:
         return True

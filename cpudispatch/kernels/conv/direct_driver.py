@@ -13,16 +13,16 @@ _PASS_BYTES = PASS.itemsize
 
 
 @helper
-def _list_rows(g: Record, count: Box, rows: int) -> None:
-    """Write each pixel's offset in the patch and in the sums."""
+def list_rows(g: Record, count: Box, strides: Box, rows: int) -> None:
+    """Write each pixel's offset in a patch with these strides, and in the sums."""
     table = pointer(rows, np.int64)
     at = 0
     for line in range(count[0] * count[1] * count[2]):
         n, d, h = line // (count[1] * count[2]), line // count[2] % count[1], line % count[2]
-        patch = n * g.n.patch + d * g.d.jump * g.d.patch + h * g.h.jump * g.h.patch
+        patch = n * strides[0] + d * g.d.jump * strides[1] + h * g.h.jump * strides[2]
         sums = n * g.n.sums + d * g.d.sums + h * g.h.sums
         for w in range(count[3]):
-            table[at] = patch + w * g.w.jump * g.w.patch
+            table[at] = patch + w * g.w.jump * strides[3]
             table[at + 1] = sums + w * g.w.sums
             at += 2
 
@@ -43,7 +43,7 @@ def _clip(g: Record, start: Box, count: Box, part: Record, rows: int) -> tuple[i
     w = _reached(g.w, start[3], count[3], part.w)
     if not part.depth:  # it begins or ends all sums
         d, h, w = (count[1], ZERO, ZERO), (count[2], ZERO, ZERO), (count[3], ZERO, ZERO)
-    _list_rows(g, (count[0], d[0], h[0], w[0]), rows)
+    list_rows(g, (count[0], d[0], h[0], w[0]), (g.n.patch, g.d.patch, g.h.patch, g.w.patch), rows)
     return count[0] * d[0] * h[0] * w[0], d[1] + h[1] + w[1], d[2] + h[2] + w[2]
 
 
@@ -81,7 +81,7 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     if is_new(scratch, 0, block):
         stage(g, frame, start, count, ZERO, args.channels, scratch)
     if has_new_shape(count, scratch):
-        _list_rows(g, count, rows)
+        list_rows(g, count, (g.n.patch, g.d.patch, g.h.patch, g.w.patch), rows)
 
     patch, weights = patch_address(g, frame, start, scratch), resolve(frame, args.weights)
     first = _first_channel(args, begin)

@@ -16,13 +16,16 @@ from ..family import FEATURES, Family, Key, Operands, Plan, Ref, Strides, Target
 from . import staging
 from .direct import Direct
 from .parts import Chosen, Decomposition, Part, Reach
+from .rounded import RoundedDirect
 from .winograd import Winograd
+from .winograd_integer import RoundedWinograd
 
 # With fewer, the four passes over the output cost what the products save. On Zen 3, 32 inputs gained
 # nothing, 64 took three quarters of the time, and 128 two thirds.
 MIN_CHANNELS = 64
 
-_FAMILIES = (Winograd(), Direct())
+_WINOGRAD: tuple[Family, ...] = (Winograd(), RoundedWinograd())
+_ALL = (*_WINOGRAD, Direct(), RoundedDirect())
 
 
 class InputPhases(Decomposition):
@@ -59,7 +62,7 @@ class InputPhases(Decomposition):
         ]
 
     def families(self, part: Part, plan: Plan) -> tuple[Family, ...]:
-        return _FAMILIES if any(axis.taps.start for axis in part.axes) else _FAMILIES[:1]
+        return _ALL if any(axis.taps.start for axis in part.axes) else _WINOGRAD
 
     def own_bytes(self, node: ConvNode) -> int:
         return math.prod(node.output_shape) * node.output_dtype.itemsize

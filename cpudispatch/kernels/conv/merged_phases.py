@@ -24,8 +24,10 @@ from . import staging
 from .direct import Direct
 from .geometry import dense_strides
 from .parts import Chosen, Decomposition, Part, Reach
+from .rounded import RoundedDirect
 from .rowwise import Rowwise
 from .winograd import Winograd
+from .winograd_integer import RoundedWinograd
 
 MAX_PHASES = 256
 
@@ -44,7 +46,7 @@ class MergedPhases(Decomposition):
     name = "merged phases"
     flags = ImplDescType.jit
     key = Key(frozenset({"ConvTransposeNode"}), features=FEATURES - {"dilation", "groups", "residual"})
-    _families: tuple[Family, ...] = (Direct(), Rowwise())
+    _families: tuple[Family, ...] = (Direct(), Rowwise(), RoundedDirect())
 
     def decline(self, node: ConvTransposeNode, target: Target) -> str | None:
         if any(taps % step for taps, step in zip(node.kernel_size, node.stride, strict=True)):
@@ -98,7 +100,7 @@ class MergedWinograd(MergedPhases):
     name = "merged phases by winograd"
     flags = Winograd.flags
     key = replace(MergedPhases.key, features=MergedPhases.key.features - {"strict"})
-    _families = (Winograd(),)
+    _families = (Winograd(), RoundedWinograd())
 
 
 def _runs(node: ConvTransposeNode, axis: int) -> list[_Run]:

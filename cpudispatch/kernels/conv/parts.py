@@ -20,6 +20,17 @@ from ..family import Family, Operands, Ref, Strides, Target, WeightFormat, after
 from . import layouts
 from .geometry import dense_strides
 
+_INHERITED = (
+    "dtype",
+    "weight_dtype",
+    "output_dtype",
+    "channels_last",
+    "activation",
+    "residual",
+    "strict",
+    "precision",
+)
+
 Taps = tuple[range, ...]  # along each axis, in the order in which a part takes them
 
 
@@ -61,21 +72,12 @@ class Part(NamedTuple):
             sizes.append(least(most(ceil_div(size - axis.start, axis.input_step), 0), read - before))
             padding.append((before, most(read - before - sizes[-1], 0)))
         channels, groups = (layer.in_channels, layer.groups) if has_taps else (0, 1)
+        inherited = {name: getattr(layer, name) for name in _INHERITED}
+        kernel = [max(1, len(axis.taps)) for axis in axes]
+        weights = (layer.out_channels * max(1, len(filters)), channels // groups, *kernel)
+        dilation = [axis.dilation for axis in axes]
         node = ConvNode(
-            (layer.batch, *sizes, channels),
-            (
-                layer.out_channels * max(1, len(filters)),
-                channels // groups,
-                *(max(1, len(a.taps)) for a in axes),
-            ),
-            padding=padding,
-            dilation=[axis.dilation for axis in axes],
-            groups=groups,
-            dtype=layer.dtype,
-            weight_dtype=layer.weight_dtype,
-            channels_last=True,
-            strict=layer.strict,
-            **{"activation": layer.activation, "residual": layer.residual} | options,
+            (layer.batch, *sizes, channels), weights, 1, padding, dilation, groups, **inherited | options
         )
         return Part(node, tuple(axes), tuple(filters))
 
@@ -198,6 +200,14 @@ class Decomposition(Family):
                 return []
             chosen.append(Chosen(part, *found))
         return chosen
+
+    def arithmetic(self, node: Convolution, plan: Any, target: Target) -> str:
+        """The coarsest among the parts."""
+        found = [
+            family.arithmetic(part.node, inner, target)
+            for part, _, family, inner in self._chosen(node, plan, target)
+        ]
+        return "int16" if "int16" in found else found[0]
 
     def misfit(self, node: Convolution, plan: Any, target: Target) -> str | None:
         return None if self._chosen(node, plan, target) else "needs parts that the families under it can run"

@@ -14,8 +14,9 @@ from ...runtime.native import ceil_div
 from ...runtime.program import Step
 from ..family import Key, Operands, Target, balanced
 from ..panels import Panels
+from ..tiles import Arithmetic
 from . import layouts, staging
-from .direct import Arithmetic, Direct, DirectPlan
+from .direct import Direct, DirectPlan
 from .direct_driver import PASS
 from .geometry import Axis, axes_of, tap_places
 
@@ -76,7 +77,7 @@ class SparseTaps(Direct):
             for tap, place in enumerate(places)
             for at in range(0, words, part)
         ]
-        empty = (0,) * len(PASS)
+        empty = (0,) * len(PASS.descr)
         return np.array([empty, *passes, empty], PASS)
 
 

@@ -78,13 +78,18 @@ def work_dtype(node: ConvNode) -> np.dtype:
     return sum_dtype(node.dtype, node.weight_dtype)
 
 
+def sums_dtype(node: ConvNode) -> np.dtype:
+    """In which kernels store their results."""
+    return node.output_dtype if node.is_requantized else work_dtype(node)
+
+
 def can_read_in_place(node: ConvNode, patch_dtype: np.dtype) -> bool:
     """Whether the input, padding aside, is what a kernel that vectorises over channels reads."""
     return (node.channels_last or node.in_channels == 1) and node.dtype == patch_dtype
 
 
 def can_write_in_place(node: ConvNode) -> bool:
-    return (node.channels_last or node.out_channels == 1) and node.output_dtype == work_dtype(node)
+    return (node.channels_last or node.out_channels == 1) and node.output_dtype == sums_dtype(node)
 
 
 def input_in_place(node: ConvNode, views: Strides) -> Layout:
@@ -95,7 +100,7 @@ def input_in_place(node: ConvNode, views: Strides) -> Layout:
 
 def interleaved_sums(node: ConvNode, views: Strides, block: Extents, channels: int) -> Layout:
     """Where a kernel that vectorises over channels puts `channels` of a block's outputs."""
-    dtype = work_dtype(node)
+    dtype = sums_dtype(node)
     if can_write_in_place(node):
         return Layout(dtype, (*output_strides(node, views)[:4], dtype.itemsize), is_in_place=True)
     return interleaved(dtype, block, spread(channels * dtype.itemsize))
@@ -131,8 +136,8 @@ class Staging:
         self, node: ConvNode, isa: Isa, operands: Operands, centring: Centring | None = None
     ) -> None:
         self._node, self._isa, self._operands = node, isa, operands
-        dtype = work_dtype(node)
-        self._early, self._late = Finishing.of(node.activation, operands, dtype, dtype, centring).split(dtype)
+        whole = Finishing.of(node.activation, operands, work_dtype(node), sums_dtype(node), centring)
+        self._early, self._late = (whole, None) if node.is_requantized else whole.split(work_dtype(node))
         self.epilogue, self.scratch = self._early.epilogue, Scratch()
 
     def record(

@@ -17,11 +17,12 @@ from ..family import ALL_TYPES, Family, Key, Operands, Plan, Ref, Target
 from .depthwise import Depthwise
 from .direct import Direct
 from .parts import Chosen, Decomposition, Part, Reach
+from .rounded import RoundedDirect
 
 # Each phase is a step, and takes a millisecond to plan.
 MAX_PHASES = 4096
 
-_INNER: dict[str, Family] = {family.name: family for family in (Direct(), Depthwise())}
+_INNER: dict[str, tuple[Family, ...]] = {"direct": (Direct(), RoundedDirect()), "depthwise": (Depthwise(),)}
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class ConvTranspose(Decomposition):
         return [Part.of(node, axes) for axes in itertools.product(*along)]
 
     def families(self, part: Part, plan: PhasePlan) -> tuple[Family, ...]:
-        return (_INNER[plan.inner if part.node.in_channels else Direct.name],)
+        return _INNER[plan.inner if part.node.in_channels else "direct"]
 
     def run(
         self, node: ConvTransposeNode, parts: list[tuple[Chosen, Ref]], target: Target, operands: Operands

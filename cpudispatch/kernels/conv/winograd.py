@@ -4,23 +4,24 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from ...codegen.dots import Dot
 from ...codegen.toom_cook import PAIRS
 from ...codegen.winograd import Filter, from_planes, to_planes
 from ...impl_type import ImplDescType
+from ...machine.isa import Isa
 from ...problem import ConvNode
 from ...runtime.memory import odd_lines
 from ...runtime.native import ceil_div
 from ...runtime.program import Step
 from .. import cost
 from ..family import FEATURES, Key, Operands, Target, balanced
-from ..finishing import EPILOGUE
+from ..finishing import EPILOGUE, Centring
 from ..panels import Panels
-from ..tiles import TILE_BOUNDS, best_tile, panel_kernels, register_tiles, tile_misfit
+from ..rounded_panels import Slices
+from ..tiles import TILE_BOUNDS, Arithmetic, best_tile, panel_kernels, register_tiles, tile_misfit
 from . import staging
 from .family import BlockFamily
 from .geometry import BlockPlan, Extents, axes_of, count_blocks, fit_block
@@ -56,15 +57,18 @@ class _Tiling(NamedTuple):
 @lru_cache(maxsize=64)
 def _tiling(node: ConvNode, points: int) -> _Tiling:
     _, _, h, w = axes_of(node)
-    shape = Filter((points if h.kernel > 1 else 1, points if w.kernel > 1 else 1), (h.kernel, w.kernel))
+    shape = Filter(
+        (points if h.kernel > 1 else 1, points if w.kernel > 1 else 1),
+        (h.kernel, w.kernel),
+        node.is_quantized,
+    )
     outputs = tuple(size - taps + 1 for size, taps in zip(shape.points, shape.taps, strict=True))
     units = [count * axis.dilation if count > 1 else 1 for count, axis in zip(outputs, (h, w), strict=True)]
     return _Tiling(shape, outputs, (1, 1, *units))
 
 
 @lru_cache(maxsize=64)
-def _sizes(node: ConvNode) -> list[int]:
-    """The numbers of points that give at least two outputs, and keep the error within its bound."""
+def _float_sizes(node: ConvNode) -> list[int]:
     _, d, h, w = axes_of(node)
     sizes = [points for points in PAIRS if points > max(h.kernel, w.kernel)]
     if staging.work_dtype(node).itemsize == 8:
@@ -74,7 +78,7 @@ def _sizes(node: ConvNode) -> list[int]:
     return [points for points in sizes if node.weight_shape[1] * d.kernel <= longest[points]]
 
 
-class _Memory(NamedTuple):
+class Memory(NamedTuple):
     """One block's arrays in scratch, in bytes."""
 
     patch: staging.Layout
@@ -83,22 +87,33 @@ class _Memory(NamedTuple):
     data_plane: int
     products_pitch: int
     products_plane: int
+    product_sets: int  # of planes
 
-
-@lru_cache(maxsize=64)
-def _memory(node: ConvNode, plan: WinogradPlan, target: Target) -> _Memory:
-    axes, tiling, vector_bytes = axes_of(node), _tiling(node, plan.points), target.isa.vector_bytes
-    block, itemsize = tiling.round_up(plan.block(axes)), staging.work_dtype(node).itemsize
-    data_bytes = -(-node.in_channels * itemsize // vector_bytes) * vector_bytes
-    extents = tuple(axis.patch(size) for axis, size in zip(axes, block, strict=True))
-    tiles, data_pitch = tiling.count(block), staging.spread(data_bytes)
-    per_group = -(-node.out_channels // node.groups * itemsize // (plan.vectors * vector_bytes))
-    products_pitch = staging.spread(min(plan.chunk, per_group) * plan.vectors * vector_bytes)
-    data_plane = odd_lines(tiles // block[1] * extents[1] * data_pitch)
-    patch = staging.interleaved(staging.work_dtype(node), extents, data_pitch)
-    return _Memory(
-        patch, data_bytes, data_pitch, data_plane, products_pitch, odd_lines(tiles * products_pitch)
-    )
+    @staticmethod
+    @lru_cache(maxsize=64)
+    def of(node: ConvNode, plan: WinogradPlan, how: Arithmetic, product_sets: int) -> "Memory":
+        axes, tiling, panel_bytes = (
+            axes_of(node),
+            _tiling(node, plan.points),
+            plan.vectors * how.isa.vector_bytes,
+        )
+        block, size = tiling.round_up(plan.block(axes)), how.sum_dtype.itemsize // how.dot.group
+        lanes = how.isa.vector_bytes // size if node.is_quantized else how.lanes  # of the input's transform
+        channels = ceil_div(node.in_channels, lanes) * lanes
+        extents = tuple(axis.patch(size) for axis, size in zip(axes, block, strict=True))
+        patch = staging.interleaved(
+            how.patch_dtype, extents, staging.spread(channels * how.patch_dtype.itemsize)
+        )
+        tiles, data_pitch = tiling.count(block), staging.spread(channels * size)
+        per_group = ceil_div(node.out_channels // node.groups, plan.vectors * how.lanes)
+        products_pitch = staging.spread(min(plan.chunk, per_group) * panel_bytes)
+        data_plane, products_plane = (
+            odd_lines(tiles // block[1] * extents[1] * data_pitch),
+            odd_lines(tiles * products_pitch),
+        )
+        return Memory(
+            patch, channels * size, data_pitch, data_plane, products_pitch, products_plane, product_sets
+        )
 
 
 class Winograd(BlockFamily):
@@ -110,7 +125,7 @@ class Winograd(BlockFamily):
     def decline(self, node: ConvNode, target: Target) -> str | None:
         if not 2 <= max(node.kernel_size[-2:]) < max(PAIRS):
             return f"needs a kernel of 2 to {max(PAIRS) - 1} taps along its last axes, got {node.kernel_size}"
-        if not _sizes(node):
+        if not self._sizes(node):
             return f"would round too much with {node.weight_shape[1]} inputs and a {node.kernel_size} kernel"
         if node.groups > 1 and node.weight_shape[1] == 1:
             return "needs more than one input channel in each group"
@@ -118,7 +133,7 @@ class Winograd(BlockFamily):
         return self.misfit(node, self._smallest(node), target) if max(node.dilation) > 1 else None
 
     def _smallest(self, node: ConvNode) -> WinogradPlan:
-        points = _sizes(node)[0]
+        points = self._sizes(node)[0]
         return WinogradPlan.of(
             tuple(min(unit, 1 << 19) for unit in _tiling(node, points).units), points, 4, 1, 1
         )
@@ -145,14 +160,14 @@ class Winograd(BlockFamily):
         *,
         is_thorough: bool,
     ) -> Iterator[WinogradPlan]:
-        axes, isa, dot = axes_of(node), target.isa, Dot(target.isa.has_fma)
-        lanes = isa.lanes(staging.work_dtype(node))
+        axes, how = axes_of(node), self._how(node, target.isa)
+        isa, dot, lanes = how.isa, how.dot, how.lanes
         needed = ceil_div(node.out_channels // node.groups, lanes)
-        for points in _sizes(node):
+        for points in self._sizes(node):
             tiling = _tiling(node, points)
             # Fewer points win only where the weights are the cost, and there a block should be large.
             for most in (
-                tile_counts if is_thorough or points >= min(6, _sizes(node)[-1]) else tile_counts[-1:]
+                tile_counts if is_thorough or points >= min(6, self._sizes(node)[-1]) else tile_counts[-1:]
             ):
                 block = fit_block(axes, most * math.prod(tiling.outputs), tiling.units)
                 count = tiling.count(block)
@@ -165,33 +180,48 @@ class Winograd(BlockFamily):
                         )
 
     def misfit(self, node: ConvNode, plan: WinogradPlan, target: Target) -> str | None:
-        if plan.points not in _sizes(node):
+        if plan.points not in self._sizes(node):
             return f"{plan.points} points do not suit a kernel of {node.kernel_size}"
-        memory, planes = _memory(node, plan, target), math.prod(_tiling(node, plan.points).filter.points)
-        size = memory.patch.nbytes + planes * (memory.data_plane + 3 * memory.products_plane)
+        memory, planes = self._memory(node, plan, target), math.prod(_tiling(node, plan.points).filter.points)
+        size = memory.patch.nbytes + planes * (
+            memory.data_plane + (2 + memory.product_sets) * memory.products_plane
+        )
         return tile_misfit(target.isa, plan.rows, plan.vectors) or staging.scratch_misfit(node, size)
 
     def estimate(self, node: ConvNode, plan: WinogradPlan, target: Target) -> float:
         return _MARGIN * super().estimate(node, plan, target)
 
     def work(self, node: ConvNode, plan: WinogradPlan, target: Target) -> tuple[float, int]:
-        axes, tiling, memory = axes_of(node), _tiling(node, plan.points), _memory(node, plan, target)
-        weights, costs = self.weight_format(node, plan, target), target.costs
-        block, planes, plain = tiling.round_up(plan.block(axes)), weights.planes, weights.plain
-        lanes, blocks = target.isa.lanes(plain.stored_dtype), count_blocks(axes, block)
-        chunks = node.groups * -(-plain.per_group // plan.chunk)
-        tiles = -(-tiling.count(tuple(axis.out for axis in axes)) // blocks)
-        share = tiles / tiling.count(block)
-
-        tile, vectors = (plan.rows, plan.vectors), ceil_div(plain.outputs, lanes)
-        product = cost.product(costs, plain.dot, tile, tiles, vectors, node.weight_shape[1], axes[1].kernel)
-        cycles = cost.overlapped(node.groups * planes * product, cost.stream(weights.planes_bytes, target))
-        data, products = planes * memory.data_plane * share, planes * memory.products_plane * share
-        per_vector = costs.transform * (1 if target.isa.has_fma else 1.5) / target.isa.vector_bytes
-        patch = memory.patch.nbytes * share / plain.stored_dtype.itemsize
-        inputs = data * per_vector + cost.move(
-            costs, patch, node.in_channels, lanes, transposes=not node.channels_last
+        axes, tiling, memory = axes_of(node), _tiling(node, plan.points), self._memory(node, plan, target)
+        weights, costs, how = (
+            self.weight_format(node, plan, target),
+            target.costs,
+            self._how(node, target.isa),
         )
+        block, planes, plain = tiling.round_up(plan.block(axes)), weights.planes, weights.plain
+        blocks, chunks = count_blocks(axes, block), node.groups * ceil_div(plain.per_group, plan.chunk)
+        tiles = ceil_div(tiling.count(tuple(axis.out for axis in axes)), blocks)
+        share, slices = tiles / tiling.count(block), self._slices(node, tiling.filter).count
+
+        vectors, depth = ceil_div(plain.outputs, how.lanes), ceil_div(node.weight_shape[1], slices)
+        product = cost.product(
+            costs, how.dot, (plan.rows, plan.vectors), tiles, vectors, depth, axes[1].kernel
+        )
+        product += costs.scaling * tiles * vectors * weights.is_rounded
+        cycles = cost.overlapped(
+            node.groups * planes * slices * product, cost.stream(weights.planes_bytes, target)
+        )
+        data = planes * memory.data_plane * share
+        products = planes * memory.products_plane * share * memory.product_sets
+        per_vector = costs.transform * (1 if target.isa.has_fma else 1.5) / how.isa.vector_bytes
+        patch = memory.patch.nbytes * share / how.patch_dtype.itemsize
+        inputs = data * per_vector + cost.move(
+            costs, patch, node.in_channels, how.lanes, transposes=not node.channels_last
+        )
+        if weights.is_rounded:
+            inputs += data * per_vector + planes * tiles * cost.rounding(
+                costs, slices, ceil_div(node.in_channels, how.lanes)
+            )
         cycles += inputs * max(1, min(target.threads, blocks * chunks) / blocks)
         cycles += chunks * (products * per_vector + tiles * 2 * costs.call + costs.item)
         # What L2 cannot hold is written to L3 and read back.
@@ -200,55 +230,61 @@ class Winograd(BlockFamily):
         held = (data + products + memory.patch.nbytes) * min(target.threads, blocks * chunks)
         spilt *= 1 + 10 * max(0.0, 1 - target.l3_bytes / 6 / max(1, held))
         cycles += spilt * costs.spill * (data * (1 + chunks / node.groups / 2) + products * chunks)
-        cycles += self.storing(node, math.prod(block) * share, lanes, target)
+        cycles += self.storing(node, math.prod(block) * share, how.lanes, target)
         return cycles * blocks, max(1, blocks * chunks)
 
     def weight_format(self, node: ConvNode, plan: WinogradPlan, target: Target) -> TransformedPanels:
-        isa, dtype = target.isa, staging.work_dtype(node)
-        plain = Panels.of(node, isa, Dot(isa.has_fma), plan.vectors * isa.lanes(dtype), dtype)
-        return TransformedPanels(plain, _tiling(node, plan.points).filter)
+        how = self._how(node, target.isa)
+        dot = how.float_dot if self._rounds else how.dot
+        plain = Panels.of(node, how.isa, dot, plan.vectors * how.lanes, how.weight_dtype)
+        return TransformedPanels(plain, _tiling(node, plan.points).filter, self._rounds)
 
     def steps(self, node: ConvNode, plan: WinogradPlan, target: Target, operands: Operands) -> list[Step]:
-        axes, tiling, memory = axes_of(node), _tiling(node, plan.points), _memory(node, plan, target)
-        isa, weights = target.isa, self.weight_format(node, plan, target)
-        around = staging.Staging(node, isa, operands)
-        block, plain, dtype = tiling.round_up(plan.block(axes)), weights.plain, weights.plain.stored_dtype
-        tiles, lanes, scratch, epilogue = (
-            tiling.count(block),
-            isa.lanes(dtype),
-            around.scratch,
-            around.epilogue,
-        )
+        axes, tiling, memory = axes_of(node), _tiling(node, plan.points), self._memory(node, plan, target)
+        how, weights = self._how(node, target.isa), self.weight_format(node, plan, target)
+        block, plain, shape = tiling.round_up(plan.block(axes)), weights.plain, tiling.filter
+        around = staging.Staging(node, how.isa, operands, self._centring(node, plain, operands))
+        tiles, scratch, slices = tiling.count(block), around.scratch, self._slices(node, shape)
         sums = staging.interleaved_sums(
             node, operands.strides, block, min(plain.outputs, plan.chunk * plain.width)
         )
         direct_taps = np.array(staging.tap_offsets(axes, memory.patch.strides), np.int64)
-        args = panel_kernels(plain, plan.rows, tiles, epilogue, dtype, dtype) | {
+        data_dtype, products = (
+            np.int16 if shape.is_whole else how.sum_dtype,
+            weights.planes * memory.products_plane,
+        )
+        args = self._kernels(weights, how, plan.rows, tiles, around) | {
             "blocks": around.record(axes, block, memory.patch, sums, units=tiling.units),
-            "no_operands": _NO_OPERANDS,
             "h": {"outputs": tiling.outputs[0], "dilation": tiling.units[2] // tiling.outputs[0]},
             "w": {"outputs": tiling.outputs[1], "dilation": tiling.units[3] // tiling.outputs[1]},
             "weights": operands.weights,
-            "to_planes": to_planes(isa, dtype, tiling.filter, "data"),
-            "from_planes": from_planes(isa, dtype, tiling.filter, epilogue, lanes),
+            "to_planes": to_planes(how.isa, data_dtype, shape, "data", how.patch_dtype),
+            "from_planes": from_planes(how.isa, how.sum_dtype, shape, around.epilogue, how.lanes),
             "from_planes_tail": from_planes(
-                isa, dtype, tiling.filter, epilogue, plain.outputs % lanes or lanes
+                how.isa, how.sum_dtype, shape, around.epilogue, plain.outputs % how.lanes or how.lanes
             ),
             "rows": np.outer(np.arange(tiles, dtype=np.int64), [memory.data_pitch, memory.products_pitch]),
+            "no_operands": _NO_OPERANDS,
+            "record_offset": scratch.take(EPILOGUE.itemsize),
             "direct_taps": direct_taps,
             "direct_tap_count": len(direct_taps),
             "direct_panel_bytes": plain.panel_bytes,
             "planes": weights.planes,
             "planes_offset": weights.planes_offset,
             "panel_bytes": weights.panel_bytes,
+            "row_bytes": weights.row_bytes,
             "groups": node.groups,
             "inputs": node.weight_shape[1],
+            "words": ceil_div(node.weight_shape[1], how.dot.group),
+            "slices": slices.count,
+            "slice_words": slices.size // how.dot.group,
+            "slice_bytes": (slices.size // how.dot.group + self._rounds) * weights.row_bytes,
             "outputs": plain.outputs,
             "width": plain.width,
-            "lanes": lanes,
+            "lanes": how.lanes,
             "per_group": plain.per_group,
             "chunk": plan.chunk,
-            "itemsize": dtype.itemsize,
+            "itemsize": how.sum_dtype.itemsize,
             "depth_taps": axes[1].kernel,
             "depth_dilation": axes[1].dilation,
             "taps_offset": scratch.take(8 * axes[1].kernel),
@@ -258,9 +294,38 @@ class Winograd(BlockFamily):
             "data_bytes": memory.data_bytes,
             "data_pitch": memory.data_pitch,
             "data_plane": memory.data_plane,
-            "products_offset": scratch.take(weights.planes * memory.products_plane),
+            "products_offset": scratch.take(memory.product_sets * products),
             "products_pitch": memory.products_pitch,
             "products_plane": memory.products_plane,
+            "products_slice": products if memory.product_sets > 1 else 0,
         }
         items = count_blocks(axes, block) * node.groups * ceil_div(plain.per_group, plan.chunk)
         return [Step(convolve, args, items, self.seconds(node, plan, target), scratch.size)]
+
+    def _memory(self, node: ConvNode, plan: WinogradPlan, target: Target) -> Memory:
+        sets = self._slices(node, _tiling(node, plan.points).filter).count if node.is_quantized else 1
+        return Memory.of(node, plan, self._how(node, target.isa), sets)
+
+    # The arithmetic. `winograd_integer` overrides these.
+
+    _rounds = False
+
+    def _how(self, node: ConvNode, isa: Isa) -> Arithmetic:
+        return Arithmetic.of(isa, staging.work_dtype(node), staging.work_dtype(node))
+
+    def _sizes(self, node: ConvNode) -> list[int]:
+        """The numbers of points that give at least two outputs, and keep the error within its bound."""
+        return _float_sizes(node)
+
+    def _slices(self, node: ConvNode, shape: Filter) -> Slices:
+        return Slices(node.weight_shape[1], 1)
+
+    def _centring(self, node: ConvNode, plain: Panels, operands: Operands) -> Centring | None:
+        return None
+
+    def _kernels(
+        self, weights: TransformedPanels, how: Arithmetic, rows: int, tiles: int, around: staging.Staging
+    ) -> dict[str, Any]:
+        """The driver's fields for the products of planes, and for redoing a tile."""
+        kernels = panel_kernels(weights.plain, rows, tiles, around.epilogue, how.sum_dtype, how.sum_dtype)
+        return kernels | {"redo_kernel": kernels["kernel"], "last_redo_kernel": kernels["last_kernel"]}

@@ -2,18 +2,21 @@
 
 Height and width are transformed. Taps along the depth are part of the products' reduction. With dilation d,
 d tiles are interleaved along an axis, each with its inputs and outputs d apart.
+
+In int16 the depth comes in slices. Rounded ones have their own scales, and add up in float32. Exact ones
+each have their own planes of products.
 """
 
 import numpy as np
 
 from ...runtime.native import Record, call, ceil_div, fields, helper, pointer, record_at, task
 from ...runtime.program import is_new, resolve
-from ..finishing import EPILOGUE
+from ..finishing import EPILOGUE, open_epilogue
 from .blocks import BLOCKS, ZERO, Box, close_output, locate, open_output, stage
 
 _TILING = fields("outputs dilation")
 # An item's own values, in scratch: its group, its panels from `begin` to `end`, and its addresses.
-WORK = fields("group begin end channels weights sums")
+WORK = fields("group begin end channels frame weights sums")
 
 
 @helper
@@ -37,28 +40,46 @@ def _valid(tiling: Record, remaining: int) -> int:
 
 
 @helper
+def _transform_input(args: Record, source: int, tile: int, scratch: int) -> None:
+    g, target = args.blocks, scratch + args.data_offset + tile * args.data_pitch
+    strides = g.h.patch * args.h.dilation, g.w.patch * args.w.dilation
+    if not args.round:
+        call(args.to_planes, source, target, args.data_bytes, *strides, args.data_plane)
+        return
+    floats, scales = scratch + args.floats_offset, scratch + args.scales_offset + 4 * tile
+    for part in range(args.slices):
+        first = 2 * part * args.slice_words
+        depth = min(2 * args.slice_words, args.inputs - first)
+        call(
+            args.to_planes,
+            source + 4 * first,
+            floats,
+            4 * ceil_div(depth, args.lanes) * args.lanes,
+            *strides,
+            args.floats_plane,
+        )
+        places = (floats, target + 2 * first, scales + part * args.scales_bytes)
+        call(
+            args.round,
+            *places,
+            args.planes,
+            depth,
+            args.floats_plane,
+            args.data_plane,
+            args.slices * args.scales_bytes,
+        )
+
+
+@helper
 def _transform_inputs(args: Record, count: Box, scratch: int) -> None:
-    g = args.blocks
-    target = scratch + args.data_offset
-    row_stride, column_stride = g.h.patch * args.h.dilation, g.w.patch * args.w.dilation
+    g, tile = args.blocks, ZERO
     for d in range(count[1] - 1 + g.d.span):
         for n in range(count[0]):
             for i in range(_tiles(args.h, count[2])):
-                line = (
-                    scratch + g.patch_offset + n * g.n.patch + d * g.d.patch + _origin(args.h, i) * g.h.patch
-                )
+                line = g.patch_offset + n * g.n.patch + d * g.d.patch + _origin(args.h, i) * g.h.patch
                 for j in range(_tiles(args.w, count[3])):
-                    source = line + _origin(args.w, j) * g.w.patch
-                    call(
-                        args.to_planes,
-                        source,
-                        target,
-                        args.data_bytes,
-                        row_stride,
-                        column_stride,
-                        args.data_plane,
-                    )
-                    target += args.data_pitch
+                    _transform_input(args, scratch + line + _origin(args.w, j) * g.w.patch, tile, scratch)
+                    tile += 1
 
 
 @helper
@@ -71,24 +92,47 @@ def _multiply(args: Record, work: Record, count: Box, scratch: int) -> None:
     )
     for tap in range(args.depth_taps):
         pointer(taps, np.int64)[tap] = tap * args.depth_dilation * per_layer * args.data_pitch
-    tiles = count[1] * per_layer
-    plane_bytes = args.per_group * args.panel_bytes
+    tiles, plane_bytes = count[1] * per_layer, args.per_group * args.panel_bytes
     planes = weights + args.planes_offset + group * args.planes * plane_bytes
+    epilogue = open_epilogue(args.no_operands, work.frame, scratch + args.record_offset)
     for plane in range(args.planes):
-        data = scratch + args.data_offset + plane * args.data_plane + group * args.inputs * args.itemsize
-        products = scratch + args.products_offset + plane * args.products_plane
+        data = scratch + args.data_offset + plane * args.data_plane + group * args.words * args.itemsize
         for panel in range(begin, end):
-            panel_address = planes + plane * plane_bytes + panel * args.panel_bytes
+            words = planes + plane * plane_bytes + panel * args.panel_bytes
             if panel + 1 < end:
-                ahead = panel_address + args.panel_bytes
+                ahead = words + args.panel_bytes
             elif plane + 1 < args.planes:
                 ahead = planes + (plane + 1) * plane_bytes + begin * args.panel_bytes
             else:
                 ahead = planes + end % args.per_group * args.panel_bytes
             kernel = args.kernel if panel + 1 < args.per_group else args.last_kernel
-            target = products + (panel - begin) * args.width * args.itemsize
-            pointers = (data, panel_address, target, args.no_operands, ahead, 0, args.rows, taps)
-            call(kernel, *pointers, tiles, args.inputs, args.ahead_step, args.depth_taps)
+            target = (
+                scratch
+                + args.products_offset
+                + plane * args.products_plane
+                + (panel - begin) * args.row_bytes
+            )
+            for part in range(args.slices):
+                first, at = part * args.slice_words, part * args.slice_bytes
+                depth = min(args.slice_words, args.words - first)
+                if args.round:
+                    epilogue.scale = words + at + depth * args.row_bytes
+                    epilogue.row_scales = (
+                        scratch + args.scales_offset + (plane * args.slices + part) * args.scales_bytes
+                    )
+                    epilogue.target, epilogue.residual = target, target if part else 0
+                sums, record = target + part * args.products_slice, scratch + args.record_offset
+                pointers = (
+                    data + first * args.itemsize,
+                    words + at,
+                    sums,
+                    record,
+                    ahead + at,
+                    0,
+                    args.rows,
+                    taps,
+                )
+                call(kernel, *pointers, tiles, depth, args.ahead_step, args.depth_taps)
 
 
 @helper
@@ -119,7 +163,7 @@ def _redo(args: Record, work: Record, patch: int, place: int, rows: int, columns
             table,
             args.direct_taps,
         )
-        kernel = args.kernel if panel + 1 < args.per_group else args.last_kernel
+        kernel = args.redo_kernel if panel + 1 < args.per_group else args.last_redo_kernel
         call(kernel, *pointers, rows * columns, args.inputs, 0, args.direct_tap_count)
     epilogue.column = first
 
@@ -131,13 +175,11 @@ def _transform_tile(
     """From the planes to the sums: whole vectors, then the rest. Tells if a sum was not finite."""
     g, whole = args.blocks, work.channels & -args.lanes
     shape = (args.products_plane, rows, columns, g.h.sums * args.h.dilation, g.w.sums * args.w.dilation)
-    is_poisoned = 0
+    is_poisoned, slices = 0, (args.slices, args.products_slice)
     for kernel, skipped, count in ((args.from_planes, 0, whole), (args.from_planes_tail, whole, args.lanes)):
         if count and skipped < work.channels:
-            at = skipped * args.itemsize
-            is_poisoned |= call(
-                kernel, products + at, work.sums + place + at, scratch, skipped, count * args.itemsize, *shape
-            )
+            pointers = (products + skipped * args.itemsize, work.sums + place + skipped * g.c.sums, scratch)
+            is_poisoned |= call(kernel, *pointers, skipped, count * args.itemsize, *shape, *slices)
     return is_poisoned != 0
 
 
@@ -158,11 +200,13 @@ def _transform_outputs(args: Record, work: Record, count: Box, scratch: int) -> 
 
 @task(
     fields(
-        "weights kernel last_kernel to_planes from_planes from_planes_tail rows direct_taps direct_tap_count "
-        "no_operands planes planes_offset panel_bytes direct_panel_bytes ahead_step groups inputs "
-        "outputs width lanes per_group chunk itemsize depth_taps depth_dilation "
-        "taps_offset redo_offset work_offset "
-        "data_offset data_bytes data_pitch data_plane products_offset products_pitch products_plane",
+        "weights kernel last_kernel to_planes from_planes from_planes_tail rows no_operands record_offset "
+        "redo_kernel last_redo_kernel direct_taps direct_tap_count direct_panel_bytes redo_offset "
+        "planes planes_offset panel_bytes row_bytes ahead_step groups inputs outputs width lanes "
+        "per_group chunk itemsize depth_taps depth_dilation taps_offset work_offset "
+        "words slices slice_words slice_bytes round floats_offset floats_plane scales_offset scales_bytes "
+        "data_offset data_bytes data_pitch data_plane "
+        "products_offset products_pitch products_plane products_slice",
         h=_TILING,
         w=_TILING,
         blocks=BLOCKS,
@@ -178,7 +222,7 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
         _transform_inputs(args, count, scratch)
 
     work = record_at(scratch + args.work_offset, WORK)
-    work.weights = resolve(frame, args.weights)
+    work.frame, work.weights = frame, resolve(frame, args.weights)
     work.group, work.begin = item // chunks % args.groups, item % chunks * args.chunk
     work.end = min(work.begin + args.chunk, args.per_group)
     _multiply(args, work, count, scratch)

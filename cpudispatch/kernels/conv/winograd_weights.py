@@ -1,6 +1,7 @@
-"""Winograd's weights: plain panels, then `[group][plane][panel][depth tap][input][output]`.
+"""Winograd's weights: plain panels, then `[group][plane][panel][depth tap][word][output]`.
 
-The plain panels give the exact weights back, and serve tiles that must be done by direct convolution.
+The plain panels give the exact weights back, and serve tiles that must be done by direct convolution. Planes
+of bytes are int16. So are rounded ones, where each slice of the words is followed by its scales.
 """
 
 import math
@@ -8,35 +9,54 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...codegen.rounding import round_columns
 from ...codegen.winograd import Filter, to_planes
 from ...machine.costs import ZEN
-from ...runtime.memory import aligned
-from ...runtime.native import Record, call, fields, task
+from ...runtime.memory import aligned, odd_lines
+from ...runtime.native import Record, call, ceil_div, fields, task
 from ...runtime.program import Step, resolve
 from ..family import Ref
 from ..panels import Panels
+from ..rounded_panels import Slices
 
 
-@task(fields("weights kernel planes_offset planes per_group depth_taps taps row_taps tap_bytes"))
+@task(
+    fields(
+        "weights kernel planes_offset planes per_plane taps row_taps tap_bytes part_bytes "
+        "round inputs slice row_bytes scratch_plane"
+    )
+)
 def transform(args: Record, frame: int, item: int, scratch: int) -> None:
-    """One depth tap of one panel."""
-    weights = resolve(frame, args.weights)
-    per_plane = args.per_group * args.depth_taps
-    source = weights + item * args.taps * args.tap_bytes
-    target = (
-        weights
-        + args.planes_offset
-        + (item // per_plane * args.planes * per_plane + item % per_plane) * args.tap_bytes
+    """One depth tap of one panel, which has `part_bytes` in each plane."""
+    weights, plane = resolve(frame, args.weights), args.per_plane * args.part_bytes
+    source, strides = (
+        weights + item * args.taps * args.tap_bytes,
+        (args.row_taps * args.tap_bytes, args.tap_bytes),
     )
-    call(
-        args.kernel,
-        source,
-        target,
-        args.tap_bytes,
-        args.row_taps * args.tap_bytes,
-        args.tap_bytes,
-        per_plane * args.tap_bytes,
-    )
+    group, part = divmod(item, args.per_plane)
+    target = weights + args.planes_offset + group * args.planes * plane + part * args.part_bytes
+    if not args.round:
+        call(args.kernel, source, target, args.part_bytes, *strides, plane)
+        return
+    for first in range(0, args.inputs, args.slice):
+        depth = min(args.slice, args.inputs - first)
+        call(
+            args.kernel,
+            source + first * args.row_bytes,
+            scratch,
+            depth * args.row_bytes,
+            *strides,
+            args.scratch_plane,
+        )
+        for index in range(args.planes):
+            call(
+                args.round,
+                scratch + index * args.scratch_plane,
+                target + index * plane,
+                depth,
+                args.row_bytes,
+            )
+        target += (ceil_div(depth, 2) + 1) * args.row_bytes
 
 
 @dataclass(frozen=True)
@@ -45,6 +65,7 @@ class TransformedPanels:
 
     plain: Panels
     filter: Filter
+    is_rounded: bool = False
 
     @property
     def planes(self) -> int:
@@ -55,19 +76,19 @@ class TransformedPanels:
         return aligned(self.plain.nbytes)
 
     @property
+    def row_bytes(self) -> int:
+        """Of one word for each output of a panel, in a plane."""
+        return self.plain.row_bytes * (2 if self.filter.is_whole else 1)
+
+    @property
     def panel_bytes(self) -> int:
         """Of one panel in one plane."""
-        return self.plain.panel_bytes // math.prod(self.filter.taps)
+        rows = self.plain.words // math.prod(self.filter.taps)
+        return self.row_bytes * (ceil_div(rows, 2) + Slices.of(rows).count if self.is_rounded else rows)
 
     @property
     def planes_bytes(self) -> int:
-        return (
-            self.plain.groups
-            * self.plain.per_group
-            * self.plain.panel_bytes
-            // math.prod(self.filter.taps)
-            * self.planes
-        )
+        return self.plain.groups * self.planes * self.plain.per_group * self.panel_bytes
 
     @property
     def nbytes(self) -> int:
@@ -75,23 +96,31 @@ class TransformedPanels:
 
     def steps(self, source: Ref, target: Ref) -> list[Step]:
         plain, taps = self.plain, math.prod(self.filter.taps)
-        depth_taps = math.prod(plain.shape[2:]) // taps
+        depth_taps, dtype = (
+            math.prod(plain.shape[2:]) // taps,
+            np.int16 if self.filter.is_whole else plain.stored_dtype,
+        )
         args = {
             "weights": target,
-            "kernel": to_planes(plain.isa, plain.stored_dtype, self.filter, "weight"),
+            "kernel": to_planes(plain.isa, dtype, self.filter, "weight", plain.stored_dtype),
             "planes_offset": self.planes_offset,
             "planes": self.planes,
-            "per_group": plain.per_group,
-            "depth_taps": depth_taps,
+            "per_plane": plain.per_group * depth_taps,
             "taps": taps,
             "row_taps": self.filter.taps[1],
-            "tap_bytes": self.panel_bytes // depth_taps,
+            "tap_bytes": plain.panel_bytes // (taps * depth_taps),
+            "part_bytes": self.panel_bytes // depth_taps,
         }
-        items = plain.groups * plain.per_group * depth_taps
-        return [
-            *plain.steps(source, target),
-            Step(transform, args, items, ZEN.seconds(self.planes_bytes / ZEN.packed)),
-        ]
+        size = Slices.of(plain.inputs).size
+        plane = odd_lines(size * plain.row_bytes) if self.is_rounded else 0
+        if self.is_rounded:
+            args |= {"round": round_columns(plain.isa, dtype), "inputs": plain.inputs, "slice": size}
+            args |= {"row_bytes": plain.row_bytes, "scratch_plane": plane}
+        items, seconds = (
+            plain.groups * plain.per_group * depth_taps,
+            ZEN.seconds(self.planes_bytes / ZEN.packed),
+        )
+        return [*plain.steps(source, target), Step(transform, args, items, seconds, self.planes * plane)]
 
     def unpack(self, packed: np.ndarray) -> np.ndarray:
         return self.plain.unpack(packed)

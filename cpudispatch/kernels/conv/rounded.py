@@ -1,0 +1,153 @@
+"""Direct and 1×1 convolution of float32 through int16, where the precision permits it.
+
+`codegen/rounding.py` has the arithmetic. Each pixel has its own scales, so no result depends on the blocks.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ...codegen.rounding import round_rows
+from ...impl_type import ImplDescType
+from ...machine.isa import Isa
+from ...problem import ConvNode, Node
+from ...runtime.memory import odd_lines
+from ...runtime.native import ceil_div
+from ...runtime.program import Step
+from .. import cost
+from ..family import FEATURES, Key, Operands, Target, after, table
+from ..panels import Panels
+from ..rounded_panels import RoundedPanels, Slices
+from ..tiles import Arithmetic, rounded_arithmetic, rounded_kernels
+from . import staging
+from .direct import Direct, DirectPlan
+from .geometry import Extents, axes_of, count_blocks, dense_strides, patch_pixels
+from .rounded_driver import PASS, convolve
+
+MIN_INPUTS = 16  # with fewer, a pass is all epilogue
+MAX_TAPS = 1024
+
+_ONE_TAP = np.zeros(1, np.int64)
+
+
+def cannot_round(node: Node, inputs: int) -> str | None:
+    if not node.may_round:
+        return "needs float32 operands, and precision 'high' or 'medium'"
+    return f"needs at least {MIN_INPUTS} inputs, got {inputs}" if inputs < MIN_INPUTS else None
+
+
+class RoundedDirect(Direct):
+    name = "rounded direct"
+    key = Key(frozenset({"ConvNode"}), frozenset({"float32"}), features=FEATURES - {"strict", "groups"})
+    _least_pixels = 192  # twice as quick a tile needs twice as many to hide the weights' way from memory
+
+    def impl_type(self, node: ConvNode, isa: Isa) -> ImplDescType:
+        return super().impl_type(node, isa) | (ImplDescType._1x1 if max(node.kernel_size) == 1 else 0)
+
+    def arithmetic(self, node: ConvNode, plan: DirectPlan, target: Target) -> str:
+        return "int16"
+
+    def repeats_another(self, node: ConvNode) -> bool:
+        return False
+
+    def decline(self, node: ConvNode, target: Target) -> str | None:
+        if math.prod(node.kernel_size) > MAX_TAPS:
+            return f"needs at most {MAX_TAPS} taps, got {node.kernel_size}"
+        return cannot_round(node, node.in_channels) or super().decline(node, target)
+
+    def variants(self, node: ConvNode, target: Target) -> list[DirectPlan]:
+        return list(dict.fromkeys(self._plans(node, target, [0.1, 0.2, 0.4, 0.8], [1], is_thorough=True)))
+
+    def work(self, node: ConvNode, plan: DirectPlan, target: Target) -> tuple[float, int]:
+        axes, how, costs, slices = (
+            axes_of(node),
+            self._how(node, target.isa),
+            target.costs,
+            Slices.of(node.in_channels),
+        )
+        block, vectors = plan.block(axes), ceil_div(node.out_channels, how.lanes)
+        blocks, passes = count_blocks(axes, block), math.prod(node.kernel_size) * slices.count
+        items = max(1, blocks * ceil_div(vectors, plan.vectors * plan.chunk))
+        pixels, depth = (
+            ceil_div(math.prod(axis.out for axis in axes), blocks),
+            ceil_div(node.in_channels, slices.count),
+        )
+        one_pass = cost.product(costs, how.dot, (plan.rows, plan.vectors), pixels, vectors, depth, 1)
+        one_pass += costs.scaling * pixels * vectors
+        cycles = cost.overlapped(passes * one_pass, cost.stream(2 * math.prod(node.weight_shape), target))
+        inputs = cost.rounding(costs, slices.count, ceil_div(node.in_channels, how.lanes))
+        if not self._reads_in_place(node, how):
+            inputs += cost.move(
+                costs, node.in_channels, node.in_channels, how.lanes, transposes=not node.channels_last
+            )
+        cycles += inputs * patch_pixels(axes, block) * max(1, min(target.threads, items) / blocks)
+        cycles += self.storing(node, pixels, how.lanes, target)
+        return cycles * blocks + costs.item * items, items
+
+    def weight_format(self, node: ConvNode, plan: DirectPlan, target: Target) -> RoundedPanels:  # type: ignore[override]
+        how = self._how(node, target.isa)
+        return RoundedPanels(
+            Panels.of(node, how.isa, how.float_dot, plan.vectors * how.lanes, how.weight_dtype)
+        )
+
+    def steps(self, node: ConvNode, plan: DirectPlan, target: Target, operands: Operands) -> list[Step]:
+        how, weights, views = (
+            self._how(node, target.isa),
+            self.weight_format(node, plan, target),
+            operands.strides,
+        )
+        axes, plain, slices = axes_of(node, views), weights.plain, Slices.of(node.in_channels)
+        block, around = plan.block(axes), staging.Staging(node, how.isa, operands)
+        patch, pixels, scratch = self._patch(node, how, views, block), math.prod(block), around.scratch
+        sums = staging.interleaved_sums(node, views, block, min(node.out_channels, plan.chunk * plain.width))
+        scales_offset = 2 * ceil_div(node.in_channels, how.lanes) * how.lanes
+        extents = [axis.patch(size) for axis, size in zip(axes, block, strict=True)]
+        strides = dense_strides(extents, odd_lines(scales_offset + 4 * slices.count))
+        passes = list(_passes(plain, staging.tap_offsets(axes, strides), scales_offset))
+        args: dict[str, Any] = rounded_kernels(plain, how, plan.rows, pixels, around.epilogue) | {
+            "blocks": around.record(axes, block, patch.layout, sums),
+            "weights": operands.weights,
+            "rounded_weights": after(operands.weights, weights.offset),
+            "round": round_rows(how.isa, how.sum_dtype),
+            "passes": np.array(passes, PASS),
+            "pass_count": len(passes),
+            "taps": table(patch.taps),
+            "tap_count": len(patch.taps),
+            "first_tap": _ONE_TAP,
+            "channels": node.in_channels,
+            "slice": slices.size,
+            "outputs": plain.outputs,
+            "width": plain.width,
+            "panels": plain.per_group,
+            "chunk": plan.chunk,
+            "row_bytes": plain.row_bytes,
+            "panel_bytes": weights.panel_bytes,
+            "plain_bytes": plain.panel_bytes,
+            "rounded": dict(zip("ndhw", strides, strict=True)),
+            "rounded_offset": scratch.take(extents[0] * strides[0]),
+            "scales_offset": scales_offset,
+            "rows_offset": scratch.take(16 * pixels),
+            "row_scales_offset": scratch.take(4 * pixels),
+            "redo_offset": scratch.take(16 * pixels),
+            "flag_offset": scratch.take(8),
+        }
+        items = count_blocks(axes, block) * ceil_div(plain.per_group, plan.chunk)
+        return [Step(convolve, args, items, self.seconds(node, plan, target), scratch.size)]
+
+    def _how(self, node: ConvNode, isa: Isa) -> Arithmetic:
+        return rounded_arithmetic(isa)
+
+    def _patch_bytes(self, node: ConvNode, how: Arithmetic, block: Extents) -> int:
+        size = 2 if self._reads_in_place(node, how) else 6
+        return patch_pixels(axes_of(node), block) * (node.in_channels * size + 64)
+
+
+def _passes(plain: Panels, taps: list[int], scales_offset: int) -> Iterator[tuple[int, ...]]:
+    size, offset = Slices.of(plain.inputs).size, 0
+    for tap in taps:
+        for index, first in enumerate(range(0, plain.inputs, size)):
+            words = ceil_div(min(size, plain.inputs - first), 2)
+            yield tap + 2 * first, tap + scales_offset + 4 * index, offset, words
+            offset += (words + 1) * plain.row_bytes
