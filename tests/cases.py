@@ -13,6 +13,8 @@ import cpudispatch as cd
 
 # In units of the epsilon of the type that is summed in. docs/guarantees.md states both.
 PLAIN_ERROR = 16  # times the sum of an output's absolute terms
+ROUNDED_ERROR = 2**13  # times the norms of an output's inputs and of its weights
+ROUNDED_WINOGRAD_ERROR = 2**15  # times the largest such product
 WINOGRAD_ERROR = 1024  # times the largest such sum
 FFT_ERROR = 16  # times the largest input and the largest sum of a filter's absolute weights
 
@@ -154,6 +156,11 @@ class Case:
     def _magnitude(self):
         return self._total(lambda array: np.nan_to_num(abs(array), posinf=0))
 
+    @cached_property
+    def _norms(self):
+        x, w = (np.nan_to_num(_widened(array), posinf=0, neginf=0) ** 2 for array in (self.x, self.w))
+        return np.sqrt(sums(self.node, x, np.ones_like(w)) * sums(self.node, np.ones_like(x), w))
+
     def allowed_error(self, impl):
         if self.node.is_requantized:  # `expected` is not rounded
             return 0.5 + 1e-6 * (1 + self._magnitude) / self.quantization.get("output_scale", 1)
@@ -164,6 +171,14 @@ class Case:
             error = WINOGRAD_ERROR * epsilon * self._magnitude.max(initial=0)
         else:
             error = PLAIN_ERROR * epsilon * self._magnitude
+        if impl.arithmetic == "int16" and not is_quantized(self.node):
+            is_winograd = impl.type & cd.ImplDescType.winograd
+            norms = (
+                ROUNDED_WINOGRAD_ERROR * self._norms.max(initial=0)
+                if is_winograd
+                else ROUNDED_ERROR * self._norms
+            )
+            error = error + epsilon * norms
         if impl.type & cd.ImplDescType.fft:
             x, w = (np.nan_to_num(abs(_widened(array)), posinf=0) for array in (self.x, self.w))
             error = error + FFT_ERROR * epsilon * x.max() * w.reshape(len(w), -1).sum(axis=1).max()
@@ -171,7 +186,9 @@ class Case:
             error = error + 4 * epsilon
         limits = ml_dtypes.finfo(self.dtype)
         rounding = float(limits.eps) / 2 * (np.nan_to_num(abs(self.expected), posinf=0) + error)
-        return error + rounding + float(limits.smallest_subnormal)
+        return (
+            error + rounding + float(limits.smallest_subnormal) * (1 + self.node.depth * self.node.may_round)
+        )
 
     def check(self, impl, y):
         """Assert that `y` is right, and not finite exactly where the float64 result is not."""

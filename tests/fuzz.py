@@ -123,6 +123,7 @@ def random_node(layer, rng):
     shares = np.array(list(TYPES.values()))
     dtype, weight_dtype = list(TYPES)[layer.choice(len(TYPES), p=shares / shares.sum())]
     options = {"dtype": dtype, "weight_dtype": weight_dtype, "constant_weights": layer.random() < 0.6}
+    options["precision"] = pick(layer, ["highest", "highest", "high", "medium"])
     if "8" in dtype and "8" in weight_dtype:
         options["output_dtype"] = pick(layer, [None, None, "uint8", "int8"])
     options["activation"] = pick(rng, [None, pick(rng, CLAMPS), pick(layer, CURVES)])
@@ -160,10 +161,26 @@ def random_quantization(node, rng):
     return {name: value for name, value in choices.items() if name == needed or rng.random() < 0.5}
 
 
+def make_hard_to_round(array, rng):
+    """Outliers, equal elements, whose sums reach the limit of int32, and parts that are 0, tiny or huge."""
+    if array.size and rng.random() < 0.6:
+        axis = rng.integers(array.ndim)
+        part = np.moveaxis(array, axis, 0)[rng.integers(array.shape[axis]), ...]
+        match rng.integers(4):
+            case 0:
+                array.flat[rng.integers(array.size, size=3)] *= 1000
+            case 1:
+                array[...] = pick(rng, [-1, 0.3])
+            case _:
+                part *= np.float32(pick(rng, [0, 1e-42, 1e-25, 1e-14, 1e15]))
+
+
 def random_case(node, rng):
     if isinstance(node, cd.AttentionNode):
         return attention_cases.AttentionCase.random(node, rng)
     case = Case.random(node, rng, has_bias=rng.random() < 0.7, quantization=random_quantization(node, rng))
+    for array in (case.x, case.w) if node.may_round and node.activation not in CURVES else ():
+        make_hard_to_round(array, rng)
     if case.x.size and case.x.dtype.kind in "fV" and rng.random() < 0.15:
         # A curve's limit at infinity depends on how its formula is written.
         values = [np.nan] if node.activation in CURVES else [np.nan, np.inf, -np.inf]

@@ -28,6 +28,8 @@ NODES = [
     cd.ConvNode((1, 9, 9, 35), (35, 1, 3, 3), groups=35, channels_last=True, **_Q8),
     cd.ConvNode((1, 6, 7, 64), (64, 64, 3, 3), stride=2, padding=1, channels_last=True),
     cd.ConvTransposeNode((1, 9, 20), (9, 8, 4), stride=2),
+    cd.ConvNode((1, 9, 9, 35), (37, 35, 3, 3), channels_last=True, precision="high"),
+    cd.GemmNode(20, 70, 37, precision="high"),
     cd.GemmNode(50, 130, 70),
     cd.GemmNode(50, 130, 70, is_rhs_constant=True, dtype="float64"),
     cd.GemmNode(3, 50, 90, transpose_b=True),
@@ -67,8 +69,11 @@ def check(node, isa):
     expected = _answer(node, x, w, residual)
     for impl in impls:
         y = impl.prepare(w)(x, residual=residual) if node.constant_weights else impl.prepare()(x, w)
-        is_exact = node.activation != "gelu" and "winograd" not in impl.name
-        oracle.assert_close(y, expected, 0 if is_exact else 1e-3 if y.itemsize == 2 else 1e-4, (impl, node))
+        is_exact = node.is_quantized or not (
+            node.activation == "gelu" or node.may_round or "winograd" in impl.name
+        )
+        tolerance = 0 if is_exact else 1e-3 if y.itemsize == 2 or node.may_round else 1e-4
+        oracle.assert_close(y, expected, tolerance, (impl, node))
     return impls
 
 

@@ -61,6 +61,9 @@ class Runner:
         self.dtype = np.dtype(np.float32) if is_float else node.output_dtype
         changes = {"weights": packed is None, "bias": takes_bias}
         self.names = [*(name for name in node.operands if changes.get(name, True)), *takes]
+        # An int32 bias or residual that comes with the call is looked at first, lest a sum wrap.
+        is_added = node.residual or (takes_bias and strides is None)  # `quantized_matmul` checks its bias
+        self.checks_addends = node.is_quantized and self.dtype == np.int32 and is_added
         self._is_verbose = settings.verbose()
         self._is_large = math.prod(self.shape) * self.dtype.itemsize >= _BYTES_TO_ALIGN
         self._sizes: Sequence[int] = ()
@@ -89,12 +92,14 @@ class Runner:
             out = arrays.checked_out(out, self.shape, self.dtype)
         y = out if out is not None and _is_usable(out, inputs) else self.new_output()
         start = time.perf_counter() if self._is_verbose else 0.0
-        if self.program is not None:
+        if self.checks_addends and self.program is not None and self._is_near_overflow(inputs):
+            y[...] = self._exactly(dict(zip(self.names, inputs, strict=True)))
+        elif self.program is not None:
             self.program.run(y, *inputs, sizes=self._sizes)
         elif y.size:
             self._compute(y, dict(zip(self.names, inputs, strict=True)))
         if self._is_verbose:
-            verbose.report(self.impl, time.perf_counter() - start)
+            verbose.report(self.impl.node, self.impl.name, self.impl.arithmetic, time.perf_counter() - start)
         if out is None or out is y:
             return y
         out[...] = y
@@ -106,7 +111,12 @@ class Runner:
         `shapes` are those of x and the weights, where they are reshaped from the node's.
         """
         operands = self.impl.node.operands
-        if self.program is None or self._is_verbose or not operands.keys() - {"residual"} >= set(self.names):
+        if (
+            self.program is None
+            or self._is_verbose
+            or self.checks_addends
+            or not operands.keys() - {"residual"} >= set(self.names)
+        ):
             return None
         reshaped = dict(zip(operands, shapes, strict=False))
         inputs = [(reshaped.get(name, operands[name].shape), operands[name].dtype) for name in self.names]
@@ -116,6 +126,17 @@ class Runner:
         if self._is_large:
             return memory.empty(self.shape, self.dtype, "the output")
         return np.empty(self.shape, self.dtype)
+
+    def _is_near_overflow(self, inputs: tuple[np.ndarray, ...]) -> bool:
+        given = dict(zip(self.names, inputs, strict=True))
+        bias = self.packed.bias if self.packed else given.get("bias")
+        return quantization.may_overflow(self.impl.node, [bias, given.get("residual")])
+
+    def _exactly(self, given: dict[str, Any]) -> np.ndarray:
+        """By the reference, which refuses a result that does not fit."""
+        if self.packed is not None:
+            given |= {"weights": self.packed.weights(), "bias": self.packed.bias}
+        return self.impl.node.reference(**given, **self._constants)
 
     def _compute(self, y: np.ndarray, given: dict[str, Any]) -> None:
         if self.packed is not None:

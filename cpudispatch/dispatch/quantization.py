@@ -110,6 +110,14 @@ def check_range(node: Node, given: dict[str, np.ndarray], bias: np.ndarray | Non
         )
 
 
+def may_overflow(node: Node, addends: list[np.ndarray | None]) -> bool:
+    """Whether int32 sums could leave their range with this bias and residual, for some operands."""
+    sizes = [
+        max(int(array.max()), -int(array.min())) for array in addends if array is not None and array.size
+    ]
+    return sum(sizes) + node.depth * 255 * 255 > _INT32_MAX
+
+
 def _largest(dtype: np.dtype, zero_points: np.ndarray | None) -> int:
     """The largest magnitude of a value less its zero point."""
     limits = np.iinfo(dtype)

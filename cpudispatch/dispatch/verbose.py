@@ -1,23 +1,20 @@
 """What CPUDISPATCH_VERBOSE=1 prints: a line per execution, in oneDNN's format."""
 
 import threading
-from typing import TYPE_CHECKING
 
 from ..base.version import __version__
 from ..machine.cpu import detect_cpu
 from ..machine.threads import get_num_threads
+from ..problem import Node
 from ..problem.log_line import PREFIX, TEMPLATE, describe
-
-if TYPE_CHECKING:
-    from .impl import Impl
 
 # Taken by the first report and never released. Nobody waits for it, so a fork cannot deadlock on it.
 _header_printed = threading.Lock()
 
 
-def report(impl: "Impl", seconds: float) -> None:
+def report(node: Node, impl_name: str, arithmetic: str, seconds: float) -> None:
     """Print one execution to standard output, after the header if this is the first."""
-    text = f"{describe(impl.node, impl.name, impl.arithmetic)},{seconds * 1000:g}\n"
+    text = f"{describe(node, impl_name, arithmetic)},{seconds * 1000:g}\n"
     if _header_printed.acquire(blocking=False):
         text = _header() + text
     # One write, so that the lines of two threads never mix.

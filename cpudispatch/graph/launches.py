@@ -102,6 +102,7 @@ class Dispatch:
     workspace: View = field(init=False)
 
     def __post_init__(self) -> None:
+        self.arithmetic = self.impl.arithmetic  # asked while the sizes have their scope
         self.workspace = View.allocate((self.impl.workspace_bytes,), BYTE)
 
     @property

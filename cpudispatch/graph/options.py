@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..base.precision import HIGHEST, as_precision
 from ..dispatch.impl import Impl
 from ..dispatch.ranking import Ranking
 from ..dispatch.selection import ranking_for, select_impl
@@ -17,15 +18,20 @@ class Options:
     priority: Any = None
     max_isa: str | None = None
     strict: bool = False
+    precision: str = HIGHEST
 
     @classmethod
-    def checked(cls, priority: Any, max_isa: str | None, strict: bool) -> Options:
+    def checked(
+        cls, priority: Any, max_isa: str | None, strict: bool, precision: str | None = None
+    ) -> Options:
         """A model may have no layer at all, and a mistake should still be an error."""
         select_impl(GemmNode(1, 1, 1), priority=priority, max_isa=max_isa)
-        return cls(tuple(priority) if isinstance(priority, list) else priority, max_isa, strict)
+        priority = tuple(priority) if isinstance(priority, list) else priority
+        return cls(priority, max_isa, strict, as_precision(precision, strict=strict))
 
     def select(self, node: Node) -> Impl:
         """A symbolic node gets the best implementation for its example that also takes all of its sizes."""
+        node = node if node.precision == self.precision else node.with_options(precision=self.precision)
         example = example_of(node)
         impls = ranking_for(example, self.max_isa).in_order(self.priority)
         if example is node:

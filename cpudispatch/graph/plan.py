@@ -173,7 +173,8 @@ class Plan:
             if binds:
                 frame = self._with_late_sizes(frame, cells)
             if self._is_verbose and isinstance(launch, Dispatch):
-                verbose.report(with_sizes(launch.impl.node, frame.value), launch.impl.name, seconds[-1])
+                node = with_sizes(launch.impl.node, frame.value)
+                verbose.report(node, launch.impl.name, launch.arithmetic, seconds[-1])
         return frame
 
 

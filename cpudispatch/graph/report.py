@@ -22,6 +22,7 @@ class Row:
     fused: tuple[Origin, ...] = ()
     flops: int = 0
     seconds: float | None = None
+    arithmetic: str | None = None  # of a layer's products
 
     @property
     def gflops(self) -> float | None:
@@ -32,6 +33,7 @@ class Row:
             "name": self.name,
             "operator": self.operator,
             "impl": self.impl,
+            "arithmetic": self.arithmetic,
             "shape": None if self.shape is None else list(self.shape),
             "fused": [origin._asdict() for origin in self.fused],
             "flops": self.flops,
@@ -71,11 +73,11 @@ class Report:
 
     def __repr__(self) -> str:
         timed = ["ms", "GFLOP/s"] if self._is_timed else []
-        table = [["node", "operator", "implementation", "output", *timed, "fused"]]
+        table = [["node", "operator", "implementation", "arithmetic", "output", *timed, "fused"]]
         for row in self.rows:
             times = [f"{(row.seconds or 0) * 1e3:.3f}", f"{row.gflops:.1f}" if row.gflops else ""]
             shape = "?" if row.shape is None else _shape_text(row.shape)
-            cells = [row.name, row.operator, row.impl, shape, *times[: len(timed)]]
+            cells = [row.name, row.operator, row.impl, row.arithmetic or "", shape, *times[: len(timed)]]
             table.append([printable(cell) for cell in (*cells, " ".join(o.operator for o in row.fused))])
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         justify = [str.rjust if heading in timed else str.ljust for heading in table[0]]

@@ -77,7 +77,8 @@ class Schedule:
                 row = rows[number]
                 flops = sum(with_sizes(i.impl.node, value).flops for i in own if isinstance(i, Dispatch))
                 if own and flops > heaviest:
-                    row, heaviest = replace(row, impl=self._impl_name(own[0])), flops
+                    arithmetic = own[0].arithmetic if isinstance(own[0], Dispatch) else None
+                    row, heaviest = replace(row, impl=self._impl_name(own[0]), arithmetic=arithmetic), flops
                 elif isinstance(op, Table) and heaviest < 0:
                     row = replace(row, impl="table")
                 all_fused = tuple(dict.fromkeys([*row.fused, *fused]))

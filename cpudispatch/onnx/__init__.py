@@ -28,11 +28,12 @@ def load(
     priority: Any = None,
     max_isa: str | None = None,
     strict: bool = False,
+    precision: str | None = None,
     providers: Any = None,
 ) -> Model:
     """Load an ONNX model from a path, bytes or an `onnx.ModelProto`.
 
-    `priority`, `max_isa` and `strict` apply to every convolution and product, as in `select_impl`.
+    `priority`, `max_isa`, `strict` and `precision` apply to every convolution and product, as in `select_impl`.
     A model whose input shapes are fixed is planned here; any other at its first call.
     `providers` is there for code that was written for ONNX Runtime: a model always runs on the CPU.
 
@@ -41,7 +42,9 @@ def load(
     >>> load(onnx.parser.parse_model(text)).run(None, {"x": np.float32([-1, 2])})
     [array([0., 2.], dtype=float32)]
     """
-    loaded = _module("model").inspect(model, priority=priority, max_isa=max_isa, strict=strict)
+    loaded = _module("model").inspect(
+        model, priority=priority, max_isa=max_isa, strict=strict, precision=precision
+    )
     loaded._plan_fixed_shapes()
     return loaded
 

@@ -38,7 +38,7 @@ class BackendRep(base.BackendRep):
 
 
 class Backend(base.Backend):
-    """Runs on the device "CPU". `prepare` passes `priority`, `max_isa` and `strict` on to `load`."""
+    """Runs on the device "CPU". `prepare` passes our keywords, such as `priority`, on to `load`."""
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
@@ -52,7 +52,9 @@ class Backend(base.Backend):
     def prepare(cls, model: Any, device: str = "CPU", **kwargs: Any) -> BackendRep:
         if not cls.supports_device(device):
             raise UnsupportedError(f"device must be 'CPU', got {device!r}")
-        options = {name: kwargs[name] for name in ("priority", "max_isa", "strict") if name in kwargs}
+        options = {
+            name: kwargs[name] for name in ("priority", "max_isa", "strict", "precision") if name in kwargs
+        }
         return BackendRep(load(model, **options))
 
     @classmethod

@@ -33,9 +33,16 @@ from .source import Source, SourceNode, ValueInfo, describe
 from .stage import Context, Nodes, settings_of
 
 
-def inspect(model: Any, *, priority: Any = None, max_isa: str | None = None, strict: bool = False) -> Model:
+def inspect(
+    model: Any,
+    *,
+    priority: Any = None,
+    max_isa: str | None = None,
+    strict: bool = False,
+    precision: str | None = None,
+) -> Model:
     """As `load`, but generates no code and packs no weights until the model is run."""
-    return Model(read(model), Options.checked(priority, max_isa, as_bool(strict, "strict")))
+    return Model(read(model), Options.checked(priority, max_isa, as_bool(strict, "strict"), precision))
 
 
 def rebuilt(skeleton: bytes, weights: dict[str, Any], options: dict[str, Any]) -> Model:

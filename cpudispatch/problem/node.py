@@ -255,9 +255,7 @@ class Node:
                     total += self.with_channels_last(residual)[index].astype(work)
                 total = activate(total, self.activation)
                 if self.is_quantized and scale is None and not -(2**31) <= total.min() <= total.max() < 2**31:
-                    raise ArgumentError(
-                        "a sum of 8-bit products does not fit in int32; the depth is too great"
-                    )
+                    raise ArgumentError("a sum of 8-bit products, bias and residual does not fit in int32")
                 self.with_channels_last(result)[index] = total
         return result
 

@@ -21,6 +21,9 @@ NODES = {
     "depthwise": lambda a, b: cd.ConvNode((1, a, b, 20), (20, 1, 3, 3), 2, 1, 1, 20, **LAST),
     "dilated": lambda a, b: cd.ConvNode((1, a, b, 20), (20, 1, 3, 3), 1, 2, 2, 20, **LAST),
     "8 bits": lambda a, b: cd.ConvNode((1, a, b, 19), (20, 19, 3, 3), padding=1, **LAST, **Q8),
+    "8-bit winograd": lambda a, b: cd.ConvNode((1, a, b, 18), (20, 18, 3, 3), padding=1, **LAST, **Q8),
+    "int16": lambda a, b: cd.ConvNode((1, a, b, 19), (20, 19, 3, 3), padding=1, precision="high", **LAST),
+    "int16 product": lambda a, b: cd.GemmNode(b, 20, 19, batch=(a,), is_rhs_constant=True, precision="high"),
     "transposed": lambda a, b: cd.ConvTransposeNode((1, a, b, 8), (8, 5, 4, 4), 2, 1, **LAST),
     "constant right side": lambda a, b: cd.GemmNode(a * b, 20, 19, is_rhs_constant=True),
     "scores": lambda a, b: cd.GemmNode(a, b, 16, batch=(3,), transpose_b=True),
@@ -64,4 +67,9 @@ def test_every_family_serves_a_whole_bucket_with_one_program(make):
             program.run(x, w, y, residual, sizes=sizes)
             zeros = {"input_zero_point": 3} if node.is_quantized else {}
             expected = node.reference(x, w, None, residual if node.residual else None, **zeros)
-            np.testing.assert_allclose(y, expected, atol=1e-4 * np.abs(expected).max(), err_msg=family.name)
+            np.testing.assert_allclose(
+                y,
+                expected,
+                atol=(1e-3 if node.may_round else 1e-4) * np.abs(expected).max(),
+                err_msg=family.name,
+            )

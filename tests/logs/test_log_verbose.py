@@ -4,7 +4,6 @@ import io
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 
@@ -36,7 +35,7 @@ NODES = [
 
 @pytest.mark.parametrize("node", NODES, ids=range(len(NODES)))
 def test_round_trip(node, capsys):
-    verbose.report(SimpleNamespace(node=node, name="jit_avx2_1x1", arithmetic="int16"), 0.00125)
+    verbose.report(node, "jit_avx2_1x1", "int16", 0.00125)
     (record,) = logs.read(io.StringIO(capsys.readouterr().out))
     assert (record.node, record.impl_name, record.time_ms) == (node, "jit_avx2_1x1", 1.25)
 
