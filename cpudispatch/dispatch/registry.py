@@ -2,7 +2,6 @@
 
 from ..kernels.attention.families import ByKeys, ByQueries
 from ..kernels.blas import Blas
-from ..kernels.conv import depthwise, direct_driver, rowwise, winograd_driver, winograd_weights
 from ..kernels.conv.depthwise import Depthwise
 from ..kernels.conv.depthwise_dilated import DilatedDepthwise
 from ..kernels.conv.direct import Direct, Im2col, Pointwise
@@ -20,7 +19,6 @@ from ..kernels.family import Family
 from ..kernels.gemm.fully_connected import FullyConnected
 from ..kernels.gemm.matmul import Gemm
 from ..kernels.gemm.rounded import RoundedProduct
-from ..runtime.native import compile_together
 from . import remembered
 
 # Of two families with the same estimate, the earlier one wins.
@@ -50,14 +48,6 @@ FAMILIES: list[Family] = [
     Blas(),
     Reference(),
 ]
-
-compile_together(
-    direct_driver.convolve,
-    winograd_driver.convolve,
-    winograd_weights.transform,
-    depthwise.convolve,
-    rowwise.convolve,
-)
 
 
 def register(family: Family) -> None:

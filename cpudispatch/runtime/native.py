@@ -1,11 +1,10 @@
-"""Drivers: the loops around kernels, written in Python and compiled by Numba.
+"""Drivers: the loops around kernels, written in a small part of Python that `lowering` translates.
 
 A driver is compiled once, for the architecture's baseline CPU, and kept in the same object cache as the
-kernels. So Numba is imported only when that cache is cold. A driver works on integers, records and raw
-addresses. It cannot allocate or raise, and calls only `@helper` functions and the operations below.
+kernels. It works on integers, tuples, records and raw addresses. It cannot allocate or raise, and calls only
+`@helper` functions, the operations below, and `min`, `max`, `abs` and `divmod`.
 """
 
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,10 +20,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # What a driver's record argument is to a type checker. Its fields are read as attributes.
 Record = Any
-
-# Drivers are compiled ahead of need only this soon after a process's first compile, to bound a first call.
-_SECONDS_FOR_RELATIVES = 7.0
-_compiling_since: list[float] = []
 
 
 def fields(integers: str = "", **others: Any) -> np.dtype:
@@ -44,44 +39,20 @@ class Driver:
     def __init__(self, function: Callable[..., Any], *parameters: np.dtype | None) -> None:
         self.function = function
         self.parameters = parameters
-        self.relatives: list[Driver] = []
         self._code: compiler.Code | None = None
-        self._was_compiled = False
 
     @property
     def code(self) -> compiler.Code:
         # Not functools.cached_property: on Python 3.11 that holds a lock, which a forked child would inherit.
-        if self._code is not None:
-            return self._code
-        code = self._load()
-        for relative in self.relatives if self._was_compiled else ():
-            if time.monotonic() - _compiling_since[0] < _SECONDS_FOR_RELATIVES:
-                relative._load()
-        return code
-
-    def _load(self) -> compiler.Code:
         if self._code is None:
             details = (self.parameters, file_digest(Path(__file__)))
             self._code = compiler.load(self.function, ISAS["uni"], details, self._ir)
         return self._code
 
     def _ir(self, name: str) -> str:
-        self._was_compiled = True
-        if not _compiling_since:
-            _compiling_since.append(time.monotonic())
         with LOCK:
             from . import lowering
         return lowering.to_ir(self.function, self.parameters, name)
-
-
-def compile_together(*drivers: Driver) -> None:
-    """When one of these must be compiled, compile the others too.
-
-    Most of the work is starting Numba and compiling the helpers that they share, and a later process would
-    stall for seconds to do that again.
-    """
-    for driver in drivers:
-        driver.relatives = list(drivers)
 
 
 def task(arguments: np.dtype) -> Callable[[Callable[[Record, int, int, int], None]], Driver]:

@@ -38,7 +38,7 @@ def test_on_windows_a_large_frame_touches_its_own_pages(triple, probe):
 def generate_for(name, triple):
     """Generate every family's code, without loading it. LLVM ends the process on what it cannot do."""
     target = target_for(replace(with_vnni(ISAS[name]) if name == "avx512" else ISAS[name], triple=triple))
-    has_drivers = triple == (X86 if IS_X86 else ARM)[1]  # Numba writes for this architecture alone
+    has_drivers = triple == (X86 if IS_X86 else ARM)[1]  # they are written for this architecture
     if has_drivers:
         ISAS["uni"] = replace(ISAS["uni"], triple=triple)
     compiler._linker.link = lambda name, code: print(name) or compiler.Code(0, None)

@@ -173,11 +173,16 @@ import cpudispatch as cd
 def work():
     assert cd.conv(np.ones((1, 1, 4), "float32"), np.ones((1, 1, 3), "float32")).tolist() == [[[3, 3]]]
     from cpudispatch.codegen import cache, compiler
-    from cpudispatch.runtime import native
+    from cpudispatch.base import locking
+    from cpudispatch.runtime import native, scheduler
     cache.read, cache.write = lambda name: None, lambda name, code: None
     compiler.Generator(lambda k: k.arguments(0, 0))(compiler.ISAS["uni"], "float32")
+    if "lowering" in {place!r}:
+        native.Driver(scheduler._serve, scheduler.WORKER).code
     if "numba" in {place!r}:
-        native.Driver(lambda a: None, None).code
+        with locking.LOCK:
+            import numba
+        numba.njit(lambda: None)()
 
 def hold_up(frame, event, argument):
     if {place!r} in frame.f_code.co_filename + ":" + frame.f_code.co_name:
@@ -208,7 +213,8 @@ assert os.waitpid(child, 0)[1] == 0
         "platformdirs/api.py:<module>",
         ":emit_object",
         ":finalize_object",
-        "numba/core/dispatcher.py:<module>",
+        "lowering/functions.py:<module>",
+        "lowering/functions.py:_loop",
         "numba/core/compiler.py:compile_extra",
     ],
 )

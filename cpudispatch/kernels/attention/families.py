@@ -11,15 +11,13 @@ from ...codegen.tile import UNROLL, by_columns, by_rows
 from ...impl_type import ImplDescType
 from ...machine.isa import CACHE_LINE
 from ...problem.attention import AttentionNode
-from ...runtime.native import ceil_div, compile_together
+from ...runtime.native import ceil_div
 from ...runtime.program import Step
 from .. import cost
 from ..family import Family, Key, Operands, Plan, Target, balanced, sample
 from ..tiles import TILE_BOUNDS, best_tile, register_tiles, tile_misfit
 from . import drivers
 from .record import Record, matrices_of, work_dtype
-
-compile_together(drivers.by_queries, drivers.by_keys, drivers.merge_parts)
 
 _MAX_KEYS = 2**30  # kernels count them in int32
 _MAX_SIZE = 1 << 14  # of a head, which bounds the scratch

@@ -41,7 +41,7 @@ class SessionOptions:
 
 @dataclass
 class RunOptions:
-    """Set `terminate` from any thread to end the runs that were given this. ONNX Runtime's class works too."""
+    """Set `terminate` from any thread to end the runs that were given this. ONNX Runtime's works too."""
 
     terminate: bool = False
 
@@ -89,7 +89,7 @@ def _own_size(options: SessionOptions, dim: onnx.TensorShapeProto.Dimension) -> 
 def _ask(
     options: Any, inputs: Sequence[onnx.ValueInfoProto], weights: Sequence[str]
 ) -> tuple[list[list[Any]], dict[str, np.ndarray]]:
-    """ONNX Runtime's options cannot be read. So it loads a model of only these names, and we see what changed."""
+    """ONNX Runtime's options cannot be read. So it loads a model of just these names, to show them."""
     graph = helper.make_graph(
         [helper.make_node("Constant", [], [_PROBE_OUTPUT], value_float=0.0)],
         "probe",

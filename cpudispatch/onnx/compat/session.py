@@ -153,7 +153,7 @@ class InferenceSession(Model):
         iobinding._run(run_options)
 
     def end_profiling(self) -> str:
-        """Write the profile that `enable_profiling` asked for, and return the file's name. Without one, ""."""
+        """Write the profile that `enable_profiling` asked for, and return its path. Without one, ""."""
         path = self._trace.save() if self._trace else ""
         self._trace = None
         return path

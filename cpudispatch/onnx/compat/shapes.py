@@ -10,7 +10,7 @@ from ..source import Source, ValueInfo, describe
 
 
 def inferred_outputs(source: Source) -> list[ValueInfo]:
-    """What the file declares, completed by ONNX's inference. A size that stays open keeps its name, if any."""
+    """What the file declares, completed by ONNX's inference. An open size keeps its name, if any."""
     model = onnx.ModelProto()
     model.CopyFrom(source.skeleton)
     model.ir_version = max(model.ir_version, 4)  # before that, every initializer had to be an input

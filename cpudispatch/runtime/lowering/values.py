@@ -1,0 +1,118 @@
+"""What an expression of a driver stands for while it is translated.
+
+An integer or a truth value is an LLVM value of 64 bits, or Python's `int` if it is a constant. A tuple is a
+Python tuple of values. Memory is a `View`. Anything else, such as a record's layout, is the object itself.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+INT = ir.IntType(64)
+
+
+@dataclass(frozen=True)
+class View:
+    """A record or an array at an address. A pointer is an array of no stated length."""
+
+    address: ir.Value
+    dtype: np.dtype
+
+    def field(self, b: ir.IRBuilder, name: str) -> "View":
+        fields: Any = self.dtype.fields or {}
+        if name not in fields:
+            raise TypeError(f"the record has no field {name!r}")
+        dtype, offset = fields[name]
+        return View(b.add(self.address, INT(offset)), dtype)
+
+    def element(self, b: ir.IRBuilder, index: Any) -> "View":
+        if not self.dtype.shape:
+            raise TypeError("only a pointer, an array or a tuple can be indexed")
+        dtype = np.dtype((self.dtype.base, self.dtype.shape[1:]))
+        return View(b.add(self.address, b.mul(word(index), INT(dtype.itemsize))), dtype)
+
+    def load(self, b: ir.IRBuilder) -> Any:
+        """The integer here. A record or an array stays where it is."""
+        if self.dtype.kind == "V":
+            return self
+        found = b.load(self._pointer(b), align=1)
+        return b.sext(found, INT) if self.dtype.kind == "i" else b.zext(found, INT)
+
+    def store(self, b: ir.IRBuilder, value: Any) -> None:
+        pointer = self._pointer(b)
+        b.store(b.trunc(word(value), pointer.type.pointee), pointer, align=1)
+
+    def _pointer(self, b: ir.IRBuilder) -> ir.Value:
+        if self.dtype.kind not in "iub":
+            raise TypeError(f"a driver reads and writes only integers, not {self.dtype}")
+        return b.inttoptr(self.address, ir.IntType(8 * self.dtype.itemsize).as_pointer())
+
+
+def is_word(value: Any) -> bool:
+    return isinstance(value, int | np.integer | ir.Value)
+
+
+def word(value: Any) -> ir.Value:
+    if not is_word(value):
+        raise TypeError(f"expected an integer, got {type(value).__name__}")
+    return value if isinstance(value, ir.Value) else INT(int(value))
+
+
+def truth(b: ir.IRBuilder, value: Any) -> ir.Value:
+    return b.icmp_signed("!=", word(value), INT(0))
+
+
+def items(b: ir.IRBuilder, value: Any) -> tuple[Any, ...]:
+    """What unpacking gives."""
+    if isinstance(value, View) and value.dtype.itemsize and value.dtype.shape:
+        return tuple(value.element(b, index).load(b) for index in range(value.dtype.shape[0]))
+    if not isinstance(value, tuple):
+        raise TypeError("only a tuple or an array can be unpacked")
+    return value
+
+
+class Variable:
+    """Holds values of the form of its first, in stack slots that LLVM turns into registers."""
+
+    def __init__(self, b: ir.IRBuilder) -> None:
+        self._b = b
+        self._form: Any = None
+        self._slots: list[ir.Value] | None = None
+
+    def store(self, value: Any) -> None:
+        words: list[ir.Value] = []
+        form = _form_of(value, words)
+        if self._slots is None:
+            entry = ir.IRBuilder()
+            entry.position_at_start(self._b.function.entry_basic_block)
+            self._form, self._slots = form, [entry.alloca(INT) for _ in words]
+            self._b.position_at_end(self._b.block)  # which may have grown
+        if form != self._form:
+            raise TypeError("a variable or a result must keep one type")
+        for slot, each in zip(self._slots, words, strict=True):
+            self._b.store(each, slot)
+
+    def load(self) -> Any:
+        return _filled(self._form, map(self._b.load, self._slots or ()))
+
+
+def _form_of(value: Any, words: list[ir.Value]) -> Any:
+    """The value without the integers in it, which go to `words`."""
+    if isinstance(value, tuple):
+        return tuple(_form_of(item, words) for item in value)
+    if isinstance(value, View):
+        return replace(value, address=_form_of(value.address, words))
+    if not is_word(value):
+        return value
+    words.append(word(value))
+    return ...
+
+
+def _filled(form: Any, words: Any) -> Any:
+    if isinstance(form, tuple):
+        return tuple(_filled(item, words) for item in form)
+    if isinstance(form, View):
+        return replace(form, address=next(words))
+    return next(words) if form is ... else form
