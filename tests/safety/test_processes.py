@@ -209,7 +209,7 @@ assert os.waitpid(child, 0)[1] == 0
 @pytest.mark.parametrize(
     "place",
     [
-        "kernels/direct.py:<module>",
+        "conv/direct.py:<module>",
         "platformdirs/api.py:<module>",
         ":emit_object",
         ":finalize_object",
