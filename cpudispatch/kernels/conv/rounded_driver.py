@@ -26,6 +26,7 @@ from .direct_driver import list_rows
 # Where a pass's inputs and their scale lie in a window, and its weights in a panel.
 PASS = fields("input_offset scale_offset weight_offset words")
 _PASS_BYTES = PASS.itemsize
+_MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000  # in the bits of a float32
 
 
 @helper
@@ -63,7 +64,7 @@ def _list_bad_rows(args: Record, count: Box, all_are_bad: bool, scratch: int) ->
                 + rows[2 * pixel]
                 + record_at(args.passes + index * _PASS_BYTES, PASS).scale_offset
             )
-            is_bad |= np.isnan(pointer(scratch + scale, np.float32)[0])
+            is_bad |= pointer(scratch + scale, np.int32)[0] & _MAGNITUDE > _INFINITY  # a NaN
         table[2 * kept], table[2 * kept + 1] = table[2 * pixel], table[2 * pixel + 1]
         kept += is_bad
     return kept
@@ -106,7 +107,7 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
         epilogue.constants = constants if is_last else 0
         for pixel in range(pixels):
             scale = rounded + pointer(rows, np.int64)[2 * pixel] + part.scale_offset
-            pointer(epilogue.row_scales, np.float32)[pixel] = pointer(scale, np.float32)[0]
+            pointer(epilogue.row_scales, np.int32)[pixel] = pointer(scale, np.int32)[0]
         for panel in range(begin, end):
             words = weights + panel * args.panel_bytes + part.weight_offset
             epilogue.column = panel * args.width
