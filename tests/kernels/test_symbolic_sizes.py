@@ -19,6 +19,8 @@ NODES = {
     "1x1": lambda a, b: cd.ConvNode((a, b, 19), (20, 19, 1), **LAST),
     "stride": lambda a, b: cd.ConvNode((1, a, b, 64), (64, 64, 3, 3), 2, 1, **LAST),
     "depthwise": lambda a, b: cd.ConvNode((1, a, b, 20), (20, 1, 3, 3), 2, 1, 1, 20, **LAST),
+    "same": lambda a, b: cd.ConvNode((1, a, b, 20), (20, 1, 3, 3), 2, "same", 1, 20, **LAST),
+    "same, 5x5": lambda a, b: cd.ConvNode((1, a, b, 64), (64, 64, 5, 5), 2, "same", **LAST),
     "dilated": lambda a, b: cd.ConvNode((1, a, b, 20), (20, 1, 3, 3), 1, 2, 2, 20, **LAST),
     "8 bits": lambda a, b: cd.ConvNode((1, a, b, 19), (20, 19, 3, 3), padding=1, **LAST, **Q8),
     "8-bit winograd": lambda a, b: cd.ConvNode((1, a, b, 18), (20, 18, 3, 3), padding=1, **LAST, **Q8),
