@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from .functional.products import linear, matmul, quantized_matmul
     from .machine.cpu import detect_cpu
     from .onnx import load
+    from .problem.quantized_weights import QuantizedWeights, quantize_weights
     from .runtime.pool import get_flush_subnormals, set_flush_subnormals
     from .tuning.tuner import tune
 
@@ -50,6 +51,8 @@ _LAZY = {
     "linear": "functional.products",
     "matmul": "functional.products",
     "quantized_matmul": "functional.products",
+    "quantize_weights": "problem.quantized_weights",
+    "QuantizedWeights": "problem.quantized_weights",
     "load": "onnx",
     "get_flush_subnormals": "runtime.pool",
     "set_flush_subnormals": "runtime.pool",
@@ -59,7 +62,7 @@ _SUBPACKAGES = ("logs", "onnx", "signal")
 
 __all__ = [
     "ConvNode", "ConvTransposeNode", "Error", "FullyConnectedNode", "GemmNode", "Impl", "ImplDescType",
-    "Primitive", "UnsupportedError", "conv", "conv_transpose", "detect_cpu", "explain", "format_impl_name",
+    "Primitive", "QuantizedWeights", "quantize_weights", "UnsupportedError", "conv", "conv_transpose", "detect_cpu", "explain", "format_impl_name",
     "get_flush_subnormals", "get_num_threads", "linear", "load", "matmul", "parse_impl_name",
     "quantized_matmul", "rank_impls", "select_impl", "set_flush_subnormals", "set_num_threads",
     "show_config", "tune", "AttentionNode", "attention", "get_precision", "set_precision",

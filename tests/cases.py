@@ -10,6 +10,7 @@ import numpy as np
 import oracle
 
 import cpudispatch as cd
+from cpudispatch.problem.quantized_weights import quantized
 
 # In units of the epsilon of the type that is summed in. docs/guarantees.md states both.
 PLAIN_ERROR = 16  # times the sum of an output's absolute terms
@@ -61,7 +62,14 @@ def sums(node, x, w):
 
 
 def _widened(array):
+    array = array.dequantize() if isinstance(array, cd.QuantizedWeights) else array
     return np.asarray(array).astype("complex128" if np.iscomplexobj(array) else "float64")
+
+
+def _placed(array, place):
+    if isinstance(array, cd.QuantizedWeights):
+        return array.of(array.blocks, array.shape, place(array.stored))
+    return None if array is None else place(array)
 
 
 def _draw(rng, shape, dtype):
@@ -87,9 +95,10 @@ class Case:
         case = Case(node, _draw(rng, node.input_shape, node.dtype), None, quantization=quantization or {})
         has_bias = has_bias and not case.is_product
         bias_dtype = "float32" if node.is_requantized else case.dtype
+        w = _draw(rng, node.weight_shape, node.weight_dtype)
         return replace(
             case,
-            w=_draw(rng, node.weight_shape, node.weight_dtype),
+            w=quantized(w, node.blocks) if node.blocks else w,
             bias=_draw(rng, node.output_shape[channel_axis(node)], bias_dtype) if has_bias else None,
             residual=_draw(rng, node.output_shape, case.dtype) if node.residual else None,
         )
@@ -107,7 +116,7 @@ class Case:
     def prepare(self, impl, place=np.asarray):
         """A function `run(out=None)`. Every operand goes through `place` first."""
         operands = self.x, self.w, self.bias, self.residual
-        x, w, bias, residual = (None if array is None else place(array) for array in operands)
+        x, w, bias, residual = (_placed(array, place) for array in operands)
         primitive = impl.prepare(*() if self.is_product else (w, bias), **self.quantization)
         inputs = (x, w) if self.is_product else (x,)
         return lambda out=None: primitive(*inputs, out=out, residual=residual)
@@ -161,6 +170,14 @@ class Case:
         x, w = (np.nan_to_num(_widened(array), posinf=0, neginf=0) ** 2 for array in (self.x, self.w))
         return np.sqrt(sums(self.node, x, np.ones_like(w)) * sums(self.node, np.ones_like(x), w))
 
+    def _error_of_rounded_spans(self, steps):
+        """Each input moves by half a step of its span's largest, and an activation may stretch that."""
+        node, span = self.node, self.node.blocks.span
+        rows = node.matrices(np.nan_to_num(abs(_widened(self.x)), posinf=0), np.empty((0, 0)))[0]
+        rows = rows.reshape(*node.output_shape[:-1], node.depth)
+        largest = np.maximum.reduceat(rows, range(0, node.depth, span), -1).repeat(span, -1)
+        return largest[..., : node.depth] @ abs(_widened(self.w)).T * (0.5 / steps) * 1.6
+
     def allowed_error(self, impl):
         if self.node.is_requantized:  # `expected` is not rounded
             return 0.5 + 1e-6 * (1 + self._magnitude) / self.quantization.get("output_scale", 1)
@@ -182,6 +199,8 @@ class Case:
         if impl.type & cd.ImplDescType.fft:
             x, w = (np.nan_to_num(abs(_widened(array)), posinf=0) for array in (self.x, self.w))
             error = error + FFT_ERROR * epsilon * x.max() * w.reshape(len(w), -1).sum(axis=1).max()
+        if self.node.blocks and impl.arithmetic.startswith("int"):
+            error = error + self._error_of_rounded_spans(np.iinfo(impl.arithmetic).max)
         if self.node.activation is not None:
             error = error + 4 * epsilon
         limits = ml_dtypes.finfo(self.dtype)

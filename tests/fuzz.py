@@ -61,6 +61,7 @@ NODES_PER_SEED = 12
 PLANS_PER_FAMILY = 8
 # The fields of plans that kernels are generated for.
 TILE_FIELDS = {"rows", "vectors", "channels", "pixels", "points", "kernel", "tile_rows", "tile_columns"}
+TILE_FIELDS |= {"arithmetic", "decode"}
 SECONDS_UNTIL_HUNG = 120
 
 
@@ -116,10 +117,25 @@ def random_fully_connected(layer, rng, options):
     return cd.FullyConnectedNode(shape, weights, channels_last=rng.random() < 0.5, **options)
 
 
+def random_block_product(layer, rng):
+    words = [pick(layer, ["int4", "uint4", "uint4", "offset4", "int8", "uint8"])]
+    words += [f"block{pick(layer, [16, 32, 32, 32, 48, 64, 128, 256])}"]
+    words += pick(layer, [[], ["float16"], ["float32"]]) + pick(layer, [[], ["level3"], ["level4"], ["level4"]])
+    options = {"dtype": pick(layer, ["float32"] * 4 + ["float16", "bfloat16"]), "weight_blocks": "_".join(words)}
+    options["activation"] = pick(rng, [None, pick(rng, CLAMPS), pick(layer, CURVES)])
+    if layer.random() < 0.2:
+        return random_fully_connected(layer, rng, options)
+    options |= {"is_rhs_constant": True, "transpose_b": True, "residual": rng.random() < 0.3}
+    depth = pick(rng, [extent(rng, 900), 16 * extent(rng, 60), 128 * extent(rng, 8)])
+    return cd.GemmNode(extent(rng, 40), extent(layer, 150), depth, batch=pick(rng, [(), (), (2,)]), **options)
+
+
 def random_node(layer, rng):
     """`layer` draws what the nodes of one seed have in common, and `rng` the rest."""
     if layer.random() < ATTENTION_SHARE:
         return attention_cases.random_node(layer, rng, extent, pick)
+    if layer.spawn(1)[0].random() < 0.08:
+        return random_block_product(layer, rng)
     shares = np.array(list(TYPES.values()))
     dtype, weight_dtype = list(TYPES)[layer.choice(len(TYPES), p=shares / shares.sum())]
     options = {"dtype": dtype, "weight_dtype": weight_dtype, "constant_weights": layer.random() < 0.6}
@@ -179,11 +195,12 @@ def random_case(node, rng):
     if isinstance(node, cd.AttentionNode):
         return attention_cases.AttentionCase.random(node, rng)
     case = Case.random(node, rng, has_bias=rng.random() < 0.7, quantization=random_quantization(node, rng))
-    for array in (case.x, case.w) if node.may_round and node.activation not in CURVES else ():
+    for array in (case.x, case.w) if node.may_round and not node.blocks and node.activation not in CURVES else ():
         make_hard_to_round(array, rng)
     if case.x.size and case.x.dtype.kind in "fV" and rng.random() < 0.15:
         # A curve's limit at infinity depends on how its formula is written.
-        values = [np.nan] if node.activation in CURVES else [np.nan, np.inf, -np.inf]
+        # Rounding an input turns an infinity into NaN.
+        values = [np.nan] if node.activation in CURVES or node.blocks else [np.nan, np.inf, -np.inf]
         case.x.flat[rng.integers(case.x.size)] = pick(rng, values)
     return case
 

@@ -123,7 +123,7 @@ class Pairs(_Packed):
         if found := _instruction(k, _FUSED_PAIRS):
             return _vnni(k, found, x, w, total)
         if found := _instruction(k, _PAIRS):
-            return _settled(k, total + k.intrinsic(found, k.vector, x, w))
+            return settled(k, total + k.intrinsic(found, k.vector, x, w))
         return _add_products(k, x, "sext", w, total)
 
 
@@ -183,13 +183,16 @@ def _add_products(k: Builder, a: Value, widen_a: str, b: Value, total: Value) ->
     for first in range(group):
         x, w = (k.shuffle(words, words, range(first, count, group)) for words in (a, b))
         total += x.cast(widen_a, INT32) * w.cast("sext", INT32)
-    return _settled(k, total) if k.vector_bytes == 16 else total
+    return settled(k, total) if k.vector_bytes == 16 else total
 
 
-def _settled(k: Builder, total: Value) -> Value:
-    """Hide a sum from LLVM, which would regroup an unrolled loop's additions and run out of registers."""
+def settled(k: Builder, total: Value, *, in_order: bool = False) -> Value:
+    """Hide a sum from LLVM, which would regroup an unrolled loop's additions and run out of registers.
+
+    Sums that are `in_order` are also worked out in the order in which they are written.
+    """
     machine = _machine(k.isa)
     register = next((letter for names, letter in _REGISTERS if machine.startswith(names)), None)
     if register is None:
         return total
-    return k.wrap(k.ir.asm(ir.FunctionType(k.vector, [k.vector]), "", f"={register},0", [total.raw], False))
+    return k.wrap(k.ir.asm(ir.FunctionType(k.vector, [k.vector]), "", f"={register},0", [total.raw], in_order))

@@ -60,7 +60,7 @@ class _Emitter:
         return Region([place + offset for place in self.walk.places(rows)], self.counts, column, rows)
 
 
-class _ByRows(_Emitter):
+class ByRows(_Emitter):
     """For a B that is dense along its rows, packed or not: each word of A meets the vectors of a row."""
 
     def emit(self) -> None:
@@ -94,8 +94,7 @@ class _ByRows(_Emitter):
         return self.walk.spare
 
     def _one_tile(self, rows: list[Value], column: Value | int, weights: Value, ahead: Value) -> Value:
-        k, tile, depth = self.k, self.tile, self.walk.depth
-        a_step, b_step = self._steps()
+        k, tile = self.k, self.tile
         region = self.region(rows, column)
         if tile.panel_width:
             for addresses in self.finisher.addresses(region):
@@ -103,15 +102,20 @@ class _ByRows(_Emitter):
                     k.prefetch(at)
         state: list[Any] = [self.finisher.start(region), weights, ahead]
         with self.walk.runs(rows, state) as sources:
-            done: Value | int = 0
-            if not tile.is_small:
-                done = (self._in_order if tile.streams == 1 else self._in_streams)(state, sources)
-            with k.loop(depth, start=done, carry=state) as word:
-                self._add_word(state[0], [source + word * a_step for source in sources], state[1])
-                state[1] += b_step
+            self._add_run(state, sources)
         # The places are worked out again, so that they hold no registers meanwhile.
         self.finisher.store(state[0], self.region(rows, column))
         return state[2]
+
+    def _add_run(self, state: list[Any], sources: list[Value]) -> None:
+        """`state` is the sums, where the weights go on, and where prefetching does."""
+        a_step, b_step = self._steps()
+        done: Value | int = 0
+        if not self.tile.is_small:
+            done = (self._in_order if self.tile.streams == 1 else self._in_streams)(state, sources)
+        with self.k.loop(self.walk.depth, start=done, carry=state) as word:
+            self._add_word(state[0], [source + word * a_step for source in sources], state[1])
+            state[1] += b_step
 
     def _in_order(self, state: list[Any], sources: list[Value]) -> Value:
         """Add most of a run. Returns how many words that was."""
@@ -233,7 +237,7 @@ def _lane_totals(k: Builder, vectors: list[Value]) -> Value:
 @Generator
 def by_rows(k: Builder, tile: Tile) -> None:
     """The tile. `addressing` describes its arguments."""
-    _ByRows(k, tile).emit()
+    ByRows(k, tile).emit()
 
 
 @Generator

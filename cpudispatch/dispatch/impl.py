@@ -7,9 +7,11 @@ import numpy as np
 
 from ..base import arrays
 from ..base.pickles import remake
+from ..errors import ArgumentError, ArgumentTypeError
 from ..impl_type import ImplDescType, format_impl_name
 from ..kernels.family import Family, Operands, Plan, Target, WeightFormat
 from ..problem import Node
+from ..problem.quantized_weights import QuantizedWeights, quantized
 from ..runtime import memory
 from ..runtime.program import Program, Step, slot
 from . import quantization
@@ -23,9 +25,12 @@ class Packed:
     format: WeightFormat | None
     data: np.ndarray
     bias: np.ndarray | None
+    quantized: QuantizedWeights | None = None  # whose bytes `data` is
 
-    def weights(self) -> np.ndarray:
+    def weights(self) -> Any:
         """The weights exactly as they were given."""
+        if self.quantized is not None:
+            return self.quantized
         return self.data if self.format is None else self.format.unpack(self.data)
 
 
@@ -76,6 +81,8 @@ class Impl:
     ) -> Primitive:
         """Generate the code and pack a copy of the weights. A GEMM of two changing operands takes none.
 
+        `QuantizedWeights` are shared, not copied, and the primitive's `impl` is then for their format.
+
         The keywords are for 8-bit nodes. With `scale` the result is `scale * sum + bias` in float32.
         `scale` and `weight_zero_point` are a scalar, or one value for each output channel.
 
@@ -91,7 +98,20 @@ class Impl:
         node, values = self.node, (input_zero_point, weight_zero_point, scale)
         given = quantization.checked((node.dtype, node.weight_dtype), node.out_channels, values)
         output = output_scale, output_zero_point, residual_scale, residual_zero_point
-        return Primitive.prepare(self, weights, bias, given | quantization.checked_output(node, output))
+        impl = self._for_format(weights) if isinstance(weights, QuantizedWeights) else self
+        return Primitive.prepare(impl, weights, bias, given | quantization.checked_output(node, output))
+
+    def _for_format(self, weights: QuantizedWeights) -> "Impl":
+        """The implementation of this name, or else the best, for the node with such weights."""
+        from .selection import select_impl
+
+        if self.node.blocks == weights.blocks:
+            return self
+        node = self.node.with_options(weight_blocks=weights.format, constant_weights=True)
+        if node.blocks is None:
+            raise ArgumentTypeError(f"a {type(node).__name__} takes no quantised weights")
+        impl = select_impl(node, priority=[self.name], max_isa=self.target.isa.name)
+        return impl if self.source == "priority" else replace(impl, source="estimate")
 
     @property
     def is_native(self) -> bool:
@@ -119,8 +139,14 @@ class Impl:
 
     def pack(self, weights: Any, bias: Any = None, *, is_scaled: bool = False) -> Packed:
         """Copy constants into this plan's format."""
-        given = arrays.dense(weights, "weights", self.node.weight_shape, self.node.weight_dtype)
         own_bias = None if bias is None else self.dense_bias(bias, is_scaled=is_scaled).copy()
+        if blocks := self.node.blocks:
+            weights = weights if isinstance(weights, QuantizedWeights) else quantized(weights, blocks)
+            if weights.shape != self.node.weight_shape:
+                raise ArgumentError(f"weights must have shape {self.node.weight_shape}, got {weights.shape}")
+            assert weights.blocks == blocks
+            return Packed(None, weights.stored, own_bias, weights)
+        given = arrays.dense(weights, "weights", self.node.weight_shape, self.node.weight_dtype)
         weight_format = self.weight_format
         if weight_format is None:
             data = memory.empty(given.shape, given.dtype)

@@ -16,6 +16,7 @@ from ..kernels.conv.winograd import Winograd
 from ..kernels.conv.winograd_integer import ExactWinograd, RoundedWinograd
 from ..kernels.fallback import Reference
 from ..kernels.family import Family
+from ..kernels.gemm.block_quantized import BlockFullyConnected, BlockGemm
 from ..kernels.gemm.fully_connected import FullyConnected
 from ..kernels.gemm.matmul import Gemm
 from ..kernels.gemm.rounded import RoundedProduct
@@ -42,6 +43,8 @@ FAMILIES: list[Family] = [
     Gemm(),
     FullyConnected(),
     RoundedProduct(),
+    BlockGemm(),
+    BlockFullyConnected(),
     Fft(),
     ByQueries(),
     ByKeys(),

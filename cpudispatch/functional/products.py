@@ -18,6 +18,8 @@ from ..dispatch.selection import demand_impl
 from ..errors import ArgumentError, ArgumentTypeError
 from ..kernels.family import Strides
 from ..problem import GemmNode
+from ..problem.block_format import BlockFormat
+from ..problem.quantized_weights import QuantizedWeights
 from .calls import remember
 
 
@@ -49,14 +51,21 @@ def linear(
 ) -> np.ndarray:
     """Return `activation(x @ w.T + bias)` over the last axis of `x`. `w` is `(out, features)`.
 
+    It may come from `quantize_weights`.
+
     >>> linear(np.float32([1, 2]), np.float32([[3, 4], [-5, 0]]), [1, 1], activation="relu")
     array([12.,  0.], dtype=float32)
     """
-    x, w = arrays.as_array(x, "x"), arrays.as_array(w, "w")
-    if w.ndim != 2 or x.shape[-1:] != w.shape[1:]:
+    x, w = arrays.as_array(x, "x"), w if isinstance(w, QuantizedWeights) else arrays.as_array(w, "w")
+    if len(w.shape) != 2 or x.shape[-1:] != w.shape[1:]:
         raise ArgumentError(
             f"w must be (out, features) and x must be (..., features), got w {w.shape} and x {x.shape}"
         )
+    if isinstance(w, QuantizedWeights):
+        runner = _for_blocks((x.shape, x.dtype, w.shape, w.blocks), (impl, precision, activation, bias is not None))
+        others = () if bias is None else (runner.impl.dense_bias(bias),)
+        node = runner.impl.node
+        return runner.run(out, capacity.contiguous(x, node.dtype, "x").reshape(node.input_shape), w.stored, *others)
     return _fused(x, w.T, bias, activation, {}, precision, impl, out)
 
 
@@ -107,6 +116,34 @@ def _fused(
         others.insert(0, bias)
     quantization.check_range(call.runner.impl.node, given, bias)
     return call.run(out, a, b, *others)
+
+
+@remember
+def _for_blocks(
+    x_shape: tuple[int, ...],
+    x_type: np.dtype,
+    w_shape: tuple[int, ...],
+    blocks: BlockFormat,
+    impl: Name | None,
+    precision: str | None,
+    activation: Any,
+    has_bias: bool,
+) -> Runner:
+    """A float input gives its own type, and any other is multiplied as float32."""
+    dtype = as_dtype(x_type, "the type of x")
+    dtype = np.dtype(np.float32) if dtype.kind in "iub" else dtype
+    node = GemmNode(
+        prod(x_shape[:-1]),
+        *w_shape,
+        dtype=dtype,
+        rhs_dtype=np.float32 if dtype.kind == "c" else dtype,
+        is_rhs_constant=True,
+        transpose_b=True,
+        activation=activation,
+        precision=precision,
+        weight_blocks=str(blocks),
+    )
+    return Runner(demand_impl(node, impl), None, takes_bias=has_bias, shape=(*x_shape[:-1], w_shape[0]))
 
 
 class _Side(NamedTuple):

@@ -43,7 +43,8 @@ class Key:
     """What a family supports, or what a node requires."""
 
     nodes: frozenset[str]  # names of node classes
-    types: frozenset[str] = frozenset({"float32", "float64"})  # that sums are in; "q8" for two 8-bit operands
+    # That sums are in; "q8" for two 8-bit operands, and "blocks" for block-quantised weights.
+    types: frozenset[str] = frozenset({"float32", "float64"})
     ranks: frozenset[int] = frozenset({1, 2, 3})
     layouts: frozenset[str] = frozenset({"channels first", "channels last"})
     features: frozenset[str] = FEATURES
@@ -62,9 +63,10 @@ class Key:
             uses["dilation"] = max(node.dilation) > 1
             uses["padding"] = any(upper(side) for sides in node.padding for side in sides)
             uses["groups"] = node.groups > 1
+        summed = str(sum_dtype(node.dtype, node.weight_dtype))
         return Key(
             nodes=frozenset({type(node).__name__}),
-            types=frozenset({"q8" if node.is_quantized else str(sum_dtype(node.dtype, node.weight_dtype))}),
+            types=frozenset({"blocks" if node.blocks else "q8" if node.is_quantized else summed}),
             ranks=frozenset(ranks),
             layouts=frozenset(layouts),
             features=frozenset(name for name, is_used in uses.items() if is_used),
@@ -74,6 +76,8 @@ class Key:
         """Why this key does not cover `required`, which is `node`'s; None if it does."""
         if not required.nodes <= self.nodes:
             return f"runs {_either(self.nodes)}, got {_either(required.nodes)}"
+        if ("blocks" in self.types) != ("blocks" in required.types):
+            return f"{'takes no' if node.blocks else 'needs'} block-quantised weights"
         if not required.types <= self.types:
             wanted = _either(self.types).replace("q8", "8-bit integers")
             return f"computes in {wanted}, got {node.dtype} with {node.weight_dtype} weights"

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from .isa import IS_ARM
 
-_RATES = {"fused": 1.0, "unfused": 0.5, "pairs": 1.5, "fused pairs": 2.0, "quads": 4.0}
+_RATES = {"fused": 1.0, "unfused": 0.5, "pairs": 1.5, "fused pairs": 2.0, "nibbles": 2.6, "quads": 4.0}
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +67,7 @@ class Costs:
 
 ZEN = Costs("AMD Zen")
 # Three ports share `pmaddwd` and its addition, or two with 512 bits, where Zen has four.
-INTEL = replace(ZEN, kind="Intel", rates=_RATES | {"pairs": 1.25})
+INTEL = replace(ZEN, kind="Intel", rates=_RATES | {"pairs": 1.25, "nibbles": 2.2})
 # A pair is two `smlal`, each as fast as an FMA.
 ARM = replace(ZEN, kind="Arm", rates=_RATES | {"pairs": 1.0})
 

@@ -29,7 +29,7 @@ class FullyConnectedNode(Node):
     """
 
     kind, log_kind = "fc", "inner_product"
-    _OPTIONAL = ("output_dtype",)
+    _OPTIONAL = ("output_dtype", "weight_blocks")
 
     input_shape: Shape
     weight_shape: Shape
@@ -56,6 +56,7 @@ class FullyConnectedNode(Node):
         constant_weights: bool = True,
         precision: str | None = None,
         output_dtype: Any = None,
+        weight_blocks: str | None = None,
     ) -> None:
         input_shape = as_shape(input_shape, "input_shape")
         weight_shape = as_shape(weight_shape, "weight_shape")
@@ -83,6 +84,7 @@ class FullyConnectedNode(Node):
             dtype=dtype,
             weight_dtype=weight_dtype,
             output_dtype=output_dtype,
+            weight_blocks=weight_blocks,
             precision=precision,
             activation=activation,
             constant_weights=constant_weights,

@@ -40,7 +40,7 @@ class GemmNode(Node):
 
     kind, log_kind, log_propagation = "matmul", "matmul", "undef"
     _ALIASES = {"weight_dtype": "rhs_dtype", "constant_weights": "is_rhs_constant"}
-    _OPTIONAL = ("output_dtype",)
+    _OPTIONAL = ("output_dtype", "weight_blocks")
 
     m: int
     n: int
@@ -71,6 +71,7 @@ class GemmNode(Node):
         residual: bool = False,
         precision: str | None = None,
         output_dtype: Any = None,
+        weight_blocks: str | None = None,
     ) -> None:
         m = as_int(m, "m", 0, MAX_ELEMENTS)
         n = as_int(n, "n", 0, MAX_ELEMENTS)
@@ -79,6 +80,8 @@ class GemmNode(Node):
         constant = as_bool(is_rhs_constant, "is_rhs_constant")
         transpose_a = as_bool(transpose_a, "transpose_a")
         transpose_b = as_bool(transpose_b, "transpose_b")
+        if weight_blocks is not None and not transpose_b:
+            raise ArgumentError("quantised weights are (n, k), so they need transpose_b=True")
         left = (k, m) if transpose_a else (m, k)
         right = (n, k) if transpose_b else (k, n)
         vars(self).update(
@@ -99,6 +102,7 @@ class GemmNode(Node):
             dtype=dtype,
             weight_dtype=rhs_dtype,
             output_dtype=output_dtype,
+            weight_blocks=weight_blocks,
             precision=precision,
             activation=activation,
             constant_weights=constant,

@@ -17,6 +17,7 @@ from ..base.pickles import remake
 from ..base.precision import HIGHEST, as_precision
 from ..errors import ArgumentError
 from .activation import Activation, activate, as_activation, clip_bounds
+from .block_format import BlockFormat
 from .sums import Sums, requantized
 
 KINDS: dict[str, type["Node"]] = {}
@@ -57,6 +58,7 @@ class Node:
     strict: bool
     precision: str
     constant_weights: bool
+    blocks: BlockFormat | None = None  # of block-quantised weights; the argument is its text
     # Everything that decides the result or the choice of kernel. Nodes are equal when this is.
     _identity: tuple[Any, ...]
 
@@ -77,6 +79,7 @@ class Node:
         strict: Any = False,
         precision: Any = None,
         output_dtype: Any = None,
+        weight_blocks: Any = None,
     ) -> None:
         """Check and set the arguments that kinds share. `identity` covers those that they do not."""
         alias = self._ALIASES.get
@@ -103,6 +106,12 @@ class Node:
             "strict": (strict := as_bool(strict, "strict")),
             "precision": as_precision(precision, strict=strict),
         }
+        if weight_blocks is not None:
+            shared["blocks"] = BlockFormat.parse(weight_blocks)
+            if not shared["constant_weights"]:
+                raise ArgumentError(f"quantised weights need {alias('constant_weights', 'constant_weights')}=True")
+            if weight_dtype.kind in "iubc":
+                raise ArgumentError(f"quantised weights stand for floats, but the node's are {weight_dtype}")
         check_elements(output_shape, "the output")
         vars(self).update(shared, output_shape=output_shape, _identity=(*identity, *shared.values()))
 
@@ -123,8 +132,18 @@ class Node:
     def arguments(self) -> dict[str, Any]:
         """The keywords that make this node, as plain data."""
         values = {name: getattr(self, name) for name in self._argument_names()}
-        values |= {"output_dtype": self.output_dtype} if self.is_requantized else {}
+        values |= self._optional_arguments
         return {name: value.name if isinstance(value, np.dtype) else value for name, value in values.items()}
+
+    @property
+    def _optional_arguments(self) -> dict[str, Any]:
+        given: dict[str, Any] = {"weight_blocks": self.weight_blocks} if self.blocks else {}
+        return given | ({"output_dtype": self.output_dtype} if self.is_requantized else {})
+
+    @property
+    def weight_blocks(self) -> str | None:
+        """The `format` of block-quantised weights."""
+        return str(self.blocks) if self.blocks else None
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={v!r}' for name, v in self.arguments.items())})"
@@ -146,8 +165,7 @@ class Node:
 
     def with_options(self, **options: Any) -> Self:
         """A copy with other arguments, under the names of any kind. Those that it lacks are ignored."""
-        kept = {"output_dtype": self.output_dtype} if self.is_requantized else {}
-        return replace(self, **self._own(kept | options))
+        return replace(self, **self._own(self._optional_arguments | options))
 
     @property
     def batch_size(self) -> int:
@@ -173,6 +191,8 @@ class Node:
                 (self.out_channels,), sum_dtype(self.dtype, self.weight_dtype), is_optional=True
             ),
         }
+        if self.blocks:
+            operands["weights"] = OperandSpec(self.blocks.stored_shape(self.weight_shape), np.dtype(np.uint8))
         if self.residual:
             operands["residual"] = OperandSpec(self.output_shape, self.output_dtype)
         return operands
@@ -227,6 +247,8 @@ class Node:
         scalar or one value per output channel. Zero points and `scale` are for 8-bit nodes. With `scale`
         the result is float32. For a result of 8 bits, see `sums.requantized`.
         """
+        if self.blocks:
+            weights = self.blocks.dequantize(getattr(weights, "stored", weights), self.weight_shape)
         # float64 holds 8-bit sums exactly, and NumPy multiplies it far faster than any integer type.
         work = np.dtype(np.float64) if self.is_quantized else sum_dtype(self.dtype, self.weight_dtype)
         is_float = scale is not None and not self.is_requantized

@@ -11,6 +11,7 @@ from ..base.dtypes import is_bfloat16, is_half
 from ..dispatch.impl import Impl, Packed
 from ..dispatch.primitive import Runner
 from ..problem import Node
+from ..problem.quantized_weights import quantized
 from ..runtime import memory
 from .eviction import evict
 
@@ -58,6 +59,11 @@ class Workload:
             for name, (shape, dtype, is_optional) in node.operands.items()
             if not is_optional
         }
+        self.weights: Any = self.operands["weights"]
+        if node.blocks:
+            floats = _random(rng, node.weight_shape, np.dtype(np.float32), max(depth, 1) ** -0.5)
+            self.weights = quantized(floats, node.blocks)
+            self.operands["weights"] = self.weights.stored
         self.out = memory.empty(node.output_shape, node.output_dtype)
         self._packed: dict[Any, Packed] = {}
         self._expected = self.out
@@ -69,6 +75,8 @@ class Workload:
         dtype = self.node.output_dtype
         if not _is_float(dtype):
             return 0.0
+        if self.node.blocks and self.node.blocks.accuracy_level > 1:
+            return 2e-2
         if is_half(dtype):
             return 8e-3 if is_bfloat16(dtype) else 1e-3  # one unit in the last place
         if self.node.may_round:
@@ -84,7 +92,7 @@ class Workload:
         if not self.node.constant_weights:
             return Runner(impl, None)
         if impl.weight_format not in self._packed:
-            self._packed[impl.weight_format] = impl.pack(self.operands["weights"])
+            self._packed[impl.weight_format] = impl.pack(self.weights)
         return Runner(impl, self._packed[impl.weight_format])
 
     def time(self, runner: Runner, *, cold: bool) -> float:

@@ -40,6 +40,7 @@ class Blocks:
         self, product: Product, plan: GemmPlan, target: Target, panels: Panels | None = None
     ) -> None:
         self.product, self.target, self.panels = product, target, panels
+        self.is_packed = panels is not None
         self.isa = product.kernel_isa(target.isa)
         self.dot = product.dot(plan.kernel, self.isa)
         self.seconds = seconds_on_one_thread(product, target)
@@ -97,7 +98,7 @@ class Blocks:
         if threads == 1:
             return max(1, int(self.seconds / _MAX_ITEM_SECONDS))
         # Parts of one matrix each read or pack a B that is not packed already, so then fewer are better.
-        each = _ITEMS_PER_THREAD if self.panels is not None or matrices > threads else 1
+        each = _ITEMS_PER_THREAD if self.is_packed or matrices > threads else 1
         affordable = max(1, int(self.seconds / _MIN_ITEM_SECONDS / threads))
         return max(threads * min(each, affordable), int(self.seconds / _MAX_SHARED_ITEM_SECONDS))
 
@@ -119,7 +120,7 @@ class Blocks:
             if (count >= wanted and is_even) or not (can_cut_rows or can_cut_columns):
                 return row_parts, column_parts
             # Cut where less is packed or read twice. Whole chunks of rows are free if B is packed already.
-            is_free = self.panels is not None and row_parts < ceil_div(m, plan.row_chunk)
+            is_free = self.is_packed and row_parts < ceil_div(m, plan.row_chunk)
             if can_cut_rows and (is_free or m * column_parts > n * row_parts or not can_cut_columns):
                 row_parts += 1 + row_parts // 16
             else:
