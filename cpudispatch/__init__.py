@@ -61,11 +61,12 @@ _LAZY = {
 _SUBPACKAGES = ("logs", "onnx", "signal")
 
 __all__ = [
-    "ConvNode", "ConvTransposeNode", "Error", "FullyConnectedNode", "GemmNode", "Impl", "ImplDescType",
-    "Primitive", "QuantizedWeights", "quantize_weights", "UnsupportedError", "conv", "conv_transpose", "detect_cpu", "explain", "format_impl_name",
-    "get_flush_subnormals", "get_num_threads", "linear", "load", "matmul", "parse_impl_name",
-    "quantized_matmul", "rank_impls", "select_impl", "set_flush_subnormals", "set_num_threads",
-    "show_config", "tune", "AttentionNode", "attention", "get_precision", "set_precision",
+    "AttentionNode", "ConvNode", "ConvTransposeNode", "Error", "FullyConnectedNode", "GemmNode", "Impl",
+    "ImplDescType", "Primitive", "QuantizedWeights", "UnsupportedError", "attention", "conv",
+    "conv_transpose", "detect_cpu", "explain", "format_impl_name", "get_flush_subnormals", "get_num_threads",
+    "get_precision", "linear", "load", "matmul", "parse_impl_name", "quantize_weights", "quantized_matmul",
+    "rank_impls", "select_impl", "set_flush_subnormals", "set_num_threads", "set_precision", "show_config",
+    "tune",
 ]  # fmt: skip
 
 

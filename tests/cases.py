@@ -188,7 +188,7 @@ class Case:
             error = WINOGRAD_ERROR * epsilon * self._magnitude.max(initial=0)
         else:
             error = PLAIN_ERROR * epsilon * self._magnitude
-        if impl.arithmetic == "int16" and not is_quantized(self.node):
+        if impl.arithmetic == "int16" and not (is_quantized(self.node) or self.node.blocks):
             is_winograd = impl.type & cd.ImplDescType.winograd
             norms = (
                 ROUNDED_WINOGRAD_ERROR * self._norms.max(initial=0)

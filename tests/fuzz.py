@@ -120,8 +120,13 @@ def random_fully_connected(layer, rng, options):
 def random_block_product(layer, rng):
     words = [pick(layer, ["int4", "uint4", "uint4", "offset4", "int8", "uint8"])]
     words += [f"block{pick(layer, [16, 32, 32, 32, 48, 64, 128, 256])}"]
-    words += pick(layer, [[], ["float16"], ["float32"]]) + pick(layer, [[], ["level3"], ["level4"], ["level4"]])
-    options = {"dtype": pick(layer, ["float32"] * 4 + ["float16", "bfloat16"]), "weight_blocks": "_".join(words)}
+    words += pick(layer, [[], ["float16"], ["float32"]]) + pick(
+        layer, [[], ["level3"], ["level4"], ["level4"]]
+    )
+    options = {
+        "dtype": pick(layer, ["float32"] * 4 + ["float16", "bfloat16"]),
+        "weight_blocks": "_".join(words),
+    }
     options["activation"] = pick(rng, [None, pick(rng, CLAMPS), pick(layer, CURVES)])
     if layer.random() < 0.2:
         return random_fully_connected(layer, rng, options)
@@ -195,7 +200,9 @@ def random_case(node, rng):
     if isinstance(node, cd.AttentionNode):
         return attention_cases.AttentionCase.random(node, rng)
     case = Case.random(node, rng, has_bias=rng.random() < 0.7, quantization=random_quantization(node, rng))
-    for array in (case.x, case.w) if node.may_round and not node.blocks and node.activation not in CURVES else ():
+    for array in (
+        (case.x, case.w) if node.may_round and not node.blocks and node.activation not in CURVES else ()
+    ):
         make_hard_to_round(array, rng)
     if case.x.size and case.x.dtype.kind in "fV" and rng.random() < 0.15:
         # A curve's limit at infinity depends on how its formula is written.

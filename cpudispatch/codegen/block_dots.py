@@ -81,7 +81,9 @@ class BlockDot(Dot):
     def _pack(self, k: Builder, record: Value, column: int, pack: Value | int) -> Value:
         return typed(k, np.int32).load(record + (pack * (4 * PANEL) + 4 * column))
 
-    def operands(self, k: Builder, record: Value, column: int, pack: Value | int, factors: list[Value]) -> list[Value]:
+    def operands(
+        self, k: Builder, record: Value, column: int, pack: Value | int, factors: list[Value]
+    ) -> list[Value]:
         """The codes of one pack, as `add` takes them."""
         bits, codes, (_, zero, *raised) = self.blocks.bits, self._pack(k, record, column, pack), factors
         mask = (1 << bits) - 1
@@ -138,10 +140,12 @@ class Int16Blocks(BlockDot):
     def order(self, count: int) -> list[int]:
         """Which of `count` inputs lies at each place."""
         size = self.per_pack * self.in_lane
-        return [i - i % size + i % self.in_lane * self.per_pack + i % size // self.in_lane for i in range(count)]
+        return [
+            i - i % size + i % self.in_lane * self.per_pack + i % size // self.in_lane for i in range(count)
+        ]
 
     def offset(self, input_sum: Value) -> Value:
-        """With zero points, the sum of a span's inputs as a float. Otherwise, what its products begin with."""
+        """With zero points, the sum of a span's inputs as a float. Otherwise, its products' start."""
         if self.blocks.zero_type:
             return input_sum.cast("sitofp", FLOAT)
         return self.start_bits - input_sum * self.blocks.middle
@@ -150,7 +154,9 @@ class Int16Blocks(BlockDot):
         scale, zero = self._stored_factors(k, record, column)
         return [scale] if zero is None else [scale, -zero * scale]
 
-    def operands(self, k: Builder, record: Value, column: int, pack: Value | int, factors: list[Value]) -> list[Value]:
+    def operands(
+        self, k: Builder, record: Value, column: int, pack: Value | int, factors: list[Value]
+    ) -> list[Value]:
         bits, codes = self.blocks.bits, self._pack(k, record, column, pack)
         mask = sum((1 << bits) - 1 << at for at in range(0, 32, 32 // self.in_lane))
         return [codes if self.per_pack == 1 else codes >> bits * i & mask for i in range(self.per_pack)]
@@ -163,7 +169,11 @@ class Int16Blocks(BlockDot):
 
     def begin(self, k: Builder, inputs: Value) -> Value:
         whole = typed(k, np.int32)
-        return whole.splat(self.start_bits) if self.blocks.zero_type else whole.broadcast(inputs + (self.scale_at + 4))
+        return (
+            whole.splat(self.start_bits)
+            if self.blocks.zero_type
+            else whole.broadcast(inputs + (self.scale_at + 4))
+        )
 
     def add(self, k: Builder, x: Value, w: Value, total: Value) -> Value:
         return Pairs(self.is_fused).add(typed(k, np.int32), _as(k, x, np.int16), _as(k, w, np.int16), total)

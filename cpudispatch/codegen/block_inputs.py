@@ -34,7 +34,9 @@ def row_bytes(dot: BlockDot, spans: int) -> int:
 class _Row:
     """Emits the work on one row."""
 
-    def __init__(self, k: Builder, dot: BlockDot, dtype: np.dtype, tail: int, spans: Value, source: Value) -> None:
+    def __init__(
+        self, k: Builder, dot: BlockDot, dtype: np.dtype, tail: int, spans: Value, source: Value
+    ) -> None:
         self.k, self.whole, self.size, self.dtype = k, typed(k, np.int32), dot.blocks.span, dtype
         self.tail, self.spans, self.source = tail, spans, source
 
@@ -83,7 +85,9 @@ class _Row:
         for i, (span, place) in enumerate(zip(bits, places, strict=True)):
             together = min(len(span), 4 // dot.input_dtype.itemsize)
             for first in range(0, len(span), together):
-                codes = k.join(span[first : first + together], k.lanes).cast("trunc", element_type(dot.input_dtype))
+                codes = k.join(span[first : first + together], k.lanes).cast(
+                    "trunc", element_type(dot.input_dtype)
+                )
                 at = place + first * k.lanes * dot.input_dtype.itemsize
                 k.write(k.shuffle(codes, codes, dot.order(together * k.lanes)), at)
             k.write(self._lane(scales, i, count), place + dot.scale_at)
@@ -123,7 +127,12 @@ class _Row:
             ranges, place = k.broadcast(keys + number * 4), target + i * (dot.input_bytes + 8)
             inverse = 127 / ranges
             rests = [k.fma(x, inverse, MAGIC - k.fma(x, inverse, MAGIC)) for x in self.load(number)]
-            self.write(dot, [[k.fma(x, x.like(_FINER), MAGIC) for x in rests]], ranges * (1 / (127 * _FINER)), [place])
+            self.write(
+                dot,
+                [[k.fma(x, x.like(_FINER), MAGIC) for x in rests]],
+                ranges * (1 / (127 * _FINER)),
+                [place],
+            )
             k.write(number, place + dot.input_bytes)
 
 
@@ -132,7 +141,10 @@ def stage_rows(k: Builder, dot: BlockDot, dtype: np.dtype, tail: int) -> None:
     """Takes the arguments of `moves.copier`, for rows of spans. The last span has `tail` inputs, unless 0."""
     source, target, _, rows, spans, _, source_row, _, _, target_row, _ = k.arguments(2, 9)
     with k.loop(rows) as number:
-        row, place = _Row(k, dot, dtype, tail, spans, source + number * source_row), target + number * target_row
+        row, place = (
+            _Row(k, dot, dtype, tail, spans, source + number * source_row),
+            target + number * target_row,
+        )
         if isinstance(dot, Int16Blocks):
             row.round(dot, place)
         else:

@@ -34,7 +34,9 @@ class _ByBlocks(ByRows):
         firsts = (divmod(j * k.lanes, PANEL) for j in range(len(self.counts)))
         places = [(record + self.walk.stride("b_column") * panel, column) for panel, column in firsts]
         factors = [dot.factors(k, *place) for place in places]
-        return factors, lambda pack: [dot.operands(k, *at, pack, f) for at, f in zip(places, factors, strict=True)]
+        return factors, lambda pack: [
+            dot.operands(k, *at, pack, f) for at, f in zip(places, factors, strict=True)
+        ]
 
     def _widen(self, panel: Value) -> Value:
         """A widened span has a row for each operand, and then one for each factor."""
@@ -68,7 +70,7 @@ class _ByBlocks(ByRows):
                     self._add_span([row], [source + offset], panel + span * b_step)
 
     def _prefetch(self, ahead: Value, weights: Value) -> None:
-        """Each 16 outputs are a stream of their own. One core draws more from memory by several than by one."""
+        """Each 16 outputs are a stream. One core draws more from memory by several than by one."""
         k, apart = self.k, self.walk.stride("b_column")
         if not self.is_wide:  # a stream that has ended goes on in the next tile's weights
             ahead += k.select(ahead < weights + apart, k.index(0), self.walk.stride("b_panel") - apart)
@@ -81,7 +83,10 @@ class _ByBlocks(ByRows):
 
         def wide(kind: Builder, first: Value | int, count: int) -> Sums:
             at = weights + first * self.wide_row
-            return [[kind.load(at + (i * self.wide_row + j * k.vector_bytes)) for i in range(count)] for j in vectors]
+            return [
+                [kind.load(at + (i * self.wide_row + j * k.vector_bytes)) for i in range(count)]
+                for j in vectors
+            ]
 
         if not self.is_wide:
             factors, read = self._stored(weights)

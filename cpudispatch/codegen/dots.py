@@ -195,4 +195,6 @@ def settled(k: Builder, total: Value, *, in_order: bool = False) -> Value:
     register = next((letter for names, letter in _REGISTERS if machine.startswith(names)), None)
     if register is None:
         return total
-    return k.wrap(k.ir.asm(ir.FunctionType(k.vector, [k.vector]), "", f"={register},0", [total.raw], in_order))
+    return k.wrap(
+        k.ir.asm(ir.FunctionType(k.vector, [k.vector]), "", f"={register},0", [total.raw], in_order)
+    )

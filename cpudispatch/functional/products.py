@@ -62,10 +62,14 @@ def linear(
             f"w must be (out, features) and x must be (..., features), got w {w.shape} and x {x.shape}"
         )
     if isinstance(w, QuantizedWeights):
-        runner = _for_blocks((x.shape, x.dtype, w.shape, w.blocks), (impl, precision, activation, bias is not None))
+        runner = _for_blocks(
+            (x.shape, x.dtype, w.shape, w.blocks), (impl, precision, activation, bias is not None)
+        )
         others = () if bias is None else (runner.impl.dense_bias(bias),)
         node = runner.impl.node
-        return runner.run(out, capacity.contiguous(x, node.dtype, "x").reshape(node.input_shape), w.stored, *others)
+        return runner.run(
+            out, capacity.contiguous(x, node.dtype, "x").reshape(node.input_shape), w.stored, *others
+        )
     return _fused(x, w.T, bias, activation, {}, precision, impl, out)
 
 

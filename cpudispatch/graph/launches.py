@@ -11,6 +11,7 @@ import numpy as np
 from ..dispatch.impl import Impl
 from ..kernels.family import Operands, Quantization, Strides
 from ..problem import GemmNode
+from ..problem.quantized_weights import QuantizedWeights
 from ..runtime.native import Driver
 from ..runtime.program import Step
 from .errors import ModelError
@@ -137,11 +138,15 @@ class Dispatch:
 
     def _constants(self) -> tuple[np.ndarray, np.ndarray | None]:
         weights, node = self.weights.array(), self.impl.node
+        if node.blocks:
+            return weights.reshape(node.operands["weights"].shape), self.bias.array() if self.bias else None
         is_transposed = isinstance(node, GemmNode) and node.transpose_b
         return weights.T if is_transposed else weights, self.bias.array() if self.bias else None
 
     def _packed(self) -> Shared:
-        packed = self.impl.pack(*self._constants(), is_scaled="scale" in self.quantisation)
+        node, (weights, bias) = self.impl.node, self._constants()
+        given = QuantizedWeights.of(node.blocks, node.weight_shape, weights) if node.blocks else weights
+        packed = self.impl.pack(given, bias, is_scaled="scale" in self.quantisation)
         return Shared(packed, packed.data.nbytes)
 
     def _in_python(self, linker: Linker) -> Bound:
@@ -156,7 +161,11 @@ class Dispatch:
         def run(frame: Frame) -> None:
             node = with_sizes(symbolic, frame.value)
             weights, bias = constants or _with_bias(*(get(frame) for get in changing))
-            operands = x(frame).reshape(node.input_shape), weights.reshape(node.weight_shape), bias
+            operands = (
+                x(frame).reshape(node.input_shape),
+                weights.reshape(node.operands["weights"].shape),
+                bias,
+            )
             added = residual(frame).reshape(node.output_shape) if residual else None
             parameters = {name: get(frame) for name, get in quantisation.items()}
             compute(node, y(frame), *operands, added, **parameters)

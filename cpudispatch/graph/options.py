@@ -9,6 +9,7 @@ from ..base.precision import HIGHEST, as_precision
 from ..dispatch.impl import Impl
 from ..dispatch.ranking import Ranking
 from ..dispatch.selection import ranking_for, select_impl
+from ..errors import ArgumentError
 from ..problem import GemmNode, Node
 from .problems import example_of
 
@@ -19,15 +20,29 @@ class Options:
     max_isa: str | None = None
     strict: bool = False
     precision: str = HIGHEST
+    weight_bits: int | None = None
 
     @classmethod
     def checked(
-        cls, priority: Any, max_isa: str | None, strict: bool, precision: str | None = None
+        cls,
+        priority: Any,
+        max_isa: str | None,
+        strict: bool,
+        precision: str | None = None,
+        weight_bits: Any = None,
     ) -> Options:
         """A model may have no layer at all, and a mistake should still be an error."""
         select_impl(GemmNode(1, 1, 1), priority=priority, max_isa=max_isa)
         priority = tuple(priority) if isinstance(priority, list) else priority
-        return cls(priority, max_isa, strict, as_precision(precision, strict=strict))
+        if weight_bits not in (4, 8, None):
+            raise ArgumentError(f"weight_bits must be 4, 8 or None, got {weight_bits!r}")
+        return cls(
+            priority,
+            max_isa,
+            strict,
+            as_precision(precision, strict=strict),
+            weight_bits and int(weight_bits),
+        )
 
     def select(self, node: Node) -> Impl:
         """A symbolic node gets the best implementation for its example that also takes all of its sizes."""

@@ -29,11 +29,13 @@ def load(
     max_isa: str | None = None,
     strict: bool = False,
     precision: str | None = None,
+    weight_bits: int | None = None,
     providers: Any = None,
 ) -> Model:
     """Load an ONNX model from a path, bytes or an `onnx.ModelProto`.
 
-    `priority`, `max_isa`, `strict` and `precision` apply to every convolution and product, as in `select_impl`.
+    `priority`, `max_isa`, `strict` and `precision` apply to every layer, as in `select_impl`.
+    With `weight_bits`, 4 or 8, the constant weights of matrix products go through `quantize_weights`.
     A model whose input shapes are fixed is planned here; any other at its first call.
     `providers` is there for code that was written for ONNX Runtime: a model always runs on the CPU.
 
@@ -43,7 +45,7 @@ def load(
     [array([0., 2.], dtype=float32)]
     """
     loaded = _module("model").inspect(
-        model, priority=priority, max_isa=max_isa, strict=strict, precision=precision
+        model, priority=priority, max_isa=max_isa, strict=strict, precision=precision, weight_bits=weight_bits
     )
     loaded._plan_fixed_shapes()
     return loaded

@@ -53,7 +53,9 @@ class Backend(base.Backend):
         if not cls.supports_device(device):
             raise UnsupportedError(f"device must be 'CPU', got {device!r}")
         options = {
-            name: kwargs[name] for name in ("priority", "max_isa", "strict", "precision") if name in kwargs
+            name: kwargs[name]
+            for name in ("priority", "max_isa", "strict", "precision", "weight_bits")
+            if name in kwargs
         }
         return BackendRep(load(model, **options))
 

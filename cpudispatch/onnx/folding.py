@@ -39,7 +39,8 @@ class Folder:
 
     def _folded(self, node: SourceNode, operands: Sequence[Tensor]) -> list[Tensor] | None:
         # The builder folds the usual arithmetic, and the reference takes a second to import.
-        if not any(is_half(operand.dtype) for operand in operands):
+        is_blocked = node.operator == "DequantizeLinear" and node.attributes.get("block_size")
+        if is_blocked or not any(is_half(operand.dtype) for operand in operands):
             results = Translator(GraphBuilder()).translate(node, dict(zip(node.reads, operands, strict=True)))
             if results and all(result.constant for result in results):
                 return results

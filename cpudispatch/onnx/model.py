@@ -40,9 +40,12 @@ def inspect(
     max_isa: str | None = None,
     strict: bool = False,
     precision: str | None = None,
+    weight_bits: int | None = None,
 ) -> Model:
     """As `load`, but generates no code and packs no weights until the model is run."""
-    return Model(read(model), Options.checked(priority, max_isa, as_bool(strict, "strict"), precision))
+    return Model(
+        read(model), Options.checked(priority, max_isa, as_bool(strict, "strict"), precision, weight_bits)
+    )
 
 
 def rebuilt(skeleton: bytes, weights: dict[str, Any], options: dict[str, Any]) -> Model:

@@ -33,6 +33,8 @@ def can_fold(node: SourceNode) -> bool:
         node.opset < 7 and "broadcast" in node.attributes
     ):
         return False
+    if node.domain == "com.microsoft":  # only our own translations know these
+        return False
     return not any(inner.op_type in _RANDOM for inner in nested_nodes(node.proto))
 
 

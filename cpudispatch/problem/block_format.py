@@ -24,7 +24,11 @@ MIN_BLOCK = 16
 _MAX_SPAN = 128  # so many products of bytes stay below 2**22, which the kernels rely on
 
 # NumPy has no bfloat16, so such a scale is held as the upper half of its float32.
-SCALE_TYPES = {"bfloat16": np.dtype(np.uint16), "float16": np.dtype(np.float16), "float32": np.dtype(np.float32)}
+SCALE_TYPES = {
+    "bfloat16": np.dtype(np.uint16),
+    "float16": np.dtype(np.float16),
+    "float32": np.dtype(np.float32),
+}
 _TEXT = re.compile(
     r"(int|uint|offset)([48])_block([0-9]{1,18})(?:_(float16|float32))?(?:_level([1-4]))?", re.ASCII
 )
@@ -60,7 +64,9 @@ class BlockFormat:
         if not (match := _TEXT.fullmatch(text)):
             raise ArgumentError(f"weight_blocks must be a format such as 'uint4_block32', got {text!r}")
         kind, bits, block, scale_type, level = match.groups()
-        return BlockFormat(int(bits), int(block), _ZERO_TYPES[kind], scale_type or "bfloat16", int(level or 0))
+        return BlockFormat(
+            int(bits), int(block), _ZERO_TYPES[kind], scale_type or "bfloat16", int(level or 0)
+        )
 
     def __str__(self) -> str:
         kind = next(name for name, zero_type in _ZERO_TYPES.items() if zero_type == self.zero_type)

@@ -109,7 +109,9 @@ class Node:
         if weight_blocks is not None:
             shared["blocks"] = BlockFormat.parse(weight_blocks)
             if not shared["constant_weights"]:
-                raise ArgumentError(f"quantised weights need {alias('constant_weights', 'constant_weights')}=True")
+                raise ArgumentError(
+                    f"quantised weights need {alias('constant_weights', 'constant_weights')}=True"
+                )
             if weight_dtype.kind in "iubc":
                 raise ArgumentError(f"quantised weights stand for floats, but the node's are {weight_dtype}")
         check_elements(output_shape, "the output")

@@ -99,7 +99,9 @@ class QuantizedWeights:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        parts = zip(("codes", "scales", "zero_points"), self.blocks.parts(self.stored, self.shape), strict=True)
+        parts = zip(
+            ("codes", "scales", "zero_points"), self.blocks.parts(self.stored, self.shape), strict=True
+        )
         options = {"bits": self.bits, "block": self.block, "accuracy_level": self.blocks.accuracy_level}
         return remake, (None, "QuantizedWeights", {"shape": self.shape, **dict(parts), **options})
 
@@ -171,7 +173,7 @@ def _rounded_up(scales: np.ndarray, scale_type: str) -> np.ndarray:
 
 
 def narrowest_format(plain: BlockFormat, scales: np.ndarray, zeros: np.ndarray | None) -> BlockFormat:
-    """The types that hold these float32 exactly. Scales of a model that was trained in 16 bits often fit in 16."""
+    """The types that hold these float32 exactly. A model that was trained in 16 bits often has such scales."""
     zero_type, scale_type = None, "bfloat16"
     if zeros is not None and (zeros != plain.middle).any():
         zero_type = "uint8" if (zeros == zeros.round().clip(0, 2 * plain.middle - 1)).all() else "float32"

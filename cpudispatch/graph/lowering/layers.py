@@ -8,6 +8,7 @@ from ...kernels.family import Strides
 from .. import ops
 from ..launches import Dispatch
 from ..problems import conv_problem, matmul_problem
+from ..quantized_weights import BlockProduct, block_problem
 from ..tensors import is_one
 from ..views import View, channels_last
 from .context import Lowering, lowers
@@ -58,6 +59,14 @@ def _matmul(lowering: Lowering, op: ops.MatMul) -> View:
     residual = lowering.dense(lowering.view(op.residual)) if op.residual else None
     operands = (lowering.dense(x), changing, y, residual, _quantisation(lowering, op, op.y.shape[-1]))
     lowering.launch(Dispatch(impl, op.weights, op.bias, *operands))
+    return y
+
+
+@lowers(BlockProduct)
+def _block_product(lowering: Lowering, op: BlockProduct) -> View:
+    impl, y = lowering.select(block_problem, op), View.allocate(op.y.shape, op.y.dtype)
+    residual = lowering.dense(lowering.view(op.residual)) if op.residual else None
+    lowering.launch(Dispatch(impl, op.weights, op.bias, lowering.dense(lowering.view(op.x)), [], y, residual))
     return y
 
 

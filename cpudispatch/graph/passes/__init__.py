@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..graph import Graph
 from ..options import Options
+from ..quantized_weights import keep_weights_quantized
 from .affine import fold_affine
 from .dequantise import fuse_dequantisation
 from .elementwise import fuse_elementwise
@@ -21,6 +22,7 @@ def optimise(graph: Graph, options: Options) -> None:
     rejoin_splits(graph)
     fold_padding(graph)
     fuse_dequantisation(graph)
+    keep_weights_quantized(graph, options)
     fold_affine(graph)
     fuse_residuals(graph)
     fuse_activations(graph)

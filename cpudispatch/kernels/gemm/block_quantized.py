@@ -99,7 +99,10 @@ class BlockGemm(Gemm):
         dot, isa = _dot(node, plan, target)
         if plan.tile_rows * plan.tile_columns // isa.lanes(_FLOAT32) > isa.registers:
             return "the tile does not fit in the registers"
-        if plan.decode == "panel" and _wide_bytes(dot, _chunk(node, plan), plan.tile_columns) > _MAX_SCRATCH_BYTES:
+        if (
+            plan.decode == "panel"
+            and _wide_bytes(dot, _chunk(node, plan), plan.tile_columns) > _MAX_SCRATCH_BYTES
+        ):
             return "its chunks are far larger than any cache"
         return None
 
@@ -233,7 +236,9 @@ def _seconds(node: Any, plan: BlockPlan, target: Target) -> float:
         products *= 1 + 1 / SPANS_PER_REFINEMENT
     decodings = ceil_div(rows, plan.row_chunk if plan.decode == "panel" else plan.tile_rows)
     count = _spans(node) * ceil_div(node.out_channels, isa.lanes(_FLOAT32))
-    compute = count * (decodings * decoding + rows * products) / costs.fmas + rows * _staging_cycles(node, dot, isa)
+    compute = count * (decodings * decoding + rows * products) / costs.fmas + rows * _staging_cycles(
+        node, dot, isa
+    )
     memory = prod(node.blocks.stored_shape(node.weight_shape)) / costs.from_memory
     return costs.seconds(cost.overlapped(compute, memory) + costs.matrix)
 
@@ -260,7 +265,9 @@ class _Spans(Blocks):
         tile = plan.tile_rows, plan.tile_columns
         chunk = max(4, _chunk(node, plan))
         chunks = plan.row_chunk, balanced(product.n, 8192, plan.tile_columns), chunk
-        super().__init__(replace(product, k=spans), GemmPlan(RESHAPED_ONLY_RHS, *tile, *chunks, plan.prefetch), target)
+        super().__init__(
+            replace(product, k=spans), GemmPlan(RESHAPED_ONLY_RHS, *tile, *chunks, plan.prefetch), target
+        )
         self.block_dot, self.isa = _dot(node, plan, target)
         self.seconds, self.is_packed = _seconds(node, plan, target), True
 

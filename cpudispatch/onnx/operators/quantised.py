@@ -10,6 +10,7 @@ from onnx import helper
 from ...base.dtypes import is_8bit
 from ...graph.builder import GraphBuilder
 from ...graph.tensors import Tensor
+from .block_quantized import SUB_BYTE, dequantize_blocks
 from .layers import convolution
 from .registry import FLOAT32, Call, Declined, operator, same_type
 
@@ -54,10 +55,14 @@ def quantize(g: GraphBuilder, call: Call) -> Tensor:
     return _quantised(g, call.x, _along_axis(g, call, call[1]), offset, dtype)
 
 
-@operator("DequantizeLinear", types=("int8", "uint8", "int16", "uint16", "int32"))
+@operator("DequantizeLinear", types=("int8", "uint8", "int16", "uint16", "int32", *SUB_BYTE))
 def dequantize(g: GraphBuilder, call: Call) -> Tensor:
     if call.attribute("output_dtype") or call[1].dtype != FLOAT32:
         raise Declined
+    if call.x.dtype.name in SUB_BYTE and not all(item.constant for item in call.inputs[::2] if item):
+        raise Declined
+    if call.attribute("block_size"):
+        return dequantize_blocks(g, call)
     steps = g.cast(call.x, FLOAT32)
     if zero := call.optional(2):
         steps = g.apply("sub", steps, g.cast(_along_axis(g, call, zero), FLOAT32))

@@ -29,7 +29,9 @@ def normal(*shape, seed=0):
 
 
 def product(m, n, k, weight_blocks, **options):
-    return cd.GemmNode(m, n, k, transpose_b=True, is_rhs_constant=True, weight_blocks=weight_blocks, **options)
+    return cd.GemmNode(
+        m, n, k, transpose_b=True, is_rhs_constant=True, weight_blocks=weight_blocks, **options
+    )
 
 
 def with_each_arithmetic(impl):
@@ -83,13 +85,18 @@ def test_given_codes_are_kept_exactly_in_the_narrowest_format(scale, zero, text)
         (lambda: cd.matmul(normal(4), cd.quantize_weights(normal(4, 32))), "dequantize"),
         (lambda: product(1, 4, 32, "q4"), "a format such as"),
         (lambda: product(1, 4, 32, "int4_block32", dtype="int8"), "stand for floats"),
-        (lambda: cd.select_impl(cd.GemmNode(1, 4, 4)).prepare(cd.quantize_weights(normal(4, 4))), "transpose_b"),
+        (
+            lambda: cd.select_impl(cd.GemmNode(1, 4, 4)).prepare(cd.quantize_weights(normal(4, 4))),
+            "transpose_b",
+        ),
         (
             lambda: cd.select_impl(product(1, 4, 32, None)).prepare(cd.quantize_weights(normal(5, 32))),
             r"must have shape \(4, 32\)",
         ),
         (
-            lambda: cd.select_impl(cd.ConvNode((1, 4, 1), (4, 4, 1))).prepare(cd.quantize_weights(normal(4, 4))),
+            lambda: cd.select_impl(cd.ConvNode((1, 4, 1), (4, 4, 1))).prepare(
+                cd.quantize_weights(normal(4, 4))
+            ),
             "takes no quantised weights",
         ),
     ],
@@ -122,7 +129,11 @@ def test_inputs_are_rounded_only_where_that_is_permitted():
         return {plan.arithmetic for plan in impl.family.variants(impl.node, impl.target)}
 
     assert offered("uint4_block32") == offered("uint4_block32_level1") == {"float32"}
-    assert offered("uint4_block32_level3") == offered("uint4_block32", precision="medium") == {"float32", "int16"}
+    assert (
+        offered("uint4_block32_level3")
+        == offered("uint4_block32", precision="medium")
+        == {"float32", "int16"}
+    )
 
 
 @pytest.mark.parametrize("outlier", [1, 300])
@@ -167,7 +178,8 @@ def test_a_prepared_node_shares_the_weights_and_pickles_them_as_they_are(priorit
     assert run.impl.is_native == (priority is None)
     assert run._runner.packed.data is w.stored
     np.testing.assert_allclose(run(x), node.reference(x, w.dequantize(), bias), atol=1e-4)
-    assert len(saved := pickle.dumps(run)) < 1.3 * w.nbytes
+    saved = pickle.dumps(run)
+    assert len(saved) < 1.3 * w.nbytes
     np.testing.assert_array_equal(pickle.loads(saved)(x), run(x))
 
 
