@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from .functional.convolution import conv, conv_transpose
     from .functional.products import linear, matmul, quantized_matmul
     from .machine.cpu import detect_cpu
-    from .onnx import load
+    from .onnx import load, patch_onnxruntime
     from .problem.quantized_weights import QuantizedWeights, quantize_weights
     from .runtime.pool import get_flush_subnormals, set_flush_subnormals
     from .tuning.tuner import tune
@@ -54,6 +54,7 @@ _LAZY = {
     "quantize_weights": "problem.quantized_weights",
     "QuantizedWeights": "problem.quantized_weights",
     "load": "onnx",
+    "patch_onnxruntime": "onnx",
     "get_flush_subnormals": "runtime.pool",
     "set_flush_subnormals": "runtime.pool",
     "tune": "tuning.tuner",
@@ -64,26 +65,26 @@ __all__ = [
     "AttentionNode", "ConvNode", "ConvTransposeNode", "Error", "FullyConnectedNode", "GemmNode", "Impl",
     "ImplDescType", "Primitive", "QuantizedWeights", "UnsupportedError", "attention", "conv",
     "conv_transpose", "detect_cpu", "explain", "format_impl_name", "get_flush_subnormals", "get_num_threads",
-    "get_precision", "linear", "load", "matmul", "parse_impl_name", "quantize_weights", "quantized_matmul",
-    "rank_impls", "select_impl", "set_flush_subnormals", "set_num_threads", "set_precision", "show_config",
-    "tune",
+    "get_precision", "linear", "load", "matmul", "parse_impl_name", "patch_onnxruntime", "quantize_weights",
+    "quantized_matmul", "rank_impls", "select_impl", "set_flush_subnormals", "set_num_threads",
+    "set_precision", "show_config", "tune",
 ]  # fmt: skip
 
 
 _integrations.connect_threadpoolctl()
 
 
-def _load_without_the_extra(*arguments: Any, **options: Any) -> Any:
-    """Load an ONNX model. This needs `pip install 'cpudispatch[onnx]'`."""
-    return __getattr__("onnx").load(*arguments, **options)
+def _without_the_extra(*arguments: Any, **options: Any) -> Any:
+    """This needs `pip install 'cpudispatch[onnx]'`."""
+    return __getattr__("onnx").load(None)
 
 
 def __getattr__(name: str) -> Any:
     if name in _SUBPACKAGES:
         with _LOCK:
             return importlib.import_module(f".{name}", __name__)
-    if name == "load" and importlib.util.find_spec("onnx") is None:
-        return _load_without_the_extra  # only a call may fail, not `help` or `import *`
+    if _LAZY.get(name) == "onnx" and importlib.util.find_spec("onnx") is None:
+        return _without_the_extra  # only a call may fail, not `help` or `import *`
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with _LOCK:  # a child that is forked in the middle of an import could never finish it

@@ -58,7 +58,7 @@ class AttentionCase:
                 False
             )
             additive = np.where(is_seen, operands[3], -np.inf).astype(node.mask_dtype)
-            operands[3] = is_seen if node.mask_dtype == bool else additive
+            operands[3] = is_seen if node.mask_dtype.kind == "b" else additive
         return AttentionCase(node, operands)
 
     @property
@@ -81,7 +81,9 @@ class AttentionCase:
             scores = node.softcap * np.tanh(scores / node.softcap)
         if mask:
             scores = (
-                np.where(mask[0], scores, node.hidden_score) if node.mask_dtype == bool else scores + mask[0]
+                np.where(mask[0], scores, node.hidden_score)
+                if node.mask_dtype.kind == "b"
+                else scores + mask[0]
             )
         if node.causal:
             later = np.arange(node.keys) > np.arange(node.queries)[:, None] + node.causal_offset

@@ -12,7 +12,7 @@ from ..base.text import printable
 from ..base.version import __version__
 from ..errors import Error
 
-COMMANDS = ("info", "parse", "explain", "bench", "tune", "run", "log", "cache")
+COMMANDS = ("info", "parse", "explain", "bench", "tune", "run", "exec", "log", "cache")
 
 BAD_INPUT = 2
 INTERRUPTED = 130
@@ -49,6 +49,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         status = _report(str(error))
     except MemoryError as error:
         status = _report(f"not enough memory. {error}")
+    if callable(status):  # the user's program, whose errors are not ours to shorten
+        status()
     sys.exit(status if isinstance(status, int) else 0)
 
 

@@ -64,6 +64,10 @@ class GraphBuilder:
         self.ops.append(kind(origins=(self.origin,), y=y, **fields))
         return y
 
+    def abandon(self, start: int) -> None:
+        """Give up what was added from `ops[start]` on. A graph itself drops the rest, which is unread."""
+        self.ops[start:] = [op for op in self.ops[start:] if not isinstance(op, ops.Trim)]
+
     # What is made from sizes
 
     def sizes(self, values: Any, dtype: np.dtype = INT64) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ..base.snapshots import release_pages
 from ..dispatch.impl import Impl
 from ..kernels.family import Operands, Quantization, Strides
 from ..problem import GemmNode
@@ -147,6 +148,7 @@ class Dispatch:
         node, (weights, bias) = self.impl.node, self._constants()
         given = QuantizedWeights.of(node.blocks, node.weight_shape, weights) if node.blocks else weights
         packed = self.impl.pack(given, bias, is_scaled="scale" in self.quantisation)
+        release_pages(weights)
         return Shared(packed, packed.data.nbytes)
 
     def _in_python(self, linker: Linker) -> Bound:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,8 @@ from .views import Buffer
 BYTES_PER_ENTRY = 6000
 
 Part = Callable[[Frame], None]
+Targets = Sequence[np.ndarray | None]
+"""Empty, or for each output None or a dense array, apart from all others, to compute it in if it fits."""
 
 
 class Call(NamedTuple):
@@ -89,13 +91,17 @@ class Plan:
         return Call(sizes, value, [tuple(words[place]) for place in self._places], tables)
 
     def run(
-        self, call: Call, inputs: Sequence[np.ndarray], seconds: list[float] | None = None
+        self,
+        call: Call,
+        inputs: Sequence[np.ndarray],
+        seconds: list[float] | None = None,
+        targets: Targets = (),
     ) -> tuple[list[np.ndarray], Valuation]:
-        """New arrays with the outputs, from dense inputs, and the values of all sizes.
+        """The outputs, from dense inputs, and the values of all sizes.
 
         With `seconds`, the time of each launch is added there.
         """
-        outputs = list(map(_new_output, call.shapes, self._dtypes))
+        outputs = list(map(_output, call.shapes, self._dtypes, targets or repeat(None)))
         cells = np.zeros(self._cells, np.int64)
         arena = self._resources.borrow(self.arena_bytes)
         frame = Frame((arena, *inputs, *outputs, cells, *call.tables), call.sizes, call.value)
@@ -178,7 +184,9 @@ class Plan:
         return frame
 
 
-def _new_output(shape: Shape, dtype: np.dtype) -> np.ndarray:
+def _output(shape: Shape, dtype: np.dtype, target: np.ndarray | None) -> np.ndarray:
+    if target is not None and target.shape == shape and target.dtype == dtype:
+        return target
     if math.prod(shape) * dtype.itemsize < capacity.CHECKED_BYTES:
         return np.empty(shape, dtype)
     return memory.empty(shape, dtype, "an output")

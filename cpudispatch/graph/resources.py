@@ -18,7 +18,9 @@ from .linker import Shared, Store
 
 # Arenas kept between calls. More callers than this still run at once, and pay for fresh memory.
 MAX_SPARE_ARENAS = 16
-MAX_PLANS = 512
+# Plans beyond those of the last call, and in all.
+SPARE_PLANS = 512
+MAX_PLANS = 32768
 # What plans may hold beyond those of the last call, with their packed and folded weights: this much, or half
 # as much as the last call's hold.
 SPARE_BYTES = 64 << 20
@@ -94,12 +96,13 @@ class Resources:
         """Drop the plans that were used longest ago, but none that has run since the clock showed `since`."""
         with _lock:
             self.has_grown = False
-            if self.nbytes <= SPARE_BYTES:
+            if self.nbytes <= SPARE_BYTES and len(self.plans) <= SPARE_PLANS:
                 return
             current = [plan for plan in self.plans if plan.last_used > since]
             needed = sum(item.nbytes for item in [*current, *set().union(*(plan.kept for plan in current))])
             for plan in sorted(self.plans, key=lambda plan: plan.last_used):
-                if self.nbytes - needed <= max(SPARE_BYTES, needed // 2) or plan.last_used > since:
+                fits = self.nbytes - needed <= max(SPARE_BYTES, needed // 2)
+                if (fits and len(self.plans) - len(current) <= SPARE_PLANS) or plan.last_used > since:
                     break
                 self._drop(plan)
 

@@ -23,7 +23,7 @@ from .lowering import lower
 from .memory import assign_offsets
 from .options import Options
 from .passes import optimise
-from .plan import Call, Plan
+from .plan import Call, Plan, Targets
 from .report import Row
 from .resources import Resources
 from .schedule import Schedule
@@ -106,6 +106,12 @@ class Trace:
     def admits(self, sizes: Sequence[int]) -> bool:
         return not (self._guards and self._sheet.filled(sizes)[FAILED])
 
+    def of_results(self, targets: Targets) -> Targets:
+        """Those of the network's targets that belong to this graph's results."""
+        if self.rest is not None:
+            return ()
+        return [target for target, source in zip(targets, self.sources, strict=True) if source is None]
+
     def bucket_key(self, sizes: Sequence[int]) -> Hashable:
         return get_num_threads(), *[(sizes[number] - 1).bit_length() for number in self._bucketed]
 
@@ -143,20 +149,25 @@ class Session:
         self._traces: dict[Hashable, tuple[Trace, ...]] = {}
         self._remembered: dict[Hashable, tuple[Trace, Plan, Call]] = {}
 
-    def run(self, values: Sequence[Any], log: Log | None = None) -> list[Any]:
+    def run(self, values: Sequence[Any], log: Log | None = None, targets: Targets = ()) -> list[Any]:
         """The outputs, which are the caller's. Arrays among the inputs are dense and in native byte order."""
         resources = self._resources
         since = resources.clock
-        results = self.run_within(values, log)
+        results = self.run_within(values, log, targets=targets)
         if resources.has_grown:
             resources.trim(since)
         return results
 
-    def run_within(self, values: Sequence[Any], log: Log | None, *, must_run: bool = False) -> list[Any]:
-        """As `run`, during a run of another session of the model. A report needs results if `must_run`."""
+    def run_within(
+        self, values: Sequence[Any], log: Log | None, *, is_body: bool = False, targets: Targets = ()
+    ) -> list[Any]:
+        """As `run`, within the model's budget for one call.
+
+        The body of a loop runs even for a report, and its results may be its inputs or its constants.
+        """
         session: Session | None = self
         while session is not None:
-            if log is not None and not (log.is_timed or must_run):
+            if log is not None and not (log.is_timed or is_body):
                 if session.describe(values, last := Log(is_timed=False)):
                     log.rows |= last.rows
                     log.problems += last.problems
@@ -164,10 +175,14 @@ class Session:
             trace, plan, call = session._find(values)
             plan.last_used = self._resources.clock = self._resources.clock + 1
             inputs = [values[number] for number in trace.inputs]
-            results = plan.run(call, inputs)[0] if log is None else _run_logged(plan, call, inputs, log)
+            into = targets and trace.of_results(targets)
+            if log is None:
+                results = plan.run(call, inputs, None, into)[0]
+            else:
+                results = _run_logged(plan, call, inputs, log, into)
             session = trace.rest
             if not trace.is_all_computed:
-                results = _with_the_others(trace.sources, results, values, copies=session is None)
+                results = _with_the_others(trace.sources, results, values, copies=not (session or is_body))
             values = trace.between(results, log) if trace.between else results
         return list(values)
 
@@ -266,9 +281,9 @@ def _with_the_others(
     return outputs
 
 
-def _run_logged(plan: Plan, call: Call, inputs: Sequence[Any], log: Log) -> list[Any]:
+def _run_logged(plan: Plan, call: Call, inputs: Sequence[Any], log: Log, targets: Targets) -> list[Any]:
     seconds: list[float] | None = [] if log.is_timed else None
-    results, value = plan.run(call, inputs, seconds)
+    results, value = plan.run(call, inputs, seconds, targets)
     _report(plan.schedule, value, seconds, log)
     return results
 

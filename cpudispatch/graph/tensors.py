@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.snapshots import release_pages
 from ..base.symbols import surely_equal
 
 Shape = tuple[int, ...]
@@ -167,6 +168,7 @@ def _computed(root: Tensor) -> np.ndarray:
             arrays[tensor] = np.asarray(recipe.function(*values), tensor.dtype).reshape(tensor.shape)
         if tensor.nbytes <= SMALL_BYTES:
             recipe.stored = arrays[tensor].copy()  # a view would keep all of its base
+        release_pages(*values)
         for source in sources[tensor]:
             uses[source] -= 1
             if not uses[source]:

@@ -1,6 +1,6 @@
 """Runs ONNX models: `load(path).run(None, {"x": x})`.
 
-reader ──> Source ──> stage (operators/, or the reference) ──> graph.Session ──> Model
+reader ──> Source ──> stage (operators/, or the reference) ──> graph.Session ──> Model ──> compat/
 
 This file itself imports without the onnx package.
 """
@@ -17,38 +17,59 @@ from ..problem import Node
 
 if TYPE_CHECKING:
     from . import backend as backend
+    from .compat.binding import IOBinding
+    from .compat.options import RunOptions, SessionOptions
+    from .compat.patch import Patch
+    from .compat.session import InferenceSession
     from .model import Model
 
-__all__ = ["Model", "ModelError", "load", "problems"]
+# The modules of the classes that need the onnx package.
+_LAZY = {
+    "InferenceSession": "compat.session",
+    "IOBinding": "compat.binding",
+    "Model": "model",
+    "RunOptions": "compat.options",
+    "SessionOptions": "compat.options",
+}
+
+__all__ = [
+    "IOBinding", "InferenceSession", "Model", "ModelError", "RunOptions", "SessionOptions", "load",
+    "patch_onnxruntime", "problems",
+]  # fmt: skip
 
 
 def load(
-    model: Any,
-    *,
-    priority: Any = None,
-    max_isa: str | None = None,
-    strict: bool = False,
-    precision: str | None = None,
-    weight_bits: int | None = None,
-    providers: Any = None,
-) -> Model:
+    model: Any, sess_options: Any = None, providers: Any = None, provider_options: Any = None, **keywords: Any
+) -> InferenceSession:
     """Load an ONNX model from a path, bytes or an `onnx.ModelProto`.
 
-    `priority`, `max_isa`, `strict` and `precision` apply to every layer, as in `select_impl`.
+    The keywords `priority`, `max_isa`, `strict` and `precision` apply to every layer, as in `select_impl`.
     With `weight_bits`, 4 or 8, the constant weights of matrix products go through `quantize_weights`.
+    The other arguments are ONNX Runtime's, but a model always runs on the CPU.
     A model whose input shapes are fixed is planned here; any other at its first call.
-    `providers` is there for code that was written for ONNX Runtime: a model always runs on the CPU.
 
     >>> import numpy as np, onnx.parser
     >>> text = '<ir_version: 8, opset_import: ["": 17]> g (float[n] x) => (float[n] y) {y = Relu(x)}'
     >>> load(onnx.parser.parse_model(text)).run(None, {"x": np.float32([-1, 2])})
     [array([0., 2.], dtype=float32)]
     """
-    loaded = _module("model").inspect(
-        model, priority=priority, max_isa=max_isa, strict=strict, precision=precision, weight_bits=weight_bits
-    )
-    loaded._plan_fixed_shapes()
-    return loaded
+    session = _module("compat.session").InferenceSession
+    return session(model, sess_options, providers, provider_options, **keywords)
+
+
+def patch_onnxruntime(**keywords: Any) -> Patch:
+    """From now on `onnxruntime.InferenceSession` makes our sessions, with these keywords of `load`.
+
+    What we cannot run goes to ONNX Runtime, with a warning that says why. The patch ends with a `with` block
+    on the result, or at its `undo()`.
+
+    >>> import onnx.parser, onnxruntime
+    >>> text = '<ir_version: 8, opset_import: ["": 17]> g (float[n] x) => (float[n] y) {y = Relu(x)}'
+    >>> with patch_onnxruntime():
+    ...     onnxruntime.InferenceSession(onnx.parser.parse_model(text).SerializeToString())
+    <cpudispatch model, inputs ['x'], outputs ['y']>
+    """
+    return _module("compat.patch").patch(keywords)
 
 
 def problems(model: Any, shapes: Mapping[str, Sequence[int]] | None = None) -> list[tuple[Node, int]]:
@@ -64,7 +85,7 @@ def problems(model: Any, shapes: Mapping[str, Sequence[int]] | None = None) -> l
 
 def _unpickle(skeleton: bytes, weights: dict[str, Any], **options: Any) -> Model:
     """What a model's pickle calls, so it keeps its name and its arguments for good."""
-    return _module("model").rebuilt(skeleton, weights, options)
+    return _module("compat.session").rebuilt(skeleton, weights, **options)
 
 
 def _module(name: str) -> Any:
@@ -74,8 +95,8 @@ def _module(name: str) -> Any:
 
 
 def __getattr__(name: str) -> Any:
-    if name == "Model":
-        return _module("model").Model
+    if name in _LAZY:
+        return getattr(_module(_LAZY[name]), name)
     if name == "backend":
         return _module("backend")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

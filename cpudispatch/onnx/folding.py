@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from ..base.dtypes import is_half
+from ..base.symbols import Scope, is_symbolic
 from ..graph.builder import GraphBuilder
 from ..graph.limits import check_fits_memory
+from ..graph.options import Options
+from ..graph.resources import Resources
+from ..graph.session import Session
 from ..graph.signature import is_plain
 from ..graph.tensors import SMALL_BYTES, Constant, Tensor, constant, derived, key_of
-from .operators import Translator
+from .operators import translate
 from .reference import Reference
 from .source import SourceNode
 
@@ -19,12 +23,19 @@ from .source import SourceNode
 class Folder:
     """A large result is only a recipe, which is followed when a plan needs it. So it takes no memory."""
 
-    def __init__(self, weights: Mapping[str, np.ndarray], reference: Reference) -> None:
+    def __init__(self, weights: Mapping[str, np.ndarray], reference: Reference, options: Options) -> None:
         self.reference = reference
+        self._options = Options(max_isa=options.max_isa, strict=options.strict)
         self.weights = {name: _named(name, array) for name, array in weights.items() if is_plain(array)}
         # What follows from the weights alone is folded once.
         self._lasting = set(map(key_of, self.weights.values()))
         self._results: dict[tuple[object, ...], list[Tensor]] = {}
+
+    def cast(self, tensor: Tensor, dtype: np.dtype) -> Tensor:
+        converted = GraphBuilder().cast(tensor, dtype)
+        if key_of(tensor) in self._lasting:
+            self._lasting.add(key_of(converted))
+        return converted
 
     def fold(self, node: SourceNode, operands: Sequence[Tensor]) -> list[Tensor] | None:
         """None if a result is no array of numbers."""
@@ -38,22 +49,33 @@ class Folder:
         return known
 
     def _folded(self, node: SourceNode, operands: Sequence[Tensor]) -> list[Tensor] | None:
-        # The builder folds the usual arithmetic, and the reference takes a second to import.
-        is_blocked = node.operator == "DequantizeLinear" and node.attributes.get("block_size")
-        if is_blocked or not any(is_half(operand.dtype) for operand in operands):
-            results = Translator(GraphBuilder()).translate(node, dict(zip(node.reads, operands, strict=True)))
-            if results and all(result.constant for result in results):
-                return results
-        like = self.reference.infer(node, operands)
-        if like and len(like) == 1 and like[0].nbytes > SMALL_BYTES:
+        """By the code that would run the node anywhere else, unless the builder has a recipe for it."""
+        with Scope():
+            native = translate(GraphBuilder(), node, operands)
+        if native and all(result.constant for result in native):
+            return native
+        run, like = (Folder._natively, native) if native else (Folder._on_the_reference, None)
+        like = like or self.reference.infer(node, operands)
+        if like and len(like) == 1 and not is_symbolic(like[0].shape) and like[0].nbytes > SMALL_BYTES:
             check_fits_memory(like[0].shape, like[0].dtype)
-            return [derived(_on_the_reference, like[0].shape, like[0].dtype, self.reference, node, *operands)]
-        arrays = self.reference.run(node, [item.array() for item in operands])
+            return [derived(_first, like[0].shape, like[0].dtype, run, self, node, *operands)]
+        arrays = run(self, node, [item.array() for item in operands])
         return list(map(constant, arrays)) if all(map(is_plain, arrays)) else None
 
+    def _natively(self, node: SourceNode, arrays: Sequence[np.ndarray]) -> list[Any]:
+        def build(g: GraphBuilder, _: Any) -> Any:
+            return translate(g, node, list(map(constant, arrays)))
 
-def _on_the_reference(reference: Reference, node: SourceNode, *operands: np.ndarray) -> np.ndarray:
-    return reference.run(node, operands)[0]
+        return Session(build, (), self._options, Resources()).run(())
+
+    def _on_the_reference(self, node: SourceNode, arrays: Sequence[np.ndarray]) -> list[Any]:
+        return self.reference.run(node, arrays)
+
+
+def _first(
+    run: Callable[..., list[Any]], folder: Folder, node: SourceNode, *arrays: np.ndarray
+) -> np.ndarray:
+    return run(folder, node, arrays)[0]
 
 
 def _named(name: str, array: np.ndarray) -> Tensor:

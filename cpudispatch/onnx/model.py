@@ -5,55 +5,59 @@ from __future__ import annotations
 import copy
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from types import SimpleNamespace
 from typing import Any
 
 from . import extra  # noqa: F401
 
 # isort: split
-import onnx
-
 from ..base.arguments import as_bool, as_int
 from ..base.pickles import remake
 from ..errors import ArgumentError, ArgumentTypeError
 from ..graph.errors import ModelError
 from ..graph.options import Options
+from ..graph.plan import Targets
 from ..graph.report import Report, Row
 from ..graph.session import Log, Session
 from ..graph.signature import Port, is_plain
 from ..problem import Node
 from .feeds import Inputs
 from .folding import Folder
+from .loops import LOOPS
 from .operators import OPERATORS
 from .operators.layers import check_weights
 from .operators.registry import Call
-from .reader import read, sorted_nodes
+from .reader import read
 from .reference import Reference
+from .script import Script, sorted_nodes
 from .source import Source, SourceNode, ValueInfo, describe
-from .stage import Context, Nodes, settings_of
+from .stage import Context, Remainder
 
 
-def inspect(
-    model: Any,
+def checked_options(
     *,
     priority: Any = None,
     max_isa: str | None = None,
     strict: bool = False,
     precision: str | None = None,
     weight_bits: int | None = None,
-) -> Model:
+    **unknown: Any,
+) -> Options:
+    """The keywords of `load`, which the patch, the backend and pickles pass on."""
+    if unknown:
+        known = ", ".join(field.name for field in fields(Options))
+        raise ArgumentTypeError(f"there is no keyword {min(unknown)!r}; a model takes {known}")
+    return Options.checked(priority, max_isa, as_bool(strict, "strict"), precision, weight_bits)
+
+
+def inspect(model: Any, **keywords: Any) -> Model:
     """As `load`, but generates no code and packs no weights until the model is run."""
-    return Model(
-        read(model), Options.checked(priority, max_isa, as_bool(strict, "strict"), precision, weight_bits)
-    )
-
-
-def rebuilt(skeleton: bytes, weights: dict[str, Any], options: dict[str, Any]) -> Model:
-    return Model(Source(onnx.ModelProto.FromString(skeleton), weights), Options(**options))
+    return Model(read(model), checked_options(**keywords))
 
 
 class Model:
-    """A loaded model, with the interface of ONNX Runtime's `InferenceSession`. Make one with `load`.
+    """A loaded model. `load` makes one, of the subclass `InferenceSession`.
 
     It may be run from many threads at once. It pickles as its graph and weights, and selects its
     kernels anew where it is unpickled.
@@ -65,18 +69,23 @@ class Model:
         self._inputs = Inputs(source)
         self._outputs = [value.name for value in source.skeleton.graph.output]
         reference = Reference(source)
-        self._nodes = sorted_nodes(source)
-        reference.check(self._nodes, OPERATORS)
-        _check_convolutions(self._nodes, source)
-        self._context = Context(Folder(source.weights, reference), options)
+        graph = source.skeleton.graph
+        given = [*self._inputs.all, *source.weights]
+        nodes = sorted_nodes(list(map(source.node, graph.node)), given, self._outputs)
+        reference.check(nodes, [*OPERATORS, "If", *LOOPS])
+        _check_convolutions(nodes, source)
+        self._context = Context(Folder(source.weights, reference, options), options)
+        self._script = Script(nodes, self._context.folder.weights, self._outputs)
         self._texts = {name: array for name, array in source.weights.items() if not is_plain(array)}
         self._sessions: dict[tuple[str, ...], Session] = {}  # by the names of the values that are fed
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Release 0.1 pickled the constructor's arguments, so those keep their form."""
+        return remake, (None, "onnx._unpickle", self._pickled())
+
+    def _pickled(self) -> dict[str, Any]:
         skeleton = self._source.skeleton.SerializeToString()
-        keywords = {"skeleton": skeleton, "weights": self._source.weights, **vars(self._options)}
-        return remake, (None, "onnx._unpickle", keywords)
+        return {"skeleton": skeleton, "weights": self._source.weights, **vars(self._options)}
 
     def __repr__(self) -> str:
         inputs = [item.name for item in self._inputs.required]
@@ -104,6 +113,7 @@ class Model:
         return SimpleNamespace(
             producer_name=proto.producer_name,
             graph_name=proto.graph.name,
+            graph_description=proto.graph.doc_string,
             domain=proto.domain,
             description=proto.doc_string,
             version=proto.model_version,
@@ -113,16 +123,9 @@ class Model:
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
-        """Compute the named outputs, or all of them for None. The arrays returned are the caller's.
-
-        `run_options` is there for code that was written for ONNX Runtime, and is ignored.
-        """
+        """Compute the named outputs, or all of them for None. The arrays returned are the caller's."""
         names = self._checked_outputs(output_names)
-        results = self._execute(self._inputs.checked(input_feed))
-        if names is self._outputs:
-            return results
-        by_name = dict(zip(self._outputs, results, strict=True))
-        return [by_name[name] for name in names]
+        return self._named(names, self._compute(self._inputs.checked(input_feed), run_options))
 
     def profile(self, input_feed: Mapping[str, Any], *, repeats: int = 5) -> Report:
         """Run the model node by node, and report each one's implementation and its best time."""
@@ -163,14 +166,24 @@ class Model:
                 raise ArgumentError(f"the model has no output {name!r}; it has {self._outputs}")
         return names or self._outputs
 
+    def _named(self, names: Sequence[str], results: list[Any]) -> list[Any]:
+        if names is self._outputs:
+            return results
+        by_name = dict(zip(self._outputs, results, strict=True))
+        return [by_name[name] for name in names]
+
+    def _compute(self, values: dict[str, Any], run_options: Any, targets: Targets = ()) -> list[Any]:
+        """All outputs, from checked inputs. `InferenceSession` adds the options of a session and a run."""
+        return self._execute(values, None, targets)
+
     def _plan_fixed_shapes(self) -> None:
-        settings = settings_of(self._nodes)
+        settings = self._script.last_settings
         if all(item.is_fixed and item.name not in settings for item in self._inputs.required):
             values = self._inputs.stand_ins(None) | self._texts
             self._session(tuple(values)).prepare(list(values.values()))
 
     def _dry_run(self, shapes: Mapping[str, Sequence[int]] | None) -> Log:
-        settings, log = settings_of(self._nodes), Log(is_timed=False)
+        settings, log = self._script.last_settings.keys(), Log(is_timed=False)
         values = self._inputs.stand_ins(shapes) | self._texts
         session = self._session(tuple(values))
         first = Log(is_timed=False)
@@ -186,16 +199,16 @@ class Model:
     def _session(self, given: tuple[str, ...]) -> Session:
         session = self._sessions.get(given)
         if session is None:
-            declared, constants = self._inputs.all, self._context.folder.weights
+            declared = self._inputs.all
             ports = [Port(declared[name].axes if name in declared else None) for name in given]
-            session = Nodes(self._context, self._nodes, constants, given, self._outputs).session(ports)
+            session = Remainder(self._context, self._script, given).session(ports)
             session = self._sessions.setdefault(given, session)
         return session
 
-    def _execute(self, values: dict[str, Any], log: Log | None = None) -> list[Any]:
+    def _execute(self, values: dict[str, Any], log: Log | None = None, targets: Targets = ()) -> list[Any]:
         if self._texts:
             values = self._texts | values
-        return self._session(tuple(values)).run(list(values.values()), log)
+        return self._session(tuple(values)).run(list(values.values()), log, targets)
 
 
 def _check_convolutions(nodes: Sequence[SourceNode], source: Source) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,27 +16,19 @@ from ..base.symbols import is_symbolic
 from ..errors import UnsupportedError
 from ..graph.shape_arithmetic import MAX_SIZE_LIST
 from ..graph.tensors import Tensor
-from .source import Source, SourceNode, is_fixed, nested_nodes
+from .source import Source, SourceNode, is_fixed
 
 _RANDOM = {"Bernoulli", "Dropout", "Multinomial"} | {
     f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")
 }
-# Before these opsets an operator meant something else, which the reference does not know.
-_REDEFINED_IN = {"Softmax": 13, "LogSoftmax": 13, "Resize": 11, "Upsample": 11, "PRelu": 7}
 
 Runner = Callable[[dict[str, Any]], Any]
 """From the values that a node reads, by name, to the list of its named outputs."""
 
 
 def can_fold(node: SourceNode) -> bool:
-    """Whether running the node once on the reference is as good as running it in every call."""
-    if node.opset < _REDEFINED_IN.get(node.operator, 0) or (
-        node.opset < 7 and "broadcast" in node.attributes
-    ):
-        return False
-    if node.domain == "com.microsoft":  # only our own translations know these
-        return False
-    return not any(inner.op_type in _RANDOM for inner in nested_nodes(node.proto))
+    """Whether running the node once is as good as running it in every call."""
+    return node.operator not in _RANDOM or node.operator == "Dropout" and len(node.reads) < 3
 
 
 class Reference:
@@ -48,11 +41,14 @@ class Reference:
         self._context.ir_version = onnx.IR_VERSION
         self._context.opset_imports = source.opsets
 
-    def check(self, nodes: Sequence[SourceNode], native: Mapping[str, Any]) -> None:
+    def check(self, nodes: Sequence[SourceNode], native: Iterable[str]) -> None:
         """Refuse nodes that break their schema, and name all operators that nothing implements."""
         missing: dict[str, str] = {}
-        for node in nodes:
+        pending, native = deque(nodes), set(native)
+        while pending:
+            node = pending.popleft()
             with node.blamed():
+                pending += (self._source.node(proto) for graph in node.subgraphs for proto in graph.node)
                 if node.operator not in native and not self._is_implemented(node):
                     missing.setdefault(node.operator, node.name)
                 elif not (node.subgraphs or node.proto.domain or node.is_unofficial):
@@ -70,8 +66,7 @@ class Reference:
     def infer(self, node: SourceNode, operands: Sequence[Tensor]) -> list[Tensor] | None:
         """The node's named outputs as new tensors; None if only running it can tell their shapes."""
         version = self._source.opsets.get(node.domain, 0)
-        # The shapes that a subgraph declares are never checked against what it computes.
-        if node.subgraphs or not onnx.defs.has(node.proto.op_type, version, node.domain):
+        if not onnx.defs.has(node.proto.op_type, version, node.domain):
             return None
         if node.domain == "ai.onnx.ml":  # inference and ONNX Runtime disagree on many shapes
             return None
@@ -112,9 +107,7 @@ class Reference:
             return False
         try:
             self._runner(node)
-        except NotImplementedError as error:
-            if node.subgraphs:
-                raise ValueError(f"its subgraph cannot run: {error}") from None
+        except NotImplementedError:
             return False
         return True
 

@@ -15,6 +15,7 @@ from onnx import AttributeProto, helper, numpy_helper
 from ..base.stopping import TerminatedError
 from ..base.text import printable
 from ..graph.errors import ModelError
+from ..graph.ops import Origin
 
 # ONNX Runtime runs these before the opset that defines them, or although none does.
 _ADOPTED_IN = {
@@ -53,8 +54,9 @@ class SourceNode:
         self.inputs = tuple(proto.input)
         self.outputs = tuple(proto.output)
         self.name = proto.name or next(filter(None, self.outputs), "")
+        self.origin = Origin(self.name, self.operator)
         self.subgraphs = list(subgraphs(proto))
-        self.branches: dict[bool, list[SourceNode]] = {}  # of an If, once they have been inlined
+        self.inner: dict[Any, list[SourceNode]] = {}  # the nodes of its subgraphs, once they are needed
         captured = (name for graph in self.subgraphs for name in outer_names(graph))
         # Every value that it reads, those that its subgraphs take from outside included.
         self.reads = tuple(dict.fromkeys(filter(None, (*self.inputs, *captured))))

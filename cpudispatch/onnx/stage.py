@@ -2,34 +2,39 @@
 
 Most models are a single stage. A stage ends where a shape is only known once the data is there, as after a
 Loop or a Range of a computed length. The nodes behind that point make the next stage, a session of its own.
+So is the body of a loop.
 """
 
 from __future__ import annotations
 
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import ChainMap, deque
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..base.stopping import stop_if_asked
 from ..base.symbols import Undecided, is_symbolic
 from ..graph.builder import GraphBuilder
-from ..graph.ops import Origin
 from ..graph.options import Options
 from ..graph.report import Row
 from ..graph.resources import Resources
 from ..graph.session import Log, Session, Stage
 from ..graph.signature import Label, Opaque, Port, is_plain
-from ..graph.tensors import Tensor
-from .branches import inline_branch
+from ..graph.tensors import Tensor, key_of
 from .folding import Folder
-from .operators import OPERATORS, Translator
-from .reference import can_fold
-from .source import SourceNode
+from .loops import LOOPS
+from .operators import OPERATORS
+from .script import Script, settings_of, sorted_nodes
+from .source import SourceNode, outer_names
+from .subgraphs import inline_branch, nodes_of
+from .translator import Translator
 
-Runner = Callable[[list[Any], Log | None], list[Any]]
-"""Runs a node between two stages: from the values of its `reads` to its named outputs."""
+# After this many nodes in a row that must wait, a stage looks no further. Many stages thus take linear time.
+PATIENCE = 64
+# A body that captures constants made from sizes has a session for each of their values.
+MAX_BODIES = 4096
 
 
 @dataclass(frozen=True)
@@ -39,53 +44,61 @@ class Context:
     folder: Folder
     options: Options
     resources: Resources = field(default_factory=Resources)
+    bodies: dict[tuple[Any, ...], Session] = field(default_factory=dict)
+
+
+class _InPython(NamedTuple):
+    """A node that runs between two stages. `run(values, log)` maps what it `reads` to its named outputs."""
+
+    node: SourceNode
+    reads: Sequence[str]
+    run: Callable[[dict[str, Any], Log | None], list[Any]]
 
 
 @dataclass(frozen=True)
-class Nodes:
-    """Nodes that compute `wanted` from `constants` and from the values that `given` names."""
+class Remainder:
+    """The nodes that were put off, then a script's from `start` on. `given` names the values they get."""
 
     context: Context
-    nodes: Sequence[SourceNode]
-    constants: Mapping[str, Tensor]
+    script: Script
     given: Sequence[str]
-    wanted: Sequence[str]
+    put_off: Sequence[SourceNode] = ()
+    start: int = 0
+    folded: Mapping[str, Tensor] = field(default_factory=dict)
 
     def session(self, ports: Sequence[Port]) -> Session:
         """A value that sets a shape, such as Reshape's second input, becomes a setting."""
-        names = settings_of(self.nodes)
-        pairs = zip(self.given, ports, strict=True)
-        ports = [port._replace(is_setting=True) if name in names else port for name, port in pairs]
+        names, last = {name for node in self.put_off for name in settings_of(node)}, self.script.last_settings
+        ports = [
+            port._replace(is_setting=True) if name in names or last.get(name, -1) >= self.start else port
+            for name, port in zip(self.given, ports, strict=True)
+        ]
         return Session(self._build, ports, self.context.options, self.context.resources)
 
     def _build(self, g: GraphBuilder, inputs: list[Any]) -> Sequence[Any] | Stage:
-        walk = _Walk(self, g, inputs)
-        values = walk.values
-        if not walk.tail and not walk.later:
-            return [values[name] for name in self.wanted]
+        walk, script = _Walk(self, g, inputs), self.script
+        values, later, start = walk.values, walk.later, walk.place
+        if not walk.tail and not later:
+            return [values[name] for name in script.wanted]
 
-        needed = dict.fromkeys([*self.wanted, *(name for node in walk.later for name in node.reads)])
-        constants = {name: values[name] for name in needed if walk.is_constant(name)}
-        live = [name for name in needed if name not in constants and name not in walk.postponed]
-        rest = Nodes(self.context, walk.later, constants, live, self.wanted)
-        session = rest.session([_port(values.get(name)) for name in live])
+        read = {name for node in later for name in node.reads}
+        at_hand = [*walk.computed, *(name for item in walk.tail for name in item.node.outputs if name)]
+        needed = [name for name in at_hand if name in read or script.last_reads.get(name, -1) >= start]
+        folded = {name: values[name] for name in needed if walk.is_constant(name)}
+        live = [name for name in needed if name not in folded]
+        if len(later) > 2 * PATIENCE:
+            script, later, start = (
+                Script([*later, *script.nodes[start:]], script.constants, script.wanted),
+                [],
+                0,
+            )
+        rest = Remainder(self.context, script, live, later, start, folded)
+        session = rest.session([_port(walk.computed.get(name)) for name in live])
         if not walk.tail:
             return Stage([values[name] for name in live], session)
-        read = dict.fromkeys([*live, *(name for node in walk.tail for name in node.reads)])
-        names = [name for name in read if name in values]
-        tail = [(node, walk.runner(node)) for node in walk.tail]
-        return Stage([values[name] for name in names], session, partial(_run_tail, tail, names, live))
-
-
-def settings_of(nodes: Iterable[SourceNode]) -> set[str]:
-    return {name for node in nodes for name in _settings(node)}
-
-
-def _settings(node: SourceNode) -> list[str]:
-    positions = OPERATORS[node.operator].settings if node.operator in OPERATORS else ()
-    if node.operator == "If":
-        positions = (0,)
-    return [name for position, name in enumerate(node.inputs) if name and position in positions]
+        passed = dict.fromkeys([*live, *(name for item in walk.tail for name in item.reads)])
+        names = [name for name in passed if name in values]
+        return Stage([values[name] for name in names], session, partial(_run_tail, walk.tail, names, live))
 
 
 def _port(value: Tensor | Opaque | None) -> Port:
@@ -101,17 +114,12 @@ def _label(size: Any) -> Label:
 
 
 def _run_tail(
-    tail: Sequence[tuple[SourceNode, Runner]],
-    names: Sequence[str],
-    live: Sequence[str],
-    arrays: list[Any],
-    log: Log | None,
+    tail: Sequence[_InPython], names: Sequence[str], live: Sequence[str], arrays: list[Any], log: Log | None
 ) -> list[Any]:
     values = dict(zip(names, arrays, strict=True))
-    for node, run in tail:
-        results = run([values[name] for name in node.reads], log)
-        values.update(zip(filter(None, node.outputs), results, strict=True))
-    return [_dense(values[name]) for name in live]
+    for node, _, run in tail:
+        values.update(zip(filter(None, node.outputs), map(_dense, run(values, log)), strict=True))
+    return [values[name] for name in live]
 
 
 def _dense(value: Any) -> Any:
@@ -121,81 +129,119 @@ def _dense(value: Any) -> Any:
 class _Walk:
     """Sorts each node into the graph, the tail that runs in Python after it, or the later stages."""
 
-    def __init__(self, todo: Nodes, g: GraphBuilder, inputs: Sequence[Any]) -> None:
-        self.tail: list[SourceNode] = []
+    def __init__(self, todo: Remainder, g: GraphBuilder, inputs: Sequence[Any]) -> None:
+        self.tail: list[_InPython] = []
         self.later: list[SourceNode] = []
-        self.postponed: set[str] = set()  # the outputs of the later nodes
-        self.values: dict[str, Any] = {**todo.constants, **dict(zip(todo.given, inputs, strict=True))}
+        self.computed: dict[str, Any] = {**todo.folded, **dict(zip(todo.given, inputs, strict=True))}
+        self.values: Any = ChainMap(self.computed, todo.script.constants)  # type: ignore[arg-type]
+        self.place = todo.start
+        self._postponed: set[str] = set()  # the outputs of the later nodes
         self._given = set(todo.given)
         self._context = todo.context
-        self._builder = g
-        self._translator = Translator(g)
-        self._pending = deque(todo.nodes)
-        while self._pending:
+        self._translator = Translator(g, todo.context.folder)
+        self._pending = deque(todo.put_off)
+        nodes, waiting = todo.script.nodes, 0
+        while self._pending or (self.place < len(nodes) and waiting < PATIENCE):
+            if not self._pending:
+                self._pending.append(nodes[self.place])
+                self.place += 1
             node = self._pending.popleft()
-            with node.blamed():
-                try:
-                    self._visit(node)
-                except Undecided:  # a size that depends on data, and that the next stage will know
-                    self._postpone(node)
+            if self._is_done(node):
+                waiting = 0
+            else:
+                waiting += 1
+                self.later.append(node)
+                self._postponed.update(node.outputs)
 
     def is_constant(self, name: str) -> bool:
         return getattr(self.values.get(name), "constant", None) is not None
 
-    def runner(self, node: SourceNode) -> Runner:
-        return partial(_on_the_reference, self._context.folder.reference.run, node)
+    def _is_done(self, node: SourceNode) -> bool:
+        if self._must_wait(node):
+            return False
+        with node.blamed():
+            try:
+                self._visit(node)
+            except Undecided:  # a size that depends on data, and that the next stage will know
+                return False
+        return True
 
     def _visit(self, node: SourceNode) -> None:
-        has_tensors = all(isinstance(self.values.get(name), Tensor) for name in node.reads)
-        if self._must_wait(node):
-            self._postpone(node)
-        elif node.operator == "If" and self._is_known(node.inputs[0]):
+        operands = [self.values.get(name) for name in node.reads]
+        if node.operator == "If":
             condition = self.values[node.inputs[0]]
+            if not self._is_known(node.inputs[0]) or condition.size != 1:
+                raise ValueError("its condition must have one element")
             holds = (condition.array() if condition.constant else condition.formulas).item()
             self._pending.extendleft(reversed(inline_branch(node, bool(holds))))
-        elif has_tensors and (results := self._results(node)):
-            self.values.update(zip(filter(None, node.outputs), results, strict=True))
+        elif node.operator in LOOPS:
+            self.tail.append(self._loop(node))
+        elif all(isinstance(x, Tensor) for x in operands) and (
+            results := self._translator.add(node, operands)
+        ):
+            self.computed.update(zip(filter(None, node.outputs), results, strict=True))
         else:
-            self.tail.append(node)
-
-    def _postpone(self, node: SourceNode) -> None:
-        self.later.append(node)
-        self.postponed.update(node.outputs)
+            run = partial(_on_the_reference, self._context.folder.reference.run, node)
+            self.tail.append(_InPython(node, node.reads, run))
 
     def _must_wait(self, node: SourceNode) -> bool:
         """Whether the next stage would know something that lets the node run natively."""
-        if not self.postponed.isdisjoint(node.reads):
+        if not self._postponed.isdisjoint(node.reads):
             return True
         if node.operator not in OPERATORS and node.operator != "If":
             return False
         unknown = [name for name in node.reads if name not in self.values]
-        unknown += [name for name in _settings(node) if not self._is_known(name)]
+        unknown += [name for name in settings_of(node) if not self._is_known(name)]
         return not self._given.issuperset(unknown)
 
     def _is_known(self, name: str) -> bool:
         return self.is_constant(name) or getattr(self.values.get(name), "formulas", None) is not None
 
-    def _results(self, node: SourceNode) -> list[Tensor] | None:
-        folder = self._context.folder
-        operands = [self.values[name] for name in node.reads]
-        is_free = node.operator in OPERATORS and OPERATORS[node.operator].is_free
-        if not is_free and all(operand.constant for operand in operands) and can_fold(node):
-            return folder.fold(node, operands)
-        self._builder.origin = Origin(node.name, node.operator)
-        if results := self._translator.translate(node, self.values):
-            return results
-        if results := folder.reference.infer(node, operands):
-            self._builder.foreign(partial(folder.reference.run, node), operands, results)
-        return results
+    def _loop(self, node: SourceNode) -> _InPython:
+        """The constants that its body takes from outside stay constants there."""
+        body, context = node.attributes["body"], self._context
+        captured = list(dict.fromkeys(filter(None, outer_names(body))))
+        constants = {name: self.values[name] for name in captured if self.is_constant(name)}
+        outer = [name for name in captured if name not in constants]
+        key = (node, *constants, *map(key_of, constants.values()))
+        if key not in context.bodies:
+            if len(context.bodies) > MAX_BODIES:
+                context.bodies.clear()
+            given, wanted = [*(value.name for value in body.input), *outer], [y.name for y in body.output]
+            script = Script(
+                sorted_nodes(nodes_of(node, "body"), [*given, *constants], wanted), constants, wanted
+            )
+            context.bodies[key] = Remainder(context, script, given).session([Port()] * len(given))
+        reads = [*filter(None, node.inputs), *outer]
+        return _InPython(node, reads, partial(_run_loop, node, context.bodies[key], outer))
 
 
-def _on_the_reference(run: Callable[..., Any], node: SourceNode, values: list[Any], log: Log | None) -> Any:
+def _run_loop(
+    node: SourceNode, body: Session, outer: Sequence[str], values: dict[str, Any], log: Log | None
+) -> list[Any]:
+    captured, count = [values[name] for name in outer], len(node.attributes["body"].input)
+
+    def turn(*inputs: Any) -> list[Any]:
+        stop_if_asked()
+        if len(inputs) != count:
+            raise ValueError(f"its body has {count} inputs, but gets {len(inputs)}")
+        return body.run_within([*inputs, *captured], log, is_body=True)
+
+    with node.blamed():
+        results = LOOPS[node.operator](node, turn, *map(values.get, node.inputs))
+        results = [y for name, y in zip(node.outputs, results[: len(node.outputs)], strict=True) if name]
+    if log is not None:
+        log.add(node, Row(node.name, node.operator, "loop", getattr(results[0], "shape", None)))
+    return results
+
+
+def _on_the_reference(
+    run: Callable[..., Any], node: SourceNode, values: dict[str, Any], log: Log | None
+) -> Any:
     start = time.perf_counter()
-    results = run(node, values)
+    results = run(node, [values[name] for name in node.reads])
     if log is not None:
         seconds = time.perf_counter() - start if log.is_timed else None
-        log.add(
-            node,
-            Row(node.name, node.operator, "ref_any", getattr(results[0], "shape", None), seconds=seconds),
-        )
+        shape = getattr(results[0], "shape", None)
+        log.add(node, Row(node.name, node.operator, "ref_any", shape, seconds=seconds))
     return results

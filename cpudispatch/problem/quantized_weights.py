@@ -173,7 +173,7 @@ def _rounded_up(scales: np.ndarray, scale_type: str) -> np.ndarray:
 
 
 def narrowest_format(plain: BlockFormat, scales: np.ndarray, zeros: np.ndarray | None) -> BlockFormat:
-    """The types that hold these float32 exactly. A model that was trained in 16 bits often has such scales."""
+    """The types that hold these float32 exactly. A model trained in 16 bits often has such scales."""
     zero_type, scale_type = None, "bfloat16"
     if zeros is not None and (zeros != plain.middle).any():
         zero_type = "uint8" if (zeros == zeros.round().clip(0, 2 * plain.middle - 1)).all() else "float32"

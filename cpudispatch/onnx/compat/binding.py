@@ -86,7 +86,9 @@ class IOBinding:
             raise ArgumentError("no output is bound")
         targets = {name: array for name, array in self._targets.items() if array is not None}
         values = self._session._inputs.checked(self._feed)
-        results = self._session._compute(values, run_options, _apart(targets, list(values.values())))
+        names, apart = self._session._outputs, _apart(targets, list(values.values()))
+        into = [apart.pop(name, None) for name in names]
+        results = dict(zip(names, self._session._compute(values, run_options, into), strict=True))
         for name, target in targets.items():
             found = results[name]
             if (np.shape(found), getattr(found, "dtype", None)) != (target.shape, target.dtype):

@@ -14,10 +14,9 @@ from collections.abc import Mapping
 from functools import cache, wraps
 from typing import Any
 
-import numpy as np
-
 from ...base.stopping import TerminatedError
 from ...errors import UnsupportedError
+from ...graph.plan import Targets
 from ..extra import MissingExtraError
 from ..model import checked_options
 from ..source import one_line
@@ -62,9 +61,7 @@ class _Session(InferenceSession, onnxruntime.InferenceSession):  # type: ignore[
             added = {name: value for name, value in vars(self).items() if name not in self._own_attributes}
             self.__dict__ = added | vars(real)
 
-    def _compute(
-        self, values: dict[str, Any], run_options: Any, targets: Mapping[str, np.ndarray] | None = None
-    ) -> dict[str, Any]:
+    def _compute(self, values: dict[str, Any], run_options: Any, targets: Targets = ()) -> list[Any]:
         """Some forms of an operator show only when the shapes are known."""
         reason = None
         if not self._is_handed_over:
@@ -80,7 +77,7 @@ class _Session(InferenceSession, onnxruntime.InferenceSession):  # type: ignore[
         if reason and not self._is_handed_over:
             self._is_handed_over = True
             _warn(self._given_model, reason)
-        return dict(zip(self._outputs, results, strict=True))
+        return results
 
 
 @cache

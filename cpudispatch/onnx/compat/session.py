@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import copyreg
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,12 +10,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
-import numpy as np
+import onnx
 
 from ...base.arguments import as_int
 from ...base.stopping import stopping_when
 from ...errors import ArgumentError, ArgumentTypeError
-from ...graph.report import Report, Row
+from ...graph.plan import Targets
+from ...graph.report import Report
+from ...graph.session import Log
 from ...machine.threads import MAX_THREADS, using_threads
 from ...problem import Node
 from ..model import Model, checked_options
@@ -53,32 +54,25 @@ class InferenceSession(Model):
         self._threads = as_int(max(settings.intra_op_num_threads, 0), "intra_op_num_threads", 0, MAX_THREADS)
         self._trace = Trace(settings.profile_file_prefix) if settings.enable_profiling else None
         self._inferred: list[ValueInfo] | None = None
-        self._keywords = {name: value for name, value in keywords.items() if name not in _MEANINGLESS}
+        keywords = {name: value for name, value in keywords.items() if name not in _MEANINGLESS}
 
         with using_threads(self._threads):
-            options = checked_options(**self._keywords)
+            options = checked_options(**keywords)
             source = path_or_bytes if isinstance(path_or_bytes, Source) else read(path_or_bytes)
             if sess_options is not None:
                 apply_overrides(source, sess_options)
             Model.__init__(self, source, options)
-            self._plan_fixed_shapes()
+            if source is not path_or_bytes:  # unpickling should be quick
+                self._plan_fixed_shapes()
         if self._trace:
             self._trace.add("session_initialization", start)
         self._own_attributes = vars(self).keys() - inherited | {"_own_attributes"}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """The arguments that make it again, and the attributes that a subclass or the caller has added."""
-        arguments = {"path_or_bytes": self._source, "sess_options": SessionOptions(self._threads)}
+    def _pickled(self) -> dict[str, Any]:
+        """With the class and the attributes that a subclass or the caller has added."""
         added = {name: value for name, value in vars(self).items() if name not in self._own_attributes}
-        return (
-            copyreg._reconstructor,
-            (self._pickled_class(), object, None),
-            (arguments | self._keywords, added),
-        )  # type: ignore[attr-defined]
-
-    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
-        InferenceSession.__init__(self, **state[0])
-        vars(self).update(state[1])
+        kind = {} if self._pickled_class() is InferenceSession else {"kind": self._pickled_class()}
+        return super()._pickled() | kind | {"threads": self._threads, "added": added}
 
     def _pickled_class(self) -> type:
         return type(self)
@@ -105,14 +99,6 @@ class InferenceSession(Model):
 
     enable_fallback = disable_fallback
 
-    def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
-    ) -> list[Any]:
-        """Compute the named outputs, or all of them for None. The arrays returned are the caller's."""
-        names = self._checked_outputs(output_names)
-        results = self._compute(self._inputs.checked(input_feed), run_options)
-        return [results[name] for name in names]
-
     def run_async(
         self,
         output_names: Sequence[str] | None,
@@ -124,13 +110,13 @@ class InferenceSession(Model):
         """Return at once. Another thread calls `callback(outputs, user_data, error)`; no error is ""."""
         names, values = self._checked_outputs(output_names), self._inputs.checked(input_feed)
 
-        def report(done: Future[dict[str, Any]]) -> None:
+        def report(done: Future[list[Any]]) -> None:
             error = done.exception()
-            outputs = [] if error else [done.result()[name] for name in names]
+            outputs = [] if error else self._named(names, done.result())
             callback(outputs, user_data, one_line(error) if error else "")
 
         # A future that is done already would call back in this thread, so the callback is added first.
-        future: Future[dict[str, Any]] = Future()
+        future: Future[list[Any]] = Future()
         future.add_done_callback(report)
         _executor(os.getpid()).submit(_fulfil, future, self._compute, values, run_options)
 
@@ -173,20 +159,30 @@ class InferenceSession(Model):
         with using_threads(self._threads):
             return super().problems(shapes)
 
-    def _compute(
-        self, values: dict[str, Any], run_options: Any, targets: Mapping[str, np.ndarray] | None = None
-    ) -> dict[str, Any]:
-        """All outputs by name, from checked inputs. An output may be its array in `targets`, filled."""
+    def _compute(self, values: dict[str, Any], run_options: Any, targets: Targets = ()) -> list[Any]:
         trace = self._trace
         if not self._threads and run_options is None and trace is None:
             return self._execute(values, None, targets)
-        rows: list[Row] = []
-        start = time.perf_counter()
+        log, start = Log(is_timed=True) if trace else None, time.perf_counter()
         with using_threads(self._threads), stopping_when(lambda: getattr(run_options, "terminate", False)):
-            results = self._execute(values, rows if trace else None, targets)
-        if trace:
-            trace.add("model_run", start, rows)
+            results = self._execute(values, log, targets)
+        if trace and log:
+            trace.add("model_run", start, list(log.rows.values()))
         return results
+
+
+def rebuilt(
+    skeleton: bytes,
+    weights: dict[str, Any],
+    kind: type[InferenceSession] = InferenceSession,
+    threads: int = 0,
+    added: Mapping[str, Any] | None = None,
+    **keywords: Any,
+) -> InferenceSession:
+    session, source = object.__new__(kind), Source(onnx.ModelProto.FromString(skeleton), weights)
+    InferenceSession.__init__(session, source, SessionOptions(threads), **keywords)
+    vars(session).update(added or {})
+    return session
 
 
 @cache

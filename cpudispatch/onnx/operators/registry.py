@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ...base.dtypes import is_half
-from ...base.symbols import is_symbolic
+from ...base.symbols import Undecided, is_late, is_symbolic
 from ...graph.builder import GraphBuilder
 from ...graph.shape_arithmetic import elements
 from ...graph.tensors import Tensor
@@ -147,60 +146,31 @@ def on_sizes(*names: str) -> Callable[[AnyTranslation], AnyTranslation]:
     return register
 
 
-class Translator:
-    """Translates the nodes of one graph.
-
-    Half-precision nodes compute in float32, as in ONNX Runtime. Their results are rounded only for
-    a reader that needs the half type itself, so between two native nodes nothing is converted.
-    """
-
-    def __init__(self, builder: GraphBuilder) -> None:
-        self._builder = builder
-        self._wide: dict[Tensor, Tensor] = {}
-
-    def translate(self, node: SourceNode, tensors: Mapping[str, Tensor]) -> list[Tensor] | None:
-        """The node's named outputs; None if it has to run on the reference."""
-        known = OPERATORS.get(node.operator)
-        inputs = [tensors[name] if name else None for name in node.inputs]
-        if node.operator in ON_SIZES and all(item is None or _holds_sizes(item) for item in inputs):
-            with suppress(Declined):
-                return [ON_SIZES[node.operator](self._builder, Call(node, inputs))]  # type: ignore[list-item]
-        if known is None:
-            return None
-        half = next((item.dtype for item in inputs if item and is_half(item.dtype)), None)
-        if known.is_free or node.operator in ("Cast", "CastLike"):
-            half = None
-        if half is not None:
-            inputs = [item and self._widened(item) for item in inputs]
-        call = Call(node, inputs)
-        if known.types is not None and call.x.dtype.name not in known.types:
-            return None
-        try:
-            found = known.translation(self._builder, call)
-        except Declined:
-            return None
-        results = [found] if isinstance(found, Tensor) else list(found)
-        if any(node.outputs[len(results) :]):
-            return None
-        if half is not None:
-            # Only LayerNormalization has more float outputs than one that are not of the inputs' type.
-            narrow = 1 if node.operator == "LayerNormalization" else len(results)
-            results[:narrow] = [self._narrowed(result, half) for result in results[:narrow]]
-        return [result for name, result in zip(node.outputs, results, strict=False) if name]
-
-    def _widened(self, tensor: Tensor) -> Tensor:
-        if not is_half(tensor.dtype):
-            return tensor
-        if tensor not in self._wide:
-            self._wide[tensor] = self._builder.cast(tensor, FLOAT32)
-        return self._wide[tensor]
-
-    def _narrowed(self, tensor: Tensor, half: np.dtype) -> Tensor:
-        if tensor.dtype != FLOAT32:
-            return tensor
-        narrow = self._builder.cast(tensor, half)
-        self._wide[narrow] = tensor
-        return narrow
+def translate(g: GraphBuilder, node: SourceNode, operands: Sequence[Tensor]) -> list[Tensor] | None:
+    """Add a node, given the values of `node.reads`. Gives its named outputs, or None if it is not native."""
+    known, tensors = OPERATORS.get(node.operator), dict(zip(node.reads, operands, strict=True))
+    call = Call(node, [tensors[name] if name else None for name in node.inputs])
+    g.origin = node.origin
+    if node.operator in ON_SIZES and all(map(_holds_sizes, operands)):
+        with suppress(Declined):
+            return [ON_SIZES[node.operator](g, call)]  # type: ignore[list-item]
+    if known is None or (known.types is not None and call.x.dtype.name not in known.types):
+        return None
+    start = len(g.ops)
+    try:
+        found = known.translation(g, call)
+    except (Declined, Undecided) as error:
+        g.abandon(start)
+        sizes = [
+            (item.shape, () if item.formulas is None else tuple(item.formulas.flat)) for item in operands
+        ]
+        if isinstance(error, Undecided) and any(map(is_late, sizes)):
+            raise
+        return None
+    results = [found] if isinstance(found, Tensor) else list(found)
+    if any(node.outputs[len(results) :]):
+        return None
+    return [result for name, result in zip(node.outputs, results, strict=False) if name]
 
 
 def _holds_sizes(tensor: Tensor) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from ...base.symbols import is_symbolic, larger, smaller
 from ...graph.builder import GraphBuilder
 from ...graph.shape_arithmetic import elements, mapped, objects, truncated_quotient
+from ...graph.signature import is_plain
 from ...graph.tensors import Tensor, constant
 from .registry import NUMBERS, STORABLE, Call, Declined, on_sizes, operator, same_type
 
@@ -47,6 +48,17 @@ def reduce_sizes(g: GraphBuilder, call: Call) -> Tensor:
         raise Declined
     total = _REDUCTIONS[call.node.operator](list(sizes))
     return g.sizes(objects([total], (1,) if call.attribute("keepdims", 1) else ()), call.x.dtype)
+
+
+@operator("Constant", types=None)
+def constant_(g: GraphBuilder, call: Call) -> Tensor:
+    """Those of the main graph have become weights. These stand in a subgraph."""
+    ((name, value),) = call.node.attributes.items()
+    if name.startswith(("value_float", "value_int")):
+        value = np.array(value, np.float32 if "float" in name else np.int64)
+    if not is_plain(value):
+        raise Declined
+    return constant(value)
 
 
 @operator("ConstantOfShape", types=("int64",), settings=(0,), is_free=True)

@@ -1,0 +1,90 @@
+"""Adds one node to a graph: as constants, natively or as a call of Python. It means the same in each case."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache, partial
+
+import numpy as np
+import onnx
+
+from ..base.dtypes import is_half
+from ..graph.builder import GraphBuilder
+from ..graph.tensors import Tensor
+from .folding import Folder
+from .operators import OPERATORS, translate
+from .operators.registry import FLOAT32
+from .reference import can_fold
+from .source import SourceNode
+
+# These ask which type an input has.
+_SEE_TYPES = {"Bernoulli", "BitCast", "Cast", "CastLike", "EyeLike", "RandomNormalLike", "RandomUniformLike"}
+
+
+class Translator:
+    """Half-precision nodes compute in float32, as in ONNX Runtime.
+
+    Their results are rounded only for a reader that needs the half type itself, so between two nodes nothing
+    is converted.
+    """
+
+    def __init__(self, builder: GraphBuilder, folder: Folder) -> None:
+        self._builder, self._folder = builder, folder
+        self._wide: dict[Tensor, Tensor] = {}
+
+    def add(self, node: SourceNode, operands: Sequence[Tensor]) -> list[Tensor] | None:
+        """The named outputs, from the values of `node.reads`. None if only running it tells their shapes."""
+        self._builder.origin = node.origin
+        is_free = node.operator in OPERATORS and OPERATORS[node.operator].is_free
+        if is_free or node.operator in _SEE_TYPES or not any(is_half(item.dtype) for item in operands):
+            return self._results(node, operands, is_free)
+        results = self._results(node, list(map(self._widened, operands)), is_free)
+        return results and list(map(self._narrowed, results, _output_types(node, operands)))
+
+    def _results(self, node: SourceNode, operands: Sequence[Tensor], is_free: bool) -> list[Tensor] | None:
+        if not is_free and all(operand.constant for operand in operands) and can_fold(node):
+            return self._folder.fold(node, operands)
+        if results := translate(self._builder, node, operands):
+            return results
+        reference = self._folder.reference
+        if results := reference.infer(node, operands):
+            self._builder.foreign(partial(reference.run, node), operands, results)
+        return results
+
+    def _cast(self, tensor: Tensor, dtype: np.dtype) -> Tensor:
+        return (self._folder if tensor.constant else self._builder).cast(tensor, dtype)
+
+    def _widened(self, tensor: Tensor) -> Tensor:
+        if not is_half(tensor.dtype):
+            return tensor
+        if tensor not in self._wide:
+            self._wide[tensor] = self._cast(tensor, FLOAT32)
+        return self._wide[tensor]
+
+    def _narrowed(self, tensor: Tensor, dtype: np.dtype) -> Tensor:
+        if tensor.dtype != FLOAT32 or not is_half(dtype):
+            return tensor
+        narrow = self._cast(tensor, dtype)
+        self._wide[narrow] = tensor
+        return narrow
+
+
+def _output_types(node: SourceNode, operands: Sequence[Tensor]) -> list[np.dtype]:
+    """What each named output's type is, if it is a float: that of an input with the same type variable."""
+    types = {name: operand.dtype for name, operand in zip(node.reads, operands, strict=True)}
+    inputs, outputs = _type_variables(node.proto.op_type, node.domain)
+    if not outputs or (node.operator == "DequantizeLinear" and not node.attributes.get("output_dtype")):
+        first = next(dtype for dtype in types.values() if is_half(dtype) or dtype.kind == "f")
+        return [first for name in node.outputs if name]
+    bound = {inputs[min(i, len(inputs) - 1)]: types[name] for i, name in enumerate(node.inputs) if name}
+    return [
+        bound.get(outputs[min(i, len(outputs) - 1)], FLOAT32) for i, name in enumerate(node.outputs) if name
+    ]
+
+
+@cache
+def _type_variables(operator: str, domain: str) -> tuple[list[str], list[str]]:
+    if not onnx.defs.has(operator, domain):
+        return [], []
+    schema = onnx.defs.get_schema(operator, domain)
+    return [item.type_str for item in schema.inputs], [item.type_str for item in schema.outputs]
