@@ -30,6 +30,9 @@ import psutil
 
 MINILM = {"minilm": "onnx/model.onnx", "minilm_int8": "onnx/model_quantized.onnx"}
 MODELS = ("vgg16", "resnet18", "resnet50", "mobilenet_v2", "minilm", "unet", "deeplab", "yolo")
+QUANTIZED = "_int8"  # after the name of a model
+AT_DEFAULTS = "BENCHMARK_PEERS_AT_DEFAULTS"  # tells the contenders' processes that they may round
+HIGH_TOLERANCE = 2e-3  # of an output's norm
 TOKENS = 128
 BURST_SECONDS = 0.15
 FLOAT_TOLERANCE = 1e-4  # the largest difference, as a share of the largest output
@@ -49,7 +52,6 @@ def open_cpudispatch(library: Any, path: str, feed: Feed, threads: int) -> Run:
 def open_onnxruntime(library: Any, path: str, feed: Feed, threads: int) -> Run:
     options = library.SessionOptions()
     options.intra_op_num_threads = threads
-    options.add_session_config_entry("session.x64quantprecision", "1")
     session = library.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return lambda: session.run(None, feed)
 
@@ -58,11 +60,9 @@ def open_openvino(library: Any, path: str, feed: Feed, threads: int) -> Run:
     core = library.Core()
     model = core.read_model(path)
     model.reshape({name: array.shape for name, array in feed.items()})  # it is fastest with fixed shapes
-    options = {
-        "INFERENCE_PRECISION_HINT": "f32",
-        "INFERENCE_NUM_THREADS": threads,
-        "PERFORMANCE_HINT": "LATENCY",
-    }
+    options = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    if not os.environ.get(AT_DEFAULTS):
+        options["INFERENCE_PRECISION_HINT"] = "f32"
     request = core.compile_model(model, "CPU", options).create_infer_request()
     return lambda: list(request.infer(feed, share_inputs=True).values())
 
@@ -146,7 +146,25 @@ def model_file(name: str, folder: Path) -> Path:
     path = Path(name) if name.endswith(".onnx") else folder / f"{name}.onnx"
     if name in BUILDERS and not path.exists():
         onnx.save(BUILDERS[name](), path)
+    elif name.endswith(QUANTIZED) and not path.exists():
+        original = model_file(name.removesuffix(QUANTIZED), folder)
+        quantize_statically(original, path, make_feeds(name, original, 4))
     return path
+
+
+def quantize_statically(original: Path, path: Path, feeds: list[Feed], **options: Any) -> None:
+    """By ONNX Runtime's recipe: BatchNorm folded, then uint8 activations and int8 weights per channel."""
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):
+        remaining = iter(feeds)
+
+        def get_next(self) -> Feed | None:
+            return next(self.remaining, None)
+
+    options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8} | options
+    quantization.quant_pre_process(original, path, skip_symbolic_shape=True)
+    quantization.quantize_static(path, path, Reader(), **options)
 
 
 def make_feeds(name: str, path: Path, count: int) -> list[Feed]:
@@ -177,7 +195,7 @@ def check(
                 raise ValueError(f"{library} gives {result.shape} for {truth.shape}")
             difference = result - truth.astype(np.float64)
             largest = np.abs(difference).max() / np.abs(truth).max()
-            if not is_quantized and not largest <= FLOAT_TOLERANCE:
+            if not (is_quantized or os.environ.get(AT_DEFAULTS) or largest <= FLOAT_TOLERANCE):
                 raise ValueError(f"{library} differs from onnxruntime by {largest:.2g}")
             shares.append(float(np.linalg.norm(difference) / np.linalg.norm(truth)))
         errors[library] = statistics.mean(shares)
@@ -185,6 +203,8 @@ def check(
     ours, theirs = errors["cpudispatch"], errors["onnxruntime"]
     if is_quantized and not ours <= QUANTIZED_MARGIN * theirs:
         raise ValueError(f"cpudispatch is {ours:.3g} from the float model, and onnxruntime {theirs:.3g}")
+    if not is_quantized and not ours <= HIGH_TOLERANCE:
+        raise ValueError(f"cpudispatch is {ours:.3g} from float32")
     return errors
 
 
@@ -236,6 +256,7 @@ def _table_row(result: dict[str, Any]) -> str:
 @click.argument("models", nargs=-1, metavar="[MODEL]...")
 @click.option("--threads", "-t", multiple=True, type=int, default=(1, 2), show_default=True)
 @click.option("--rounds", default=7, show_default=True)
+@click.option("--precision", default="highest", help="Above highest, the peers may round as by default too.")
 @click.option("--tuned", is_flag=True, help="Use stored tuning results and the shipped tables.")
 @click.option("--folder", type=click.Path(path_type=Path), help="Keep the built models here.")
 @click.option(
@@ -248,19 +269,23 @@ def main(
     models: tuple[str, ...],
     threads: tuple[int, ...],
     rounds: int,
+    precision: str,
     tuned: bool,
     folder: Path | None,
     float_model: Path | None,
     as_json: bool,
 ) -> None:
-    """Time models: an .onnx file, minilm_int8, or one of the default ones."""
+    """Time models: an .onnx file or one of the default ones, which _int8 after its name quantises."""
     from cpudispatch.machine.cpu import cpu_brand, detect_cpu
 
-    if unknown := [name for name in models if name not in (*MODELS, *MINILM) and not name.endswith(".onnx")]:
+    if unknown := [
+        name for name in models if name.removesuffix(QUANTIZED) not in MODELS and not name.endswith(".onnx")
+    ]:
         raise click.UsageError(f"{unknown[0]!r} is no .onnx file, and none of {', '.join(MODELS)}")
     if not find_spec("onnxruntime"):
         raise click.UsageError("outputs are checked against onnxruntime: pip install 'cpudispatch[peers]'")
     os.environ.update(CPUDISPATCH_TUNING="use" if tuned else "off", ORT_DISABLE_TELEMETRY="1")
+    os.environ["CPUDISPATCH_PRECISION"] = precision
     # NumPy's BLAS is nobody's kernel here, so it gets no pool that could spin.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     if not find_spec("openvino"):
@@ -277,7 +302,9 @@ def main(
         folder.mkdir(parents=True, exist_ok=True)
         for name in models or MODELS:
             path = model_file(name, folder)
-            float_path = model_file("minilm", folder) if name == "minilm_int8" else float_model
+            is_quantized = name.endswith(QUANTIZED)
+            float_path = model_file(name.removesuffix(QUANTIZED), folder) if is_quantized else float_model
+            os.environ[AT_DEFAULTS] = "yes" if float_path or precision != "highest" else ""
             for count in threads:
                 result = compare(name, path, float_path, count, rounds)
                 click.echo(json.dumps(result) if as_json else _table_row(result))

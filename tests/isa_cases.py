@@ -9,11 +9,13 @@ import json
 import numpy as np
 import oracle
 from attention_cases import AttentionCase
+from cases import Case
 
 import cpudispatch as cd
 from cpudispatch.machine.cpu import usable_isas
 
 _Q8 = {"dtype": "uint8", "weight_dtype": "int8"}
+_BLOCKS = cd.quantize_weights(np.ones((1, 32), "float32")).format
 
 NODES = [
     cd.ConvNode((1, 13, 14, 19), (70, 19, 3, 3), padding=1, channels_last=True, activation="relu"),
@@ -27,6 +29,8 @@ NODES = [
     cd.ConvNode((1, 9, 9, 18), (37, 18, 1, 1), channels_last=True, **_Q8),
     cd.ConvNode((1, 9, 9, 35), (35, 1, 3, 3), groups=35, channels_last=True, **_Q8),
     cd.ConvNode((1, 6, 7, 64), (64, 64, 3, 3), stride=2, padding=1, channels_last=True),
+    cd.ConvNode((1, 9, 11, 16), (24, 16, 3, 3), padding=8, dilation=8, channels_last=True),
+    cd.GemmNode(9, 70, 96, is_rhs_constant=True, transpose_b=True, weight_blocks=_BLOCKS),
     cd.ConvTransposeNode((1, 9, 20), (9, 8, 4), stride=2),
     cd.ConvNode((1, 9, 9, 35), (37, 35, 3, 3), channels_last=True, precision="high"),
     cd.GemmNode(20, 70, 37, precision="high"),
@@ -59,8 +63,8 @@ def check(node, isa):
     """Run each family that has code for this node and instruction set. Returns the implementations."""
     rng = np.random.default_rng(0)
     impls = [impl for impl in oracle.every_impl(node) if impl.is_native and impl.target.isa == isa]
-    if isinstance(node, cd.AttentionNode):
-        case = AttentionCase.random(node, rng)
+    if isinstance(node, cd.AttentionNode) or node.blocks:
+        case = (Case if node.blocks else AttentionCase).random(node, rng)
         for impl in impls:
             case.check(impl, case.prepare(impl)())
         return impls

@@ -19,6 +19,7 @@ from cpudispatch.machine.cpu import usable_isas
 from cpudispatch.runtime import program
 
 EIGHT_BIT = {"dtype": "uint8", "weight_dtype": "int8"}
+BLOCKS = cd.quantize_weights(np.ones((1, 32), "float32")).format
 # No vector or tile divides these extents. The first axis of every input is a batch, or rows.
 NODES = {
     "3x3": cd.ConvNode((2, 5, 9, 11), (7, 5, 3, 3), padding=1, activation="relu", residual=True),
@@ -28,10 +29,16 @@ NODES = {
     "depthwise last": cd.ConvNode((2, 9, 11, 7), (7, 1, 3, 3), padding=1, groups=7, channels_last=True),
     "dilated depthwise": cd.ConvNode((2, 9, 11, 7), (7, 1, 3, 3), 1, 2, 2, 7, channels_last=True),
     "transposed": cd.ConvTransposeNode((2, 5, 6, 7), (5, 7, 3, 3), stride=2, activation="relu"),
+    "strided": cd.ConvNode((2, 6, 7, 64), (7, 64, 3, 3), stride=2, padding=1, channels_last=True),
+    "far taps": cd.ConvNode((2, 9, 11, 5), (7, 5, 3, 3), padding=8, dilation=8, channels_last=True),
+    "even transposed": cd.ConvTransposeNode((2, 5, 6, 7), (5, 7, 4, 4), stride=2),
+    "rounded": cd.ConvNode((2, 9, 11, 35), (7, 35, 3, 3), channels_last=True, precision="high"),
+    "rounded product": cd.GemmNode(13, 19, 37, precision="high"),
+    "blocks": cd.GemmNode(13, 19, 70, is_rhs_constant=True, transpose_b=True, weight_blocks=BLOCKS),
     "product": cd.GemmNode(13, 19, 23, activation="relu", residual=True),
     "packed product": cd.GemmNode(13, 19, 23, is_rhs_constant=True),
     "fully connected": cd.FullyConnectedNode((3, 2, 3, 5), (19, 30), channels_last=True, activation="relu"),
-    "8-bit 3x3": cd.ConvNode((2, 9, 11, 5), (7, 5, 3, 3), channels_last=True, **EIGHT_BIT),
+    "8-bit 3x3": cd.ConvNode((2, 9, 11, 6), (7, 6, 3, 3), channels_last=True, **EIGHT_BIT),
     "8-bit 1x1": cd.ConvNode((2, 9, 11, 5), (7, 5, 1, 1), channels_last=True, **EIGHT_BIT),
     "8-bit depthwise": cd.ConvNode((2, 7, 9, 11), (7, 1, 3, 3), padding=1, groups=7, **EIGHT_BIT),
     "8-bit product": cd.GemmNode(13, 19, 23, dtype="uint8", rhs_dtype="int8"),
@@ -58,6 +65,8 @@ def check_every_impl(case, place=np.asarray):
 
 def in_small_blocks(impl):
     """`impl` with blocks so small that a sample has many items for threads to share."""
+    if not impl.is_native:
+        return impl
     small = {"images": 1, "height": 4, "row_chunk": getattr(impl.plan, "tile_rows", 1)}
     return replace(impl, plan=replace(impl.plan, **{k: v for k, v in small.items() if hasattr(impl.plan, k)}))
 

@@ -7,9 +7,11 @@ integers too.
     input_zero     x -= za * column_sums[column]
     weight_zero    x -= zb[column] * (row_sums[row] - depth * za)
     weight_shift   x -= shift * row_sums[row], for what packing has added to each weight
+    sum_bias       x += sum_bias[column], an int32
                    (the sums now become `work_dtype`)
     scale          x *= scale[column] * input_scale
     row_scale      x *= row_scales[row]
+    round          x = the nearest whole number between the two `bounds`
     bias           x += bias[column]
     residual       x += the element of a matrix that lies like the output
     "clip", "gelu" or another activation, with its two `constants`
@@ -36,14 +38,16 @@ from .vector import Builder, Count, Words, typed
 # its rows and columns from `row` and `column` on.
 OPERANDS = (
     "bias constants scale input_scale input_zero weight_zero column_sums row_sums depth "
-    "row_scales requantization residual target row column"
+    "row_scales sum_bias bounds requantization residual target row column"
 )
 # What each operation reads of it. An activation reads `constants`.
 READS = {
     "input_zero": ("input_zero", "column_sums"),
     "weight_zero": ("weight_zero", "row_sums", "depth"),
     "weight_shift": ("row_sums",),
+    "sum_bias": ("sum_bias",),
     "scale": ("scale", "input_scale"),
+    "round": ("bounds",),
     "row_scale": ("row_scales",),
     "bias": ("bias",),
     "residual": ("residual",),
@@ -51,7 +55,8 @@ READS = {
 USUAL = ("bias", "residual", "clip")
 # Each is a long chain of dependent steps, which needs more registers than a tile has to spare.
 LONG_ACTIVATIONS = ("gelu", "sigmoid", "silu", "tanh")
-_CENTRING = ("input_zero", "weight_zero", "weight_shift")
+_CENTRING = ("input_zero", "weight_zero", "weight_shift", "sum_bias")
+_INT32 = np.dtype(np.int32)
 _CHAINS = 4  # vectors that `finish` takes side by side, to hide such a chain's latency
 
 ROUNDER = 1.5 * 2**23  # added to a small float32, it leaves the nearest integer in the low bits
@@ -90,7 +95,8 @@ class Finisher:
 
     def start(self, region: Region) -> Sums:
         """The sums before the first product. Operations that only add to each column cost less here."""
-        early = ("input_zero", "bias") if self._work.dtype == self._k.dtype else ("input_zero",)
+        early = ["input_zero", *["bias"] * (self._work.dtype == self._k.dtype)]
+        early += ["sum_bias"] * (self._k.dtype.kind == "i")  # sums in floats would no longer be exact
         leading = list(takewhile(early.__contains__, self._epilogue.operations))
         self._remaining = self._epilogue.operations[len(leading) :]
         # What all rows, or all vectors of a row, have in common is worked out once.
@@ -187,6 +193,13 @@ class Finisher:
                     sums,
                     [[total * -shift] * len(region.counts) for total in self._by_row(k, "row_sums", region)],
                 )
+            case "sum_bias":
+                terms = self._by_column(typed(k, _INT32), "sum_bias", region)
+                _add(sums, [[k.convert(term, _INT32) for term in row] for row in terms])
+            case "round":
+                low, high = (work.broadcast(words.pointer("bounds") + at) for at in (0, work.itemsize))
+                for row in sums:
+                    row[:] = [work.at_most(work.at_least(x, low), high) + ROUNDER - ROUNDER for x in row]
             case "scale":
                 factor = [work.splat(1)]
                 with k.when(words.index("input_scale").differs(0), carry=factor):

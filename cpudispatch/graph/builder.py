@@ -21,7 +21,7 @@ from .shape_arithmetic import MAX_SIZE_LIST
 from .tensors import Shape, Tensor, constant, derived, is_one, is_zero, literal, resized
 
 BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
-COMPARISONS = ("less", "less_equal", "equal")
+COMPARISONS = ("less", "less_equal", "equal", "is_nan")
 # What estimates assume for a size that depends on data.
 USUAL_LATE_SIZE = 256
 
@@ -57,12 +57,20 @@ class GraphBuilder:
         self.origin = ops.Origin("", "")
         self._fractions: dict[Tensor, arithmetic.Fraction] = {}
         self._tables: dict[Any, Tensor] = {}
+        self._made: dict[Any, Any] = {}
 
-    def add(self, kind: type[ops.Op], shape: Shape, dtype: np.dtype, **fields: Any) -> Tensor:
+    def add(self, kind: type[ops.Op], shape: Shape, dtype: np.dtype, /, **fields: Any) -> Tensor:
         """Add an operation with one result. Its operands must have been checked."""
         y = new_tensor(shape, dtype)
         self.ops.append(kind(origins=(self.origin,), y=y, **fields))
         return y
+
+    def once(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`function(self, *arguments)`, for what every layer of a network would add anew, such as a mask."""
+        key = (function, *arguments)
+        if key not in self._made:
+            self._made[key] = function(self, *arguments)
+        return self._made[key]
 
     def abandon(self, start: int) -> None:
         """Give up what was added from `ops[start]` on. A graph itself drops the rest, which is unread."""
@@ -126,7 +134,8 @@ class GraphBuilder:
         shape = broadcast(*(item.shape for item in tensors))
         if dtype is None:
             dtype = BOOL if function in COMPARISONS else common
-        if function in _FOLDED and all(item.constant for item in tensors):
+        is_foldable = function in _FOLDED and (function != "div" or dtype.kind == "f")
+        if is_foldable and all(item.constant for item in tensors):
             return derived(_FOLDED[function], shape, dtype, *tensors)
         if tensors[0] in self._fractions:
             known = arithmetic.rounded(function, self._fractions[tensors[0]], dtype)
@@ -263,6 +272,8 @@ class GraphBuilder:
         shape = tuple(length + sum(pair) for length, pair in zip(x.shape, padding, strict=True))
         if surely_equal(shape, x.shape):
             return x
+        if x.constant and fill.constant and not is_symbolic(shape):
+            return derived(_padded, shape, x.dtype, x, tuple(padding), fill)
         return self.add(ops.Pad, shape, x.dtype, x=x, fill=self.reshape(fill, ()), padding=tuple(padding))
 
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -310,6 +321,10 @@ def pick(array: np.ndarray, ranges: tuple[range, ...]) -> np.ndarray:
     """The view of these positions along each axis."""
     stops = [None if positions.stop < 0 and positions else positions.stop for positions in ranges]
     return array[tuple(slice(r.start, stop, r.step) for r, stop in zip(ranges, stops, strict=True))]
+
+
+def _padded(x: np.ndarray, padding: tuple[tuple[int, int], ...], fill: np.ndarray) -> np.ndarray:
+    return np.pad(x, padding, constant_values=fill.reshape(()))
 
 
 def _join(axis: int, *parts: np.ndarray) -> np.ndarray:

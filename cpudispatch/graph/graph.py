@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ..base.symbols import Atom, atom_of, symbols_in
@@ -20,12 +20,15 @@ class Graph:
     def __init__(self, ops: Sequence[Op], inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:
         self.outputs = tuple(outputs)
         self.is_output = frozenset(outputs).__contains__
+        self._set(ops)
+        self.inputs = tuple(tensor for tensor in inputs if self._is_read_from_outside(tensor))
+
+    def _set(self, ops: Sequence[Op]) -> None:
         # Keyed by result, so that a replacement keeps the place of the operation that it replaces.
-        self._ops = {op.y: op for op in _in_rounds(_needed(ops, outputs))}
+        self._ops = {op.y: op for op in _in_rounds(_needed(ops, self.outputs))}
         self._users: dict[Tensor, set[Op]] = defaultdict(set)
         for op in self._ops.values():
             self._link(op)
-        self.inputs = tuple(tensor for tensor in inputs if self._is_read_from_outside(tensor))
 
     def _is_read_from_outside(self, tensor: Tensor) -> bool:
         return tensor in self._users and tensor not in self._ops and tensor.constant is None
@@ -79,6 +82,14 @@ class Graph:
         self._ops[fused.y] = fused
         self._link(fused)
         return fused
+
+    def rewrite(self, changes: Mapping[Op, Sequence[Op]]) -> None:
+        """Put several operations in the place of each of some, and drop all that is no longer read.
+
+        The last of each sequence has the old one's result. It takes a walk over the graph, so do it once.
+        """
+        if changes:
+            self._set([new for op in self._ops.values() for new in changes.get(op, (op,))])
 
     def _link(self, op: Op) -> None:
         for tensor in op.inputs:

@@ -48,7 +48,8 @@ class Unary(Op):
 class Layer(Op):
     """`activation(x ∗ weights + bias + residual)`: the operations that go through `select_impl`.
 
-    An 8-bit layer may have zero points, and a `scale` that makes its result a float.
+    An 8-bit layer may have zero points, and a `scale` that makes its result a float, or with `requantization`
+    8 bits again. These mean what they do in `kernels.family.Quantization`.
     """
 
     x: Tensor
@@ -59,15 +60,23 @@ class Layer(Op):
     input_zero_point: Tensor | None = None  # a scalar of the input's type
     weight_zero_point: Tensor | None = None  # int32
     scale: Tensor | None = None
+    sum_bias: Tensor | None = None
+    bounds: Tensor | None = None
+    requantization: Tensor | None = None
 
     @property
     def quantisation(self) -> dict[str, Tensor]:
-        names = ("input_zero_point", "weight_zero_point", "scale")
+        names = ("input_zero_point", "weight_zero_point", "scale", "sum_bias", "bounds", "requantization")
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     @property
     def inputs(self) -> Sequence[Tensor]:
         return [*filter(None, (self.x, self.weights, self.bias, self.residual)), *self.quantisation.values()]
+
+    @property
+    def channel_axis(self) -> int:
+        """Of the result."""
+        return 1 if isinstance(self, Conv) else self.y.ndim - 1
 
     @property
     def has_constant_weights(self) -> bool:
@@ -166,6 +175,31 @@ class Gather(Op):
         return (self.x, self.indices)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Scatter(Op):
+    """`x`, with the `rows` in the places along its first axis that `indices` lists. The last for one wins."""
+
+    x: Tensor
+    indices: Tensor
+    rows: Tensor
+
+    @property
+    def inputs(self) -> Sequence[Tensor]:
+        return (self.x, self.indices, self.rows)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LookUp(Op):
+    """The entry of a table of 256 bytes for each byte of `x`."""
+
+    x: Tensor
+    table: Tensor
+
+    @property
+    def inputs(self) -> Sequence[Tensor]:
+        return (self.x, self.table)
+
+
 class Taps(NamedTuple):
     """The inputs that each output position along an axis reads: `first + step * range(count)`.
 
@@ -212,6 +246,11 @@ class Locate(Unary):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class RunningSum(Unary):
+    axis: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Softmax(Unary):
     axis: int
     log: bool = False
@@ -219,10 +258,11 @@ class Softmax(Unary):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LayerNorm(Op):
-    """Zero mean and unit variance along the last axis, then `* scale + bias`."""
+    """Zero mean and unit variance along the last axis, then `* scale + bias`. An RMS norm does not centre."""
 
     x: Tensor
     epsilon: float
+    centres: bool = True
     scale: Tensor | None = None
     bias: Tensor | None = None
 

@@ -20,6 +20,7 @@ def conv_problem(op: Conv, *, channels_last: bool, strict: bool = False) -> Conv
     options: dict[str, Any] = {
         "dtype": op.x.dtype,
         "weight_dtype": op.weights.dtype,
+        "output_dtype": op.y.dtype if op.requantization else None,
         "channels_last": channels_last,
         "activation": op.activation,
         "residual": op.residual is not None,
@@ -42,6 +43,7 @@ def matmul_problem(op: MatMul, *, transpose_a: bool, transpose_b: bool) -> GemmN
         k,
         dtype=op.x.dtype,
         rhs_dtype=op.weights.dtype,
+        output_dtype=op.y.dtype if op.requantization else None,
         is_rhs_constant=op.has_constant_weights and op.weights.ndim == 2,
         batch=batch,
         transpose_a=transpose_a,

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..base.symbols import Range, Scope, Valuation, atom_of, bucket, symbol
 from ..machine.threads import get_num_threads
 from ..problem import Node
@@ -136,7 +138,6 @@ class Session:
     `build` is called for each signature and again where a guard fails. Sessions that are parts of one model
     share its `resources`.
 
-    >>> import numpy as np
     >>> session = Session(lambda g, inputs: [g.apply("relu", inputs[0])], [Port()], Options(), Resources())
     >>> session.run([np.float32([-1, 2, 3])])
     [array([0., 2., 3.], dtype=float32)]
@@ -191,7 +192,7 @@ class Session:
         self._find(values)
 
     def _find(self, values: Sequence[Any]) -> tuple[Trace, Plan, Call]:
-        key: Any = [(value.shape, value.dtype) if hasattr(value, "dtype") else None for value in values]
+        key: Any = [(value.shape, value.dtype) if isinstance(value, np.ndarray) else None for value in values]
         key += [v.tobytes() for i in self._settings if is_plain(v := values[i]) and v.size <= MAX_SIZE_LIST]
         key = (get_num_threads(), *key)
         found = self._remembered.get(key)

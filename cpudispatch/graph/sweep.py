@@ -109,6 +109,7 @@ class Sweep:
     """A kernel over the rows of `views`, the first of which is the result.
 
     `cost` is the time for an element, in copies of one. `whole_rows` keeps a row from being split.
+    Rows that must be done `in_order` are all one item.
     """
 
     generator: Generator
@@ -119,6 +120,7 @@ class Sweep:
     parameters: tuple[int, ...] = ()
     cost: float = 1
     whole_rows: bool = False
+    in_order: bool = False
 
     def bind(self, linker: Linker) -> list[Step]:
         views = self.views
@@ -159,6 +161,8 @@ class Sweep:
 
     def _item_shape(self, length: int, is_copy: bool) -> tuple[int, int]:
         """How many rows an item has, and how much of each."""
+        if self.in_order:
+            return max(upper(math.prod(self.views[0].shape[:-1])), 1), length
         usual = max(example(length), 1)
         if is_copy and _is_strided(self.views[1]) and len(self.views[0].shape) > 1:
             return TILE_ROWS * (TILE_COLUMNS // min(usual, TILE_COLUMNS)), TILE_COLUMNS

@@ -58,6 +58,10 @@ class View(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
     def stored_size(self) -> int:
         """The number of elements, without those that a broadcast repeats."""
         pairs = zip(self.shape, self.strides, strict=True)

@@ -144,6 +144,8 @@ class Quantization:
     scale: Ref = 0  # a float32 for each output channel
     input_scale: Ref = 0  # one float32, a further factor of `scale`
     requantization: Ref = 0  # four float32; see `problem.sums.requantized`
+    sum_bias: Ref = 0  # an int32 for each output channel, which is added before the scale
+    bounds: Ref = 0  # two float32, between which the scaled sums of an 8-bit output are made whole at once
 
 
 @dataclass(frozen=True)

@@ -71,6 +71,9 @@ class Finishing(NamedTuple):
             operations += ["weight_shift"] * (centring.weight_shift != 0)
             details = {"weight_shift": centring.weight_shift, "input_shift": centring.input_shift}
             details["input_dtype"] = centring.input_dtype if has_zero else None
+        if is_given(given.sum_bias):
+            refs["sum_bias"] = given.sum_bias
+            operations.append("sum_bias")
         if is_given(given.scale):
             work = np.dtype(np.float32)
             output_dtype = output_dtype if is_8bit(output_dtype) else work
@@ -78,8 +81,9 @@ class Finishing(NamedTuple):
                 "scale": given.scale,
                 "input_scale": given.input_scale,
                 "requantization": given.requantization,
+                "bounds": given.bounds,
             }
-            operations.append("scale")
+            operations += ["scale", *["round"] * is_given(given.bounds)]
         name, constants = activation_parts(activation, work)
         refs["constants"] = constants if name else 0
         return Finishing(

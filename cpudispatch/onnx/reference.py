@@ -16,6 +16,7 @@ from ..base.symbols import is_symbolic
 from ..errors import UnsupportedError
 from ..graph.shape_arithmetic import MAX_SIZE_LIST
 from ..graph.tensors import Tensor
+from .operators import OPERATORS
 from .source import Source, SourceNode, is_fixed
 
 _RANDOM = {"Bernoulli", "Dropout", "Multinomial"} | {
@@ -51,6 +52,8 @@ class Reference:
                 pending += (self._source.node(proto) for graph in node.subgraphs for proto in graph.node)
                 if node.operator not in native and not self._is_implemented(node):
                     missing.setdefault(node.operator, node.name)
+                elif (known := OPERATORS.get(node.operator)) and known.lacks and (form := known.lacks(node)):
+                    missing.setdefault(f"{node.operator} with {form}", node.name)
                 elif not (node.subgraphs or node.proto.domain or node.is_unofficial):
                     onnx.checker.check_node(node.proto, self._context)
         if missing:

@@ -242,12 +242,14 @@ class Node:
         weight_zero_point: Any = 0,
         scale: Any = None,
         requantization: Any = (1, 0, 1, 0),
+        sum_bias: Any = 0,
+        bounds: Any = None,
     ) -> np.ndarray:
         """The result in plain NumPy: the implementation of last resort, and the yardstick for the rest.
 
-        It is `activation(scale * sum + bias + residual)`. `bias`, `scale` and `weight_zero_point` are a
-        scalar or one value per output channel. Zero points and `scale` are for 8-bit nodes. With `scale`
-        the result is float32. For a result of 8 bits, see `sums.requantized`.
+        It is `activation(scale * (sum + sum_bias) + bias + residual)`. The biases, `scale` and
+        `weight_zero_point` are a scalar or one value per output channel. The keywords are for 8-bit nodes.
+        With `scale` the result is float32. For a result of 8 bits, see `sums.requantized`.
         """
         if self.blocks:
             weights = self.blocks.dequantize(getattr(weights, "stored", weights), self.weight_shape)
@@ -260,8 +262,10 @@ class Node:
             for index, total in (
                 self._sums(x, weights, work, input_zero_point, weight_zero_point) if result.size else ()
             ):
-                steps = scale, bias, None if added is None else added[index], self.activation, requantization
-                self.with_channels_last(result)[index] = requantized(total, *steps, result.dtype)
+                steps = bias, None if added is None else added[index], self.activation, requantization
+                self.with_channels_last(result)[index] = requantized(
+                    total + sum_bias, scale, bounds, *steps, result.dtype
+                )
             return result
         if result.dtype.kind in "iu" and self.activation is not None and not clip_bounds(self.activation):
             raise ArgumentError(
@@ -271,6 +275,8 @@ class Node:
             return result
         with np.errstate(all="ignore"):
             for index, total in self._sums(x, weights, work, input_zero_point, weight_zero_point):
+                if self.is_quantized:
+                    total += sum_bias
                 if scale is not None:
                     total *= np.asarray(scale, np.float32)
                 if bias is not None:

@@ -49,15 +49,25 @@ def of_matrices(
 
 
 def requantized(
-    total: np.ndarray, scale: Any, bias: Any, residual: Any, activation: Activation, how: Any, dtype: np.dtype
+    total: np.ndarray,
+    scale: Any,
+    bounds: Any,
+    bias: Any,
+    residual: Any,
+    activation: Activation,
+    how: Any,
+    dtype: np.dtype,
 ) -> np.ndarray:
     """Exact sums as 8 bits. Each step is rounded to float32 as in the kernels, so all give the same bits.
 
     `how` is the reciprocal of the output's scale, its zero point, and the residual's scale and zero point.
+    With `bounds`, the scaled sums are first made whole numbers between those.
     """
     factor, zero, residual_scale, residual_zero = np.asarray(how, np.float32)
     with np.errstate(all="ignore"):
         y = total.astype(np.float32) * np.asarray(1 if scale is None else scale, np.float32)
+        if bounds is not None:
+            y = np.rint(np.clip(y, *bounds))
         if bias is not None:
             y += np.asarray(bias, np.float32)
         if residual is not None:

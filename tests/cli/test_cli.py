@@ -32,7 +32,7 @@ def run(capsys, tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("name", [name for name in COMMANDS if name != "exec"])  # its output is the script's
 def test_every_command_takes_json(run, name):
     assert "--json" in run(name, "--help")
 

@@ -258,9 +258,9 @@ class TestExternalData:
 def test_other_operators_run_on_the_reference_between_native_ones():
     s = Sketch()
     x = s.node("Conv", s.input(s.normal(1, 3, 6, 6)), WEIGHTS["w"])
-    y = s.node("Add", s.node("CumSum", s.node("Sin", x), np.int64(1)), x)
+    y = s.node("Add", s.node("Sign", s.node("Sinh", x)), x)
     report = s.check(y, s.node("Hardmax", y, axis=1), native=False)
-    assert [row.operator for row in report if row.impl == "ref_any"] == ["Sin", "CumSum", "Hardmax"]
+    assert [row.operator for row in report if row.impl == "ref_any"] == ["Sinh", "Sign", "Hardmax"]
 
 
 def test_shapes_may_depend_on_the_data():
@@ -320,9 +320,9 @@ def test_nodes_behind_a_choice_are_planned():
 )
 def test_a_later_stage_refuses_what_the_first_does(misuse, cause):
     s = Sketch()
-    model = cd.load(s.model(misuse(s, after_a_choice(s, s.normal(3, 4)))))
+    proto = s.model(misuse(s, after_a_choice(s, s.normal(3, 4))))
     with pytest.raises(cd.onnx.ModelError, match=cause):
-        model.run(None, s.feed)
+        cd.load(proto).run(None, s.feed)
 
 
 def test_a_shape_may_be_an_input():

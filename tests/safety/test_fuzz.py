@@ -23,8 +23,8 @@ def test_a_short_run():
 def fuzz_with_a_fault(fault):
     run = program.Program.run
 
-    def faulty(self, y, *inputs):
-        run(self, y, *inputs)
+    def faulty(self, y, *inputs, **sizes):
+        run(self, y, *inputs, **sizes)
         if fault == "wrong":
             y.reshape(-1).view("uint8")[-1:] ^= 0x01
         else:

@@ -11,28 +11,15 @@ from .. import functions
 from ..compiler import Generator
 from ..value import Value, element_type
 from ..vector import Builder, typed
-from . import scalar_functions
-from .frame import Rows, maximum, minimum
+from . import scalar_functions, trigonometry
+from .frame import Rows, compare, maximum, minimum
 
 _BYTE = element_type(np.dtype(bool))
 
 
-def _compare(k: Builder, relation: str, a: Value, b: Value) -> Value:
-    instruction = {"f": k.ir.fcmp_ordered, "i": k.ir.icmp_signed}.get(k.dtype.kind, k.ir.icmp_unsigned)
-    return k.wrap(instruction(relation, a.raw, b.raw))
-
-
-def _max(k: Builder, a: Value, b: Value) -> Value:
-    return maximum(k, a, b) if a.is_float else k.select(_compare(k, "<", a, b), b, a)
-
-
-def _min(k: Builder, a: Value, b: Value) -> Value:
-    return minimum(k, a, b) if a.is_float else k.select(_compare(k, "<", b, a), b, a)
-
-
 def _clip(k: Builder, x: Value, low: Value, high: Value) -> Value:
-    x = k.select(_compare(k, "<", x, low), low, x)
-    return k.select(_compare(k, ">", x, high), high, x)
+    x = k.select(compare(k, "<", x, low), low, x)
+    return k.select(compare(k, ">", x, high), high, x)
 
 
 # Each takes a builder of the operands' type.
@@ -40,12 +27,12 @@ _CHEAP: dict[str, Callable[..., Value]] = {
     "add": lambda k, a, b: a + b,
     "sub": lambda k, a, b: a - b,
     "mul": lambda k, a, b: a * b,
-    "div": lambda k, a, b: a / b,
+    "div": lambda k, a, b: a / b if a.is_float else scalar_functions.quotient(k, a, b),
     "neg": lambda k, x: -x,
-    "abs": lambda k, x: k.unary("fabs", x) if x.is_float else k.select(_compare(k, "<", x, x.like(0)), -x, x),
+    "abs": lambda k, x: k.unary("fabs", x) if x.is_float else k.select(compare(k, "<", x, x.like(0)), -x, x),
     "sqrt": lambda k, x: k.unary("sqrt", x),
-    "max": _max,
-    "min": _min,
+    "max": maximum,
+    "min": minimum,
     "clip": _clip,
     "relu": lambda k, x: k.at_least(x, 0),
     "leaky_relu": lambda k, x, slope: functions.activation(k, x, "leaky_relu", slope, slope),
@@ -53,9 +40,11 @@ _CHEAP: dict[str, Callable[..., Value]] = {
     "round": scalar_functions.nearest_even,
     "floor": scalar_functions.floor,
     "ceil": lambda k, x: -scalar_functions.floor(k, -x),
-    "less": lambda k, a, b: _compare(k, "<", a, b).cast("zext", _BYTE),
-    "less_equal": lambda k, a, b: _compare(k, "<=", a, b).cast("zext", _BYTE),
-    "equal": lambda k, a, b: _compare(k, "==", a, b).cast("zext", _BYTE),
+    "less": lambda k, a, b: compare(k, "<", a, b).cast("zext", _BYTE),
+    "less_equal": lambda k, a, b: compare(k, "<=", a, b).cast("zext", _BYTE),
+    "equal": lambda k, a, b: compare(k, "==", a, b).cast("zext", _BYTE),
+    "is_nan": lambda k, x: x.differs(x).cast("zext", _BYTE),
+    "sort_key": scalar_functions.sort_key,
     "where": lambda k, condition, a, b: k.select(condition.differs(0), a, b),
 }
 _COSTLY: dict[str, Callable[..., Value]] = {
@@ -68,6 +57,10 @@ _COSTLY: dict[str, Callable[..., Value]] = {
     "log": scalar_functions.log,
     "expm1": functions.expm1,
     "softplus": scalar_functions.softplus,
+    "pow": scalar_functions.power,
+    "sin": trigonometry.sin,
+    "cos": trigonometry.cos,
+    "atan": trigonometry.atan,
 }
 
 
@@ -77,6 +70,10 @@ class Term(NamedTuple):
     function: str
     arguments: tuple[int, ...]
     dtype: str
+
+
+def is_costly(function: str | None) -> bool:
+    return function in _COSTLY
 
 
 def formula_cost(formula: Sequence[Term]) -> float:
@@ -106,6 +103,11 @@ def formula_rows(
                 operands, builder = [values[number] for number in arguments], builders[arguments[-1]]
                 if function == "cast":
                     values.append(scalar_functions.cast(k, operands[0], builder.dtype, np.dtype(dtype)))
+                elif function == "quantize":
+                    values.append(scalar_functions.quantize(builder, np.dtype(dtype), *operands))
+                elif function == "dequantize":
+                    steps, scale, zero = operands
+                    values.append((builder.convert(steps, builders[arguments[0]].dtype) - zero) * scale)
                 else:
                     values.append((_CHEAP | _COSTLY)[function](builder, *operands))
             rows.store(values[-1], y + at * builders[-1].itemsize)

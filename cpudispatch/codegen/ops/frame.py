@@ -105,20 +105,29 @@ def narrowed(k: Builder, x: Value) -> Value:
     return x if x.raw.type == k.vector else x.cast("fptrunc", k.vector.element)
 
 
+def compare(k: Builder, relation: str, a: Value, b: Value) -> Value:
+    """Of values of the builder's type, which may be unsigned."""
+    instruction = {"f": k.ir.fcmp_ordered, "i": k.ir.icmp_signed}.get(k.dtype.kind, k.ir.icmp_unsigned)
+    return k.wrap(instruction(relation, a.raw, b.raw))
+
+
 def maximum(k: Builder, a: Value, b: Value) -> Value:
     """NaN if either is."""
-    return k.select(b.differs(b), b, k.at_least(a, b))
+    larger = k.select(compare(k, "<", a, b), b, a)
+    return k.select(b.differs(b), b, larger) if a.is_float else larger
 
 
 def minimum(k: Builder, a: Value, b: Value) -> Value:
     """NaN if either is."""
-    return k.select(b.differs(b), b, k.at_most(a, b))
+    smaller = k.select(compare(k, ">", a, b), b, a)
+    return k.select(b.differs(b), b, smaller) if a.is_float else smaller
 
 
 def combiner(k: Builder, name: str) -> tuple[Callable[[Value, Value], Value], Value]:
     """The function of a reduction, and the value that it leaves unchanged."""
+    is_float = k.dtype.kind == "f"
     if name == "max":
-        return lambda a, b: maximum(k, a, b), k.splat(-np.inf)
+        return lambda a, b: maximum(k, a, b), k.splat(-np.inf if is_float else np.iinfo(k.dtype).min)
     if name == "min":
-        return lambda a, b: minimum(k, a, b), k.splat(np.inf)
+        return lambda a, b: minimum(k, a, b), k.splat(np.inf if is_float else np.iinfo(k.dtype).max)
     return lambda a, b: a + b, k.splat(0)

@@ -52,6 +52,17 @@ def locate_rows(k: Builder, width: int, combine: str, last: bool) -> None:
         k.write(k.shuffle(found, found, [0]).cast("sext", INDEX), y)
 
 
+@Generator
+def running_sum_rows(k: Builder, width: int) -> None:
+    """Each element is the sum of the row up to there, added in order."""
+    rows, element = Rows(k, 2, width), k.vector.element
+    with rows.each_row() as (y, x):
+        total = [k.wrap(element(None))]
+        with k.loop(rows.length, carry=total) as at:
+            total[0] = total[0] + k.read(x + at * k.itemsize, element)
+            k.write(total[0], y + at * k.itemsize)
+
+
 def _total(rows: Rows, term: Callable[[Value], Value], is_long: bool) -> Value:
     """The sum of a row's terms, in every lane."""
     k, wide = rows.k, _summing(rows.k, is_long)
@@ -101,22 +112,26 @@ def log_softmax_rows(k: Builder, width: int) -> None:
 
 
 @Generator
-def layer_norm_rows(k: Builder, width: int, is_long: bool, kinds: tuple[tuple[str, bool], ...]) -> None:
+def layer_norm_rows(
+    k: Builder, width: int, centres: bool, is_long: bool, kinds: tuple[tuple[str, bool], ...]
+) -> None:
     """`kinds` names each further operand, "scale" or "bias", and says whether it is uniform along a row.
 
-    The parameter is epsilon, as the bits of a float64.
+    The parameter is epsilon, as the bits of a float64. Unless it `centres`, the mean counts as 0.
     """
     rows = Rows(k, 2 + len(kinds), width)
     epsilon = narrowed(k, typed(k, "float64").broadcast(rows.parameters))
     share = 1 / _length(k, rows)
     with rows.each_row() as (y, x, *affine):
-        rough_mean = _total(rows, lambda at: rows.load(k, x + at * k.itemsize), is_long) * share
+        rough_mean = (
+            _total(rows, lambda at: rows.load(k, x + at * k.itemsize), is_long) * share if centres else 0
+        )
 
         def centred(at: Value) -> Value:
             return rows.load(k, x + at * k.itemsize) - rough_mean
 
         # What rounding took from the mean. It matters in a row that lies far from zero.
-        drift = _total(rows, centred, is_long) * share
+        drift = _total(rows, centred, is_long) * share if centres else 0
         variance = _total(rows, lambda at: centred(at) * centred(at), is_long) * share - drift * drift
         factor = 1 / k.unary("sqrt", k.at_least(variance, 0) + epsilon)
         with rows.each_vector() as at:

@@ -9,8 +9,9 @@ from llvmlite import ir
 
 from ...base.dtypes import is_half
 from .. import functions, half
-from ..value import Value, element_type
-from ..vector import Builder
+from ..epilogue import ROUNDER
+from ..value import INDEX, INT32, Value, element_type
+from ..vector import Builder, typed
 
 
 def _log_of_ratio(k: Builder, s: Value) -> Value:
@@ -53,6 +54,42 @@ def nearest_even(k: Builder, x: Value) -> Value:
 def floor(k: Builder, x: Value) -> Value:
     rounded = nearest_even(k, x)
     return k.select(rounded > x, rounded - 1, rounded)
+
+
+def power(k: Builder, x: Value, y: Value) -> Value:
+    """As C's `powf`. The logarithm needs more digits than the result, so this serves float32 alone."""
+    wide, size = typed(k, "float64"), k.unary("fabs", x)
+    exponent = log(wide, wide.convert(size, k.dtype)) * wide.convert(y, k.dtype)
+    result = functions.exp(wide, exponent).cast("fptrunc", k.vector.element)
+    result = k.select(y.equals(0) | x.equals(1) | (size.equals(1) & y.equals(y)), k.splat(1), result)
+    is_whole = nearest_even(k, y).equals(y)
+    is_odd = is_whole & nearest_even(k, y * 0.5).differs(y * 0.5)
+    result = k.select(is_odd, k.copy_sign(result, x), result)
+    return k.select(~is_whole & (x < 0) & (size < math.inf), k.splat(math.nan), result)
+
+
+def quotient(k: Builder, a: Value, b: Value) -> Value:
+    """Of integers, rounded towards zero. Where the CPU would trap, it is 0 for a divisor of 0, or wraps."""
+    is_signed = k.dtype.kind == "i"
+    is_trivial = b.equals(0) | b.equals(-1) if is_signed else b.equals(0)
+    divide = k.ir.sdiv if is_signed else k.ir.udiv
+    return k.select(is_trivial, a * b, k.wrap(divide(a.raw, k.select(is_trivial, b.like(1), b).raw)))
+
+
+def sort_key(k: Builder, x: Value) -> Value:
+    """An int64 in the order of the floats. The two zeros are equal, and NaN is above infinity."""
+    size = k.unary("fabs", x).cast("bitcast", ir.IntType(8 * k.itemsize))
+    return k.select(x < 0, -size, k.select(x.equals(x), size, 2 ** (8 * k.itemsize - 1) - 1)).cast(
+        "sext", INDEX
+    )
+
+
+def quantize(k: Builder, dtype: np.dtype, x: Value, scale: Value, zero: Value) -> Value:
+    """`saturate(round_half_even(x / scale) + zero)`, of float32 in up to 16 bits. NaN gives the lowest."""
+    limits, steps = np.iinfo(dtype), x / scale
+    low, high = limits.min - zero, limits.max - zero
+    rounded = k.at_most(k.select(steps > low, steps, low), high) + ROUNDER
+    return (rounded + zero).cast("bitcast", INT32).cast("trunc", element_type(dtype))
 
 
 def cast(k: Builder, x: Value, source: np.dtype, target: np.dtype) -> Value:

@@ -22,6 +22,9 @@ from ..tensors import Shape, Tensor, derived, is_zero
 from ..views import Buffer, Order, View, dense_strides
 from .joins import Joins
 
+# A constant may be broadcast to this size in advance, such as one scale to all channels.
+SPREAD_BYTES = 256 << 10
+
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 _RULES: dict[type[Op], Callable[..., Any]] = {}
 
@@ -109,7 +112,11 @@ class Lowering:
                 return candidate
         copy = View.allocate(view.shape, view.dtype, order)
         stored = view.buffer.constant
-        if stored is not None and not is_symbolic(view[2:]) and view.size <= stored.size:
+        if (
+            stored is not None
+            and not is_symbolic(view[2:])
+            and view.nbytes <= max(stored.nbytes, SPREAD_BYTES)
+        ):
             # A constant is reordered once, and not in every call.
             axes = order or tuple(range(len(view.shape)))
             source = view.transposed(axes)

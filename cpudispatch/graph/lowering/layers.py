@@ -103,9 +103,10 @@ def _has_dense_rows(view: View) -> bool:
 
 
 def _quantisation(lowering: Lowering, op: ops.Layer, outputs: int) -> dict[str, View]:
-    """The input's zero point is a scalar. Kernels take the other parameters for each output channel."""
+    """Kernels take most parameters for each output channel, where a model may have one for all."""
     views = {name: lowering.view(tensor) for name, tensor in op.quantisation.items()}
-    for name in views.keys() - {"input_zero_point"}:
-        last_axis = views[name].restrided(views[name].shape[-1:], views[name].strides[-1:])
-        views[name] = lowering.dense(last_axis.broadcast((outputs,)))
+    for name in views.keys() & {"weight_zero_point", "scale", "sum_bias"}:
+        stored = lowering.dense(views[name])
+        flat = stored.restrided((stored.size,), (stored.dtype.itemsize,))
+        views[name] = lowering.dense(flat.broadcast((outputs,)))
     return views

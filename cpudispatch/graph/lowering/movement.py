@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from ...base.dtypes import storage_type
 from ...base.symbols import example
-from ...codegen.ops.gather import gather_rows
+from ...codegen.ops.gather import gather_rows, scatter_rows
 from .. import ops
+from ..graph import Graph
 from ..launches import PythonCall
 from ..sweep import loop_nest
+from ..tensors import Tensor
 from ..views import View
 from .context import Lowering, lowers
 
@@ -84,14 +86,48 @@ def _gather(lowering: Lowering, op: ops.Gather) -> View:
     before, after = x.strides[:axis], x.strides[axis + 1 :]
     source = x.restrided(y.shape, (*before, *[0] * spread, *after))
     picks = indices.restrided(y.shape, (*[0] * len(before), *indices.strides, *[0] * len(after)))
-    name, length = op.origins[0].name, x.shape[axis]
-    flag = lowering.flag(f"node {name!r} got an index outside an axis of length", length).broadcast(y.shape)
+    length = x.shape[axis]
+    flag = _index_flag(lowering, op, length).broadcast(y.shape)
     views = loop_nest([y, source, picks, flag], y.order)
     if not (views[2].is_uniform_along(-1) and views[1].is_dense_along(-1)):
         views = [view.with_unit_axis() for view in views]
     dtype, parameters = storage_type(y.dtype.itemsize), (length, x.strides[axis])
     lowering.sweep(gather_rows, dtype, (indices.dtype.name,), views, parameters)
     return y
+
+
+@lowers(ops.Scatter)
+def _scatter(lowering: Lowering, op: ops.Scatter) -> View:
+    y = lowering.view(op.x)
+    if not (y.is_dense() and _was_made_for(lowering.graph, op.x, op)):
+        y = View.allocate(op.y.shape, op.y.dtype)
+        lowering.copy(lowering.view(op.x), y)
+    if op.rows.is_empty:
+        return y
+    rows, indices = lowering.dense(lowering.view(op.rows)), lowering.view(op.indices)
+    target = y.restrided(rows.shape, (0, *y.strides[1:]))
+    picks = indices.restrided(rows.shape, (*indices.strides, *[0] * (op.y.ndim - 1)))
+    views = loop_nest(
+        [target, rows, picks, _index_flag(lowering, op, y.shape[0]).broadcast(rows.shape)], rows.order
+    )
+    if not views[2].is_uniform_along(-1):
+        views = [view.with_unit_axis() for view in views]
+    dtype, parameters = storage_type(y.dtype.itemsize), (y.shape[0], y.strides[0])
+    lowering.sweep(scatter_rows, dtype, (indices.dtype.name,), views, parameters, in_order=True)
+    return y
+
+
+def _was_made_for(graph: Graph, x: Tensor, reader: ops.Op) -> bool:
+    """Whether the tensor has memory of its own that nothing else reads, so that it may be changed there."""
+    while graph.only_user(x) is reader and reader.inputs.count(x) == 1:
+        if not (reshape := graph.producer(x, ops.Reshape)):
+            return isinstance(graph.producer(x, ops.Op), ops.Pad | ops.Elementwise)
+        x, reader = reshape.x, reshape
+    return False
+
+
+def _index_flag(lowering: Lowering, op: ops.Op, length: int) -> View:
+    return lowering.flag(f"node {op.origins[0].name!r} got an index outside an axis of length", length)
 
 
 @lowers(ops.Foreign)

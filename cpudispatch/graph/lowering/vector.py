@@ -12,7 +12,15 @@ import numpy as np
 
 from ...base.symbols import example, lower, surely_equal, upper
 from ...codegen.ops.formula import formula_cost, formula_rows
-from ...codegen.ops.rows import layer_norm_rows, locate_rows, log_softmax_rows, reduce_rows, softmax_rows
+from ...codegen.ops.gather import look_up_rows
+from ...codegen.ops.rows import (
+    layer_norm_rows,
+    locate_rows,
+    log_softmax_rows,
+    reduce_rows,
+    running_sum_rows,
+    softmax_rows,
+)
 from ...codegen.ops.window import window_rows
 from .. import ops
 from ..sweep import Sweep, loop_nest
@@ -48,6 +56,15 @@ def _elementwise(lowering: Lowering, op: ops.Elementwise) -> View:
     if cost > LONG_CHAIN and lower(views[0].shape[-1]) >= 4 * CHAINS * isa.lanes(dtype):
         isa = replace(isa, vector_bytes=CHAINS * isa.vector_bytes)
     lowering.launch(Sweep(formula_rows, isa, dtype, (op.formula, kinds), views, cost=cost))
+    return y
+
+
+@lowers(ops.LookUp)
+def _look_up(lowering: Lowering, op: ops.LookUp) -> View:
+    x = lowering.view(op.x)
+    x = x if x.has_dense_rows else lowering.dense(x, x.order)
+    y, table = lowering.allocate(op.y, x.order), lowering.view(op.table).restrided((), ())
+    lowering.sweep(look_up_rows, op.table.dtype, (), loop_nest([y, x, table.broadcast(y.shape)], y.order))
     return y
 
 
@@ -127,7 +144,7 @@ def _window_pass(
     if not (views[1].is_dense_along(-1) and all(table.is_uniform_along(-1) for table in views[2:])):
         views = [view.with_unit_axis() for view in views]
     count = _window_size(taps)
-    is_long = combine == "sum" and count > LONG_SUM
+    is_long = combine == "sum" and x.dtype.kind == "f" and count > LONG_SUM
     details = (combine, len(taps), is_long, not x.is_dense(order))
     lowering.sweep(window_rows, x.dtype, details, views, parameters, cost=max(count, 1))
     return y
@@ -156,7 +173,7 @@ def _reduce(lowering: Lowering, op: ops.Reduce) -> View:
         source = x.restrided((*y.shape, length), (*x.strides, x.dtype.itemsize))
         target = y.with_unit_axis().broadcast(source.shape)
         views = loop_nest([target, source], (*order, len(order)), whole_rows=True)
-        details = (op.combine, combine == "sum" and upper(length) > LONG_SUM)
+        details = (op.combine, combine == "sum" and x.dtype.kind == "f" and upper(length) > LONG_SUM)
         lowering.sweep(reduce_rows, x.dtype, details, views, whole_rows=True)
         x = y
     for axis in (axis for axis in order if axis in op.axes and axis not in row):
@@ -191,6 +208,13 @@ def _rows(lowering: Lowering, x: View, axis: int, others: Sequence[View] = ()) -
     return y, loop_nest([y, x, *operands], order, whole_rows=True)
 
 
+@lowers(ops.RunningSum)
+def _running_sum(lowering: Lowering, op: ops.RunningSum) -> View:
+    y, views = _rows(lowering, lowering.view(op.x), op.axis)
+    lowering.sweep(running_sum_rows, y.dtype, (), views, cost=6, whole_rows=True)
+    return y
+
+
 @lowers(ops.Softmax)
 def _softmax(lowering: Lowering, op: ops.Softmax) -> View:
     y, views = _rows(lowering, lowering.view(op.x), op.axis)
@@ -206,6 +230,6 @@ def _layer_norm(lowering: Lowering, op: ops.LayerNorm) -> View:
     y, views = _rows(lowering, lowering.view(op.x), op.x.ndim - 1, [*map(lowering.view, affine.values())])
     kinds = tuple((name, view.is_uniform_along(-1)) for name, view in zip(affine, views[2:], strict=True))
     (epsilon_bits,) = struct.unpack("q", struct.pack("d", op.epsilon))
-    details = (upper(op.x.shape[-1]) > LONG_SUM, kinds)
+    details = (op.centres, upper(op.x.shape[-1]) > LONG_SUM, kinds)
     lowering.sweep(layer_norm_rows, y.dtype, details, views, (epsilon_bits,), cost=3, whole_rows=True)
     return y

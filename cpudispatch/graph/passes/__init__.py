@@ -9,22 +9,32 @@ from .affine import fold_affine
 from .dequantise import fuse_dequantisation
 from .elementwise import fuse_elementwise
 from .epilogue import fuse_activations, fuse_residuals
+from .integer_layers import make_layers_integer
+from .keep_bytes import move_bytes
 from .layer_norm import recognise_layer_norms
 from .padding import fold_padding
 from .rejoin import rejoin_splits
+from .requantise import fuse_requantisation
 from .spelt_activations import recognise_activations
+from .spelt_attention import recognise_attention
+from .tables import tabulate
 
 
 def optimise(graph: Graph, options: Options) -> None:
     # Patterns are recognised before anything takes a piece out of them.
     recognise_activations(graph)
     recognise_layer_norms(graph)
+    recognise_attention(graph)
     rejoin_splits(graph)
     fold_padding(graph)
+    move_bytes(graph)
     fuse_dequantisation(graph)
+    make_layers_integer(graph)
     keep_weights_quantized(graph, options)
     fold_affine(graph)
     fuse_residuals(graph)
     fuse_activations(graph)
+    fuse_requantisation(graph)
     # What the layers could not absorb.
+    tabulate(graph)
     fuse_elementwise(graph)

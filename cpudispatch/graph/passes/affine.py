@@ -6,15 +6,22 @@ That covers BatchNorm, a bias in a node of its own, and Caffe's Scale.
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
+from ...base.snapshots import release_pages
 from ..graph import Graph
 from ..ops import Conv, Layer, Op
 from ..tensors import Tensor, derived, literal
-from .matching import next_step
+from .matching import is_per_channel, next_step
 
 _ARITHMETIC = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
+
+
+# Folding may scale the products, and so every partial sum, up by this much at most. It may take neither the
+# largest weight nor the bias beyond the square root of the type's range.
+MAX_GAIN = 2.0**16
 
 
 def fold_affine(graph: Graph) -> None:
@@ -24,10 +31,11 @@ def fold_affine(graph: Graph) -> None:
         if not isinstance(layer, Conv) and layer.weights.ndim != 2:
             continue
         ops: list[Op] = [layer]
+        reach = _Reach(layer)
         while step := next_step(graph, ops[-1].y, *_ARITHMETIC):
             op, operand = step
             folded = _folded(layer, str(op.function), operand)
-            if folded is None:
+            if folded is None or not reach.admits(str(op.function), operand.array()):
                 break
             layer = folded
             ops.append(op)
@@ -35,20 +43,51 @@ def fold_affine(graph: Graph) -> None:
             graph.fuse(ops, layer)
 
 
+class _Reach:
+    """Tells whether folding one more step could overflow or underflow where the graph as written does not."""
+
+    def __init__(self, layer: Layer) -> None:
+        self._layer, self._limit = layer, float(np.finfo(layer.y.dtype).max) ** 0.5
+        self._least = self._most = 1.0  # of the factors so far
+        self._bias = _largest(layer.bias.array()) if layer.bias else 0.0
+
+    @cached_property
+    def _weight(self) -> float:
+        largest = _largest(weights := self._layer.weights.array())
+        release_pages(weights)
+        return largest or 1.0
+
+    def admits(self, function: str, operand: np.ndarray) -> bool:
+        if function in ("add", "sub"):
+            self._bias += _largest(operand)
+            return self._bias <= self._limit
+        with np.errstate(all="ignore"):
+            factors = np.abs(_ARITHMETIC[function](1, operand.astype(np.float64)))
+        self._least *= float(factors.min(where=factors != 0, initial=1))
+        self._most *= _largest(factors)
+        self._bias *= _largest(factors)
+        return (
+            self._most <= MAX_GAIN
+            and self._bias <= self._limit
+            and self._most * self._weight <= self._limit
+            and self._least * self._weight >= 1 / self._limit
+        )
+
+
+def _largest(array: np.ndarray) -> float:
+    """The largest magnitude, or NaN."""
+    return float(np.maximum(array.max(initial=0), -array.min(initial=0)))
+
+
 def _folded(layer: Layer, function: str, operand: Tensor) -> Layer | None:
     y, weights, bias = layer.y, layer.weights, layer.bias
-    axis = 1 if isinstance(layer, Conv) else y.ndim - 1
-    aligned = (1,) * (y.ndim - operand.ndim) + operand.shape
-    if operand.constant is None or operand.size != aligned[axis]:
+    axis = layer.channel_axis
+    if operand.constant is None or not is_per_channel(layer, operand):
         return None
     arithmetic = _ARITHMETIC[function]
     if function in ("mul", "div"):
         if weights.dtype != y.dtype:  # 8-bit weights cannot take a factor
             return None
-        # An infinite weight would turn the zeros of the padding, and sums of mixed signs, into NaN.
-        with np.errstate(all="ignore"):
-            if not np.isfinite(arithmetic(1, operand.array())).all():
-                return None
         groups, output_axis = _output_channels(layer)
         arguments = (arithmetic, weights, operand, groups, output_axis)
         flipped = weights.constant is not None and weights.constant.is_column_major

@@ -1,4 +1,4 @@
-"""Moves the conversion to float and the scale that follow an 8-bit product into it.
+"""Moves the integer bias, the conversion to float and the scale that follow an 8-bit layer into it.
 
 Its result is then a float, so the later passes can add bias, residual and activation too.
 """
@@ -10,18 +10,28 @@ from dataclasses import replace
 import numpy as np
 
 from ..graph import Graph
-from ..ops import Elementwise, MatMul
-from ..tensors import is_one
-from .matching import next_step
+from ..integers import can_join_sums
+from ..ops import Conv, Elementwise, Layer, Op
+from .matching import is_per_channel, next_step
 
 
 def fuse_dequantisation(graph: Graph) -> None:
-    for product in graph.ops(MatMul):
-        if product.y.dtype != np.int32 or not product.weights.constant or product.weights.ndim != 2:
+    for layer in graph.ops(Layer):
+        weights = layer.weights
+        if (
+            layer.y.dtype != np.int32
+            or not weights.constant
+            or not (isinstance(layer, Conv) or weights.ndim == 2)
+        ):
             continue
-        cast = graph.only_user(product.y)
+        ops: list[Op] = [layer]
+        step = next_step(graph, layer.y, "add")
+        if step and is_per_channel(layer, step[1]) and can_join_sums(layer, step[1]):
+            ops.append(step[0])
+            layer = replace(layer, sum_bias=step[1])
+        cast = graph.only_user(ops[-1].y)
         if not isinstance(cast, Elementwise) or cast.function != "cast" or cast.y.dtype != np.float32:
             continue
         step = next_step(graph, cast.y, "mul")
-        if step and all(map(is_one, step[1].shape[:-1])):  # one number, or one for each column
-            graph.fuse([product, cast, step[0]], replace(product, scale=step[1]))
+        if step and is_per_channel(layer, step[1]):
+            graph.fuse([*ops, cast, step[0]], replace(layer, scale=step[1]))

@@ -33,7 +33,7 @@ def fuse_activations(graph: Graph) -> None:
             or not _has_epilogue(layer)
         ):
             continue
-        activation = _as_activation(op)
+        activation = activation_of(op)
         if activation and last is layer:
             graph.fuse([layer, op], replace(layer, activation=activation))
         elif activation:
@@ -46,7 +46,7 @@ def _has_epilogue(layer: Layer) -> bool:
     return layer.y.dtype.kind == "f" and layer.activation is None
 
 
-def _as_activation(op: Elementwise) -> Any:
+def activation_of(op: Elementwise) -> Any:
     """The operation as a node's `activation`, or None."""
     if op.function in NAMES:
         return op.function

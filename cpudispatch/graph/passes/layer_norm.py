@@ -1,6 +1,8 @@
 """Recognises a layer normalisation along the last axis, with its scale and bias.
 
 centred = x - mean(x);  y = centred / sqrt(mean(centred * centred) + epsilon) * scale + bias
+
+An RMS norm lacks the first step. The division may be a product with a reciprocal.
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ from .matching import next_step, split_scalar
 
 def recognise_layer_norms(graph: Graph) -> None:
     for quotient in graph.ops(Elementwise):
-        found = _match(graph, quotient) if quotient.function == "div" else None
+        found = _match(graph, quotient)
         if found is None:
             continue
         ops, norm = found
@@ -31,25 +33,34 @@ def recognise_layer_norms(graph: Graph) -> None:
 
 
 def _match(graph: Graph, quotient: Elementwise) -> tuple[list[Op], LayerNorm] | None:
-    centred, deviation = quotient.operands
-    difference = graph.applying("sub", centred)
+    if quotient.y.dtype.kind != "f" or (division := _division(graph, quotient)) is None:
+        return None
+    x, deviation, last = division
     root = graph.applying("sqrt", deviation)
-    if difference is None or root is None:
-        return None
-    x = difference.operands[0]
-    mean = _row_mean(graph, difference.operands[1])
-    guard = graph.applying("add", root.operands[0])
+    guard = root and graph.applying("add", root.operands[0])
     guarded = split_scalar(guard)
-    if mean is None or mean.x is not x or guard is None or guarded is None:
-        return None
-    if not surely_equal(quotient.y.shape, x.shape):
+    if root is None or guard is None or guarded is None or not surely_equal(quotient.y.shape, x.shape):
         return None
     variance = _row_mean(graph, guarded[0])
     square = graph.applying("mul", variance.x) if variance else None
-    if variance is None or square is None or square.operands != (centred, centred):
+    if variance is None or square is None or square.operands != (x, x):
         return None
-    ops: list[Op] = [mean, difference, square, variance, guard, root, quotient]
-    return ops, LayerNorm(origins=(), y=quotient.y, x=x, epsilon=guarded[1])
+    ops: list[Op] = [square, variance, guard, root, *last]
+    difference = graph.applying("sub", x)
+    mean = difference and _row_mean(graph, difference.operands[1])
+    if difference and mean and mean.x is difference.operands[0] and graph.can_fuse([mean, difference, *ops]):
+        return [mean, difference, *ops], LayerNorm(origins=(), y=quotient.y, x=mean.x, epsilon=guarded[1])
+    return ops, LayerNorm(origins=(), y=quotient.y, x=x, epsilon=guarded[1], centres=False)
+
+
+def _division(graph: Graph, op: Elementwise) -> tuple[Tensor, Tensor, list[Op]] | None:
+    """The dividend, the divisor, and the operations that divide."""
+    if op.function == "div":
+        return op.operands[0], op.operands[1], [op]
+    for x, factor in (op.operands, op.operands[::-1]) if op.function == "mul" else ():
+        if (reciprocal := graph.applying("div", factor)) and reciprocal.operands[0].scalar() == 1:
+            return x, reciprocal.operands[1], [reciprocal, op]
+    return None
 
 
 def _row_mean(graph: Graph, y: Tensor) -> Reduce | None:

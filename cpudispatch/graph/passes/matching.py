@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ...base.symbols import surely_equal
 from ..graph import Graph
-from ..ops import Elementwise
-from ..tensors import Tensor
+from ..ops import Elementwise, Layer
+from ..tensors import Tensor, is_one
 
 
 def next_step(graph: Graph, x: Tensor, *functions: str) -> tuple[Elementwise, Tensor] | None:
@@ -36,3 +36,9 @@ def split_scalar(op: Elementwise | None) -> tuple[Tensor, float] | None:
     if op.function != "div" and (number := left.scalar()) is not None:
         return right, number
     return None
+
+
+def is_per_channel(layer: Layer, operand: Tensor) -> bool:
+    """Whether what is broadcast against a layer's result is one number, or one for each of its channels."""
+    lengths = enumerate(operand.shape, layer.y.ndim - operand.ndim)
+    return all(is_one(length) for axis, length in lengths if axis != layer.channel_axis)

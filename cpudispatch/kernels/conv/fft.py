@@ -18,6 +18,7 @@ from .overlap_save import LANE_BYTES, Blocks, Filters, Span, convolve, is_folded
 
 _MAX_SPECTRA_BYTES = 256 << 20  # and 64 for each weight
 _SHORT_FILTER = 64  # taps. No size would make the FFT win with fewer, so only one is estimated.
+_MAX_STRIDE = 1024
 _PLAIN_BLOCK = 256  # along an axis that is not transformed
 
 
@@ -71,6 +72,8 @@ class Fft(Family):
     def decline(self, node: ConvNode, target: Target) -> str | None:
         if any(upper(size) == 0 for size in (*node.input_shape, *node.output_shape)):
             return "needs an input and an output that are not empty"
+        if math.prod(node.stride) > _MAX_STRIDE:
+            return f"computes the outputs between strides too, so their product must be at most {_MAX_STRIDE}"
         return self._too_large(node, self._smallest(node))
 
     def plans(self, node: ConvNode, target: Target) -> list[FftPlan]:

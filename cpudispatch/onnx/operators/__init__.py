@@ -1,6 +1,20 @@
 """The ONNX operators that run natively, each as a function that adds its meaning to a graph."""
 
-from . import arithmetic, layers, movement, normalisation, pools, quantised, resize, shapes  # noqa: F401
+from . import (  # noqa: F401
+    arithmetic,
+    attention,
+    einsum,
+    indexing,
+    layers,
+    microsoft,
+    movement,
+    normalisation,
+    pools,
+    quantised,
+    recurrent,
+    resize,
+    shapes,
+)
 from .registry import OPERATORS, translate
 
 __all__ = ["OPERATORS", "translate"]

@@ -10,7 +10,7 @@ from onnx import helper
 
 from ...graph.builder import GraphBuilder
 from ...graph.tensors import Tensor
-from .registry import FLOATS, NUMBERS, STORABLE, Call, Declined, operator
+from .registry import FLOAT32, FLOATS, INTEGERS, NUMBERS, STORABLE, Call, Declined, operator
 
 _UNARY = {
     "Ceil": "ceil",
@@ -34,6 +34,16 @@ def unary(g: GraphBuilder, call: Call) -> Tensor:
     return g.apply(_UNARY[call.node.operator], call.x)
 
 
+@operator("Sin", "Cos", "Atan", types=("float32",))
+def trigonometry(g: GraphBuilder, call: Call) -> Tensor:
+    return g.apply(call.node.operator.lower(), call.x)
+
+
+@operator("IsNaN")
+def is_nan(g: GraphBuilder, call: Call) -> Tensor:
+    return g.apply("is_nan", call.x)
+
+
 @operator("Abs", "Neg", types=NUMBERS)
 def signs(g: GraphBuilder, call: Call) -> Tensor:
     return g.apply(call.node.operator.lower(), call.x)
@@ -52,10 +62,21 @@ def _pair(g: GraphBuilder, call: Call) -> tuple[Tensor, Tensor]:
     return a, b
 
 
-@operator("Add", "Sub", "Mul", types=NUMBERS)
-@operator("Div")
+@operator("Add", "Sub", "Mul", "Div", types=NUMBERS)
 def binary(g: GraphBuilder, call: Call) -> Tensor:
     return g.apply(call.node.operator.lower(), *_pair(g, call))
+
+
+@operator("Mod", types=INTEGERS)
+def remainder(g: GraphBuilder, call: Call) -> Tensor:
+    a, b = call[0], call[1]
+    rest = g.apply("sub", a, g.apply("mul", g.apply("div", a, b), b))
+    if not call.attribute("fmod"):  # the sign of the divisor
+        is_opposite = g.apply(
+            "where", g.apply("less", b, 0), g.apply("less", 0, rest), g.apply("less", rest, 0)
+        )
+        rest = g.apply("where", is_opposite, g.apply("add", rest, b), rest)
+    return g.apply("where", g.apply("equal", b, 0), 0, rest)
 
 
 @operator("Sum", "Max", "Min", types=NUMBERS)
@@ -71,10 +92,12 @@ def mean(g: GraphBuilder, call: Call) -> Tensor:
 
 @operator("Pow")
 def power(g: GraphBuilder, call: Call) -> Tensor:
-    """The exponents that networks use: a small whole number, or a half."""
+    """The exponents that networks use, a small whole number or a half, need no logarithm."""
     x, exponent = call.x, call[1].scalar()
     if call[1].ndim > x.ndim or exponent not in (0.5, 1, 2, 3, 4):
-        raise Declined
+        if not x.dtype == call[1].dtype == FLOAT32:
+            raise Declined
+        return g.apply("pow", *_pair(g, call))
     if exponent == 0.5:
         return g.apply("sqrt", x)
     return reduce(lambda a, b: g.apply("mul", a, b), [x] * int(exponent))
@@ -94,6 +117,11 @@ def compare(g: GraphBuilder, call: Call) -> Tensor:
 @operator("And", "Or", types=("bool",))
 def logic(g: GraphBuilder, call: Call) -> Tensor:
     return g.apply("min" if call.node.operator == "And" else "max", *_pair(g, call))
+
+
+@operator("Xor", types=("bool",))
+def exclusive_or(g: GraphBuilder, call: Call) -> Tensor:
+    return g.apply("equal", g.apply("equal", *_pair(g, call)), False)
 
 
 @operator("Not", types=("bool",))

@@ -39,9 +39,12 @@ def _per_channel(g: GraphBuilder, call: Call, position: int) -> Tensor:
 
 @operator("BatchNormalization")
 def batch_norm(g: GraphBuilder, call: Call) -> Tensor:
-    if call.attribute("training_mode") or not call.attribute("spatial", 1) or call.wants(1):
+    if call.attribute("training_mode") or call.wants(1):
         raise Declined
-    scale, bias, mean, variance = (_per_channel(g, call, position) for position in range(1, 5))
+    x, is_spatial = call.x, call.attribute("spatial", 1) or call[1].size == math.prod(call.x.shape[1:2])
+    scale, bias, mean, variance = (
+        _per_channel(g, call, at) if is_spatial else g.reshape(call[at], x.shape[1:]) for at in range(1, 5)
+    )
     deviation = g.apply("sqrt", g.apply("add", variance, call.attribute("epsilon", 1e-5)))
     factor = g.apply("div", scale, deviation)
     return g.apply("add", g.apply("mul", call.x, factor), g.apply("sub", bias, g.apply("mul", mean, factor)))
@@ -51,8 +54,6 @@ def _standardised(
     g: GraphBuilder, call: Call, x: Tensor, axes: Sequence[int]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`(x - mean) / deviation` over `axes`, then the mean and the deviation."""
-    if x.size == 0:
-        raise Declined
     mean = g.reduce(x, "mean", axes)
     centred = g.apply("sub", x, mean)
     variance = g.reduce(g.apply("mul", centred, centred), "mean", axes)
@@ -74,13 +75,13 @@ def layer_norm(g: GraphBuilder, call: Call) -> list[Tensor]:
 
 
 @operator("RMSNormalization", "SimplifiedLayerNormalization")
-def rms_norm(g: GraphBuilder, call: Call) -> Tensor:
+def rms_norm(g: GraphBuilder, call: Call) -> list[Tensor]:
     x = call.x
-    if x.size == 0 or call[1].dtype != x.dtype:
+    if call[1].dtype != x.dtype:
         raise Declined
     square = g.reduce(g.apply("mul", x, x), "mean", range(call.axis(-1), x.ndim))
     root = g.apply("sqrt", g.apply("add", square, call.attribute("epsilon", 1e-5)))
-    return g.apply("mul", g.apply("div", x, root), call[1])
+    return [g.apply("mul", g.apply("div", x, root), call[1]), g.cast(g.apply("div", 1, root), FLOAT32)]
 
 
 @operator("InstanceNormalization")
@@ -94,8 +95,9 @@ def group_norm(g: GraphBuilder, call: Call) -> Tensor:
     x, groups = call.x, call.attribute("num_groups")
     if x.ndim < 2 or groups < 1 or x.shape[1] % groups:
         raise ValueError(f"num_groups is {groups}, which does not divide the channels of shape {x.shape}")
-    if call.opset < 21:  # had one scale for each group
-        raise Declined
+    if call.opset < 21 and call[1].shape == (groups,):  # one scale for each group
+        spread = (g.repeat(call[at], {0: x.shape[1] // groups}) for at in (1, 2))
+        call = call.like(call.node.operator, x, *spread)
     grouped = g.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
     y = g.reshape(_standardised(g, call, grouped, range(2, grouped.ndim))[0], x.shape)
     return g.apply("add", g.apply("mul", y, _per_channel(g, call, 1)), _per_channel(g, call, 2))

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import math
+
+import numpy as np
+
 from ...graph.builder import GraphBuilder
 from ...graph.taps import pool_taps
 from ...graph.tensors import Tensor
 from . import geometry
-from .registry import Call, Declined, normal_axes, operator
+from .registry import FLOATS, NUMBERS, Call, Declined, normal_axes, operator
 
 
-@operator("MaxPool", "AveragePool")
+@operator("MaxPool", types=(*FLOATS, "int8", "uint8"))
+@operator("AveragePool")
 def pool(g: GraphBuilder, call: Call) -> Tensor:
     x = call.x
     rank = x.ndim - 2
@@ -41,7 +46,9 @@ def global_pool(g: GraphBuilder, call: Call) -> Tensor:
 
 
 @operator(
-    *(f"Reduce{name}" for name in ("Mean", "Sum", "Max", "Min", "SumSquare", "L1", "L2")), settings=(1,)
+    *(f"Reduce{name}" for name in ("Mean", "Sum", "Max", "Min", "SumSquare", "L1", "L2")),
+    types=NUMBERS,
+    settings=(1,),
 )
 def reduction(g: GraphBuilder, call: Call) -> Tensor:
     x, name = call.x, call.node.operator.removeprefix("Reduce")
@@ -50,19 +57,41 @@ def reduction(g: GraphBuilder, call: Call) -> Tensor:
         axes = list(range(x.ndim))
     if any(x.shape[axis] == 0 for axis in axes):
         raise Declined
+    if name == "L2" and x.dtype.kind != "f":
+        x = g.cast(x, np.dtype(np.float64))
     if name in ("SumSquare", "L2"):
         x = g.apply("mul", x, x)
     elif name == "L1":
         x = g.apply("abs", x)
-    y = g.reduce(x, name.lower() if name in ("Mean", "Max", "Min") else "sum", axes)
+    if name == "Mean" and x.dtype.kind != "f":
+        y = _mean_of_integers(g, x, axes)
+    else:
+        y = g.reduce(x, name.lower() if name in ("Mean", "Max", "Min") else "sum", axes)
     if name == "L2":
-        y = g.apply("sqrt", y)
+        y = g.cast(g.apply("sqrt", y), call.x.dtype)
     if call.attribute("keepdims", 1):
         return y
     return g.reshape(y, [length for axis, length in enumerate(x.shape) if axis not in axes])
 
 
-@operator("ArgMax", "ArgMin")
+def _mean_of_integers(g: GraphBuilder, x: Tensor, axes: list[int]) -> Tensor:
+    """Rounded towards zero. Quotients and remainders are added up apart, since the sum could overflow."""
+    count, wide = math.prod(x.shape[axis] for axis in axes), g.cast(x, np.dtype(f"{x.dtype.kind}8"))
+
+    def divided(values: Tensor) -> tuple[Tensor, Tensor]:
+        whole = g.apply("div", values, count)
+        return whole, g.apply("sub", values, g.apply("mul", whole, count))
+
+    wholes, rests = (g.reduce(part, "sum", axes) for part in divided(wide))
+    carry, rest = divided(rests)
+    mean = g.apply("add", wholes, carry)
+    for pair, step in (((rest, mean), "sub"), ((mean, rest), "add")):  # where their signs differ
+        is_beyond = g.apply("min", g.apply("less", pair[0], 0), g.apply("less", 0, pair[1]))
+        mean = g.apply("where", is_beyond, g.apply(step, mean, 1), mean)
+    return g.cast(mean, x.dtype)
+
+
+@operator("ArgMax", "ArgMin", types=NUMBERS)
 def position_of_extreme(g: GraphBuilder, call: Call) -> Tensor:
     x, axis = call.x, call.axis(0)
     if not 0 < x.shape[axis] < 2**31:

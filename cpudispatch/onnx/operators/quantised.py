@@ -8,65 +8,59 @@ import numpy as np
 from onnx import helper
 
 from ...base.dtypes import is_8bit
-from ...graph.builder import GraphBuilder
-from ...graph.tensors import Tensor
+from ...graph.builder import INT64, GraphBuilder
+from ...graph.integers import MAX_DEPTH, MAX_SUM_BIAS, dequantize, quantize
+from ...graph.tensors import Tensor, literal, resized
 from .block_quantized import SUB_BYTE, dequantize_blocks
 from .layers import convolution
 from .registry import FLOAT32, Call, Declined, operator, same_type
 
 INT32 = np.dtype(np.int32)
 UINT8 = np.dtype(np.uint8)
-# At this depth, products of 255 by 255 still add up within int32.
-MAX_DEPTH = 2**31 // 255**2
 
 
-def _along_axis(g: GraphBuilder, call: Call, parameter: Tensor) -> Tensor:
-    """A scale or zero point, shaped to broadcast against the first input."""
-    if call.attribute("block_size"):
-        raise Declined
-    if parameter.size == 1:
+def _along_axis(g: GraphBuilder, call: Call, parameter: Tensor | None) -> Tensor:
+    """A scale or zero point as float32, shaped to broadcast against the first input."""
+    if parameter is None:
+        return literal(0, FLOAT32)
+    x, block, parameter = call.x, call.attribute("block_size"), g.cast(parameter, FLOAT32)
+    if parameter.size == 1 and not block:
         return g.reshape(parameter, ())
-    x, axis = call.x, call.axis(1)
-    if parameter.shape != (x.shape[axis],):
+    axis = call.axis(1)
+    expected = resized(x.shape, {axis: -(-x.shape[axis] // block)}) if block else (x.shape[axis],)
+    if parameter.shape != expected:
         raise ValueError(
             f"a scale or zero point of shape {parameter.shape} does not fit axis {axis} of {x.shape}"
         )
+    if block:
+        return g.gather(parameter, g.apply("div", g.arange(x.shape[axis]), block), axis)
     return g.reshape(parameter, parameter.shape + (1,) * (x.ndim - axis - 1))
 
 
-def _quantised(g: GraphBuilder, x: Tensor, scale: Tensor, zero: Tensor | float, dtype: np.dtype) -> Tensor:
-    return _rounded(g, g.apply("div", x, scale), zero, dtype)
-
-
-def _rounded(g: GraphBuilder, steps: Tensor, zero: Tensor | float, dtype: np.dtype) -> Tensor:
-    steps = g.apply("add", g.apply("round", steps), zero)
-    return g.cast(g.apply("clip", steps, np.iinfo(dtype).min, np.iinfo(dtype).max), dtype)
-
-
-@operator("QuantizeLinear", types=("float32",))
-def quantize(g: GraphBuilder, call: Call) -> Tensor:
+@operator("QuantizeLinear", "com.microsoft.QuantizeLinear", types=("float32",))
+def quantize_linear(g: GraphBuilder, call: Call) -> Tensor:
     zero, named = call.optional(2), call.attribute("output_dtype")
     dtype = zero.dtype if zero else np.dtype(helper.tensor_dtype_to_np_dtype(named)) if named else UINT8
     if dtype.name not in ("int8", "uint8", "int16", "uint16") or call[1].dtype != FLOAT32:
         raise Declined
     if call.attribute("precision"):
         raise Declined
-    offset = g.cast(_along_axis(g, call, zero), FLOAT32) if zero else 0
-    return _quantised(g, call.x, _along_axis(g, call, call[1]), offset, dtype)
+    return quantize(g, call.x, _along_axis(g, call, call[1]), _along_axis(g, call, zero), dtype)
 
 
-@operator("DequantizeLinear", types=("int8", "uint8", "int16", "uint16", "int32", *SUB_BYTE))
-def dequantize(g: GraphBuilder, call: Call) -> Tensor:
+@operator(
+    "DequantizeLinear",
+    "com.microsoft.DequantizeLinear",
+    types=("int8", "uint8", "int16", "uint16", "int32", *SUB_BYTE),
+)
+def dequantize_linear(g: GraphBuilder, call: Call) -> Tensor:
     if call.attribute("output_dtype") or call[1].dtype != FLOAT32:
         raise Declined
     if call.x.dtype.name in SUB_BYTE and not all(item.constant for item in call.inputs[::2] if item):
         raise Declined
     if call.attribute("block_size"):
         return dequantize_blocks(g, call)
-    steps = g.cast(call.x, FLOAT32)
-    if zero := call.optional(2):
-        steps = g.apply("sub", steps, g.cast(_along_axis(g, call, zero), FLOAT32))
-    return g.apply("mul", steps, _along_axis(g, call, call[1]))
+    return dequantize(g, call.x, _along_axis(g, call, call[1]), _along_axis(g, call, call.optional(2)))
 
 
 @operator("DynamicQuantizeLinear", types=("float32",))
@@ -79,7 +73,7 @@ def quantize_dynamically(g: GraphBuilder, call: Call) -> list[Tensor]:
     scale = g.apply("where", g.apply("equal", low, high), 1, g.apply("div", g.apply("sub", high, low), 255))
     zero = g.apply("round", g.apply("clip", g.apply("div", g.apply("neg", low), scale), 0, 255))
     zero_point = g.cast(zero, UINT8)  # first, since a report shows the shape of a node's last operation
-    return [_quantised(g, x, scale, zero, UINT8), scale, zero_point]
+    return [quantize(g, x, scale, zero, UINT8), scale, zero_point]
 
 
 @operator("ConvInteger", types=("int8", "uint8"))
@@ -101,8 +95,15 @@ def matmul_integer(g: GraphBuilder, call: Call) -> Tensor:
     a, b, p, q = call[0], call[1], call.optional(2), call.optional(3)
     same_type(a, p)
     same_type(b, q)
-    if not is_8bit(b.dtype) or min(a.ndim, b.ndim) < 2 or 0 in (a.size, b.size) or a.shape[-1] > MAX_DEPTH:
+    if not is_8bit(b.dtype) or min(a.ndim, b.ndim) == 0 or not 0 < a.shape[-1] <= MAX_DEPTH:
         raise Declined
+    if min(a.ndim, b.ndim) == 1:
+        matrices = (
+            g.reshape(a, (1, a.size)) if a.ndim == 1 else a,
+            g.reshape(b, (b.size, 1)) if b.ndim == 1 else b,
+        )
+        y = matmul_integer(g, call.like("MatMulInteger", *matrices, p, q))
+        return g.reshape(y, y.shape[:-2] + a.shape[-2:-1] + b.shape[1:][-1:])
     is_usual = (
         b.constant
         and b.ndim == 2
@@ -115,26 +116,55 @@ def matmul_integer(g: GraphBuilder, call: Call) -> Tensor:
     return _corrected_product(g, a, b, p, q)
 
 
-@operator("QLinearConv", "QLinearMatMul", types=("int8", "uint8"))
-def quantised_layer(g: GraphBuilder, call: Call) -> Tensor:
-    """The exact integer layer, whose sums are scaled and rounded to 8 bits again."""
-    x, x_scale, x_zero, weights, weight_scale, weight_zero, y_scale, y_zero = (call[i] for i in range(8))
-    is_conv = call.node.operator == "QLinearConv"
-    if max(x_scale.size, y_scale.size, y_zero.size) > 1 or weight_scale.ndim > 1 or not is_8bit(y_zero.dtype):
+def requantised(
+    g: GraphBuilder, sums: Tensor, bias: Tensor | None, scale: Tensor, zero: Tensor | None
+) -> Tensor:
+    """Exact sums with an int32 bias, scaled, and rounded to the zero point's type if there is one."""
+    if bias and not (bias.constant and np.abs(bias.array().astype(INT64)).max(initial=0) <= MAX_SUM_BIAS):
+        sums, bias = g.cast(sums, INT64), g.cast(bias, INT64)  # int32 could wrap
+    y = g.apply("mul", g.cast(g.apply("add", sums, bias) if bias else sums, FLOAT32), scale)
+    if y.shape != sums.shape:
+        raise ValueError(f"a scale of shape {scale.shape} does not fit a result of {sums.shape}")
+    if zero and not is_8bit(zero.dtype):
         raise Declined
-    integers = Call(call.node, (x, weights, x_zero, weight_zero))
-    sums = conv_integer(g, integers) if is_conv else matmul_integer(g, integers)
+    return quantize(g, y, literal(1, FLOAT32), g.cast(zero, FLOAT32), zero.dtype) if zero else y
+
+
+@operator("QLinearConv", types=("int8", "uint8"))
+def quantised_conv(g: GraphBuilder, call: Call) -> Tensor:
+    x, x_scale, x_zero, weights, weight_scale, weight_zero, y_scale, y_zero = (call[i] for i in range(8))
+    sums = conv_integer(g, call.like("ConvInteger", x, weights, x_zero, weight_zero))
 
     def per_output(values: Tensor) -> Tensor:
-        if values.size not in (1, sums.shape[1 if is_conv else -1]):
+        if values.size not in (1, sums.shape[1]):
             raise ValueError(f"a scale or bias of shape {values.shape} does not fit a result of {sums.shape}")
-        return g.reshape(values, (values.size,) + (1,) * (sums.ndim - 2 if is_conv else 0))
+        return g.reshape(values, (values.size,) + (1,) * (sums.ndim - 2))
 
-    if bias := call.optional(8):
-        sums = g.apply("add", sums, per_output(bias))
     scale = g.apply("div", g.apply("mul", g.reshape(x_scale, ()), weight_scale), g.reshape(y_scale, ()))
-    steps = g.apply("mul", g.cast(sums, FLOAT32), per_output(scale))
-    return _rounded(g, steps, g.cast(g.reshape(y_zero, ()), FLOAT32), y_zero.dtype)
+    bias = call.optional(8)
+    return requantised(g, sums, bias and per_output(bias), per_output(scale), g.reshape(y_zero, ()))
+
+
+@operator("QLinearMatMul", types=("int8", "uint8"))
+def quantised_matmul(g: GraphBuilder, call: Call) -> Tensor:
+    """A vector of scales is for the left side's rows or the right side's columns."""
+    a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = (call[i] for i in range(8))
+    sums = matmul_integer(g, call.like("MatMulInteger", a, b, a_zero, b_zero))
+
+    def shaped(values: Tensor, by_row: bool) -> Tensor:
+        if values.size == 1:
+            return g.reshape(values, ())
+        return g.reshape(values, (values.size, 1)) if by_row and values.ndim == 1 else values
+
+    by_row = (
+        sums.ndim > 1
+        and y_scale.size == sums.shape[-2]
+        and (a_scale.size > 1 or y_scale.size != sums.shape[-1])
+    )
+    scale = g.apply(
+        "div", g.apply("mul", shaped(a_scale, True), shaped(b_scale, False)), shaped(y_scale, by_row)
+    )
+    return requantised(g, sums, None, scale, shaped(y_zero, by_row))
 
 
 def _corrected_product(g: GraphBuilder, a: Tensor, b: Tensor, p: Tensor | None, q: Tensor | None) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -85,6 +86,15 @@ class Call:
         """The `axis` attribute, as an axis of the first input."""
         return normal_axes([self.attribute("axis", default)], self.x.ndim)[0]
 
+    def like(self, operator: str, *inputs: Tensor | None, **attributes: Any) -> Call:
+        """This node as another operator, with other inputs and some other attributes. None removes one."""
+        node = copy.copy(self.node)
+        node.operator = operator
+        node.attributes = {
+            name: value for name, value in (node.attributes | attributes).items() if value is not None
+        }
+        return Call(node, inputs)
+
     def wants(self, position: int) -> bool:
         """Whether an optional output is asked for."""
         return any(self.node.outputs[position : position + 1])
@@ -102,6 +112,28 @@ def same_type(*tensors: Tensor | None) -> None:
         raise ValueError(f"operands must have one type, got {', '.join(types)}")
 
 
+def check_shape(name: str, array: Tensor | np.ndarray | None, *shape: int) -> None:
+    """Many a wrong shape would be broadcast in silence."""
+    if array is not None and array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
+
+
+Lacks = Callable[[SourceNode], str | None]
+"""What about a node is not implemented, if anything."""
+
+
+def without(*attributes: str, inputs: Sequence[int] = (), outputs: Sequence[int] = ()) -> Lacks:
+    """For an operator that is implemented but for these attributes, and the operands at these positions."""
+
+    def lacks(node: SourceNode) -> str | None:
+        found = [name for name in attributes if node.attributes.get(name, 0) > 0]
+        found += [f"input {at}" for at in inputs if any(node.inputs[at : at + 1])]
+        found += [f"output {at}" for at in outputs if any(node.outputs[at : at + 1])]
+        return ", ".join(found) or None
+
+    return lacks
+
+
 Translation = Callable[[GraphBuilder, Call], Tensor | Sequence[Tensor]]
 AnyTranslation = TypeVar("AnyTranslation", bound=Translation)
 
@@ -112,22 +144,28 @@ class Operator:
     types: tuple[str, ...] | None
     settings: tuple[int, ...]
     is_free: bool
+    lacks: Lacks | None
 
 
 OPERATORS: dict[str, Operator] = {}
 
 
 def operator(
-    *names: str, types: tuple[str, ...] | None = FLOATS, settings: tuple[int, ...] = (), is_free: bool = False
+    *names: str,
+    types: tuple[str, ...] | None = FLOATS,
+    settings: tuple[int, ...] = (),
+    is_free: bool = False,
+    lacks: Lacks | None = None,
 ) -> Callable[[AnyTranslation], AnyTranslation]:
     """Register a translation.
 
     `types` are those that the first input may have (None: any), and `settings` the positions of inputs
     whose values must be known. A free operator computes nothing, so it is translated even for constants.
+    With `lacks`, a form that nothing else could run is refused when the model is loaded.
     """
 
     def register(translation: AnyTranslation) -> AnyTranslation:
-        OPERATORS.update(dict.fromkeys(names, Operator(translation, types, settings, is_free)))
+        OPERATORS.update(dict.fromkeys(names, Operator(translation, types, settings, is_free, lacks)))
         return translation
 
     return register

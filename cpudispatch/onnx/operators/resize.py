@@ -27,7 +27,14 @@ _ROUNDING: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 @operator("Resize", "Upsample", types=STORABLE, settings=(1, 2, 3))
 def resize(g: GraphBuilder, call: Call) -> Tensor:
     x, mode = call.x, call.attribute("mode", "nearest")
-    blends = mode in ("linear", "bilinear", "cubic") and x.dtype.name in FLOATS
+    blends = mode in ("linear", "bilinear", "cubic")
+    if blends and x.dtype.kind in "iu":
+        y = resize(g, call.like("Resize", g.cast(x, np.promote_types(x.dtype, np.float32)), *call.inputs[1:]))
+        limits = np.iinfo(x.dtype)
+        return g.cast(
+            g.apply("clip", g.apply("round", y), limits.min, min(limits.max, 2**63 - 1024)), x.dtype
+        )
+    blends = blends and x.dtype.name in FLOATS
     if x.size == 0 or not (blends or mode == "nearest"):
         raise Declined
     default = "half_pixel" if call.opset >= 11 else "asymmetric"

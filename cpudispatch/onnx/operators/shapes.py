@@ -85,7 +85,7 @@ def arange(g: GraphBuilder, call: Call) -> Tensor:
     return g.arange(larger(-((start - limit) // step), 0), start, step, call.x.dtype)
 
 
-@operator("Trilu", types=STORABLE)
+@operator("Trilu", "com.microsoft.Trilu", types=STORABLE)
 def triangle(g: GraphBuilder, call: Call) -> Tensor:
     x, shift = call.x, call.optional(1)
     if x.ndim < 2:

@@ -5,11 +5,11 @@ what is not native, wherever it stands.
 """
 
 from . import (  # noqa: F401
+    amendments,
     detection,
     indexing,
     ml,
     movement,
-    old_opsets,
     pools,
     random,
     recurrent,

@@ -1,94 +1,13 @@
-"""Suppression and the pooling of regions, which would take a detector longer than all its convolutions."""
+"""The pooling of regions, which would take a detector longer than all its convolutions."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
-from ..operators.registry import Call
-from .registry import check_shape, choice, replaces
-
-# Candidates that are judged together, and kept boxes that they meet at a time. A few matrices of
-# that size fit the second-level cache.
-BLOCK = 128
-RIVALS = 256
-
-
-@replaces("NonMaxSuppression")
-def non_max_suppression(
-    call: Call,
-    boxes: np.ndarray,
-    scores: np.ndarray,
-    most: np.ndarray | None = None,
-    overlap_limit: np.ndarray | None = None,
-    score_limit: np.ndarray | None = None,
-) -> np.ndarray:
-    if scores.ndim != 3:
-        raise ValueError(f"scores must have 3 axes, got shape {scores.shape}")
-    check_shape("boxes", boxes, len(scores), scores.shape[2], 4)
-    # The candidates of all images and classes make one list, so that small classes share a block.
-    score_floor = _number(score_limit, None)
-    places = np.arange(scores.size) if score_floor is None else np.flatnonzero(scores > score_floor)
-    groups = places // scores.shape[2]
-    places = places[np.lexsort((-scores.ravel()[places], groups))]
-    chosen = np.array(np.unravel_index(places, scores.shape), np.int64)
-
-    first, second = boxes[chosen[0], chosen[2]].T.reshape(2, 2, -1)
-    if call.attribute("center_point_box"):
-        first, second = first - second / 2, first + second / 2
-    low, high = np.minimum(first, second), np.maximum(first, second)
-    corners = np.array([*low, *high, (high - low).prod(axis=0)])
-    return chosen.T[_suppress(corners, groups, _number(most, 0), _number(overlap_limit, 0))]
-
-
-def _number(given: np.ndarray | None, default: float | None) -> Any:
-    return default if given is None or given.size == 0 else given.flat[0]
-
-
-def _suppress(corners: np.ndarray, groups: np.ndarray, most: int, limit: float) -> np.ndarray:
-    """Which boxes to keep: up to `most` of each group, which no kept box before them overlaps too much.
-
-    `corners` has a column for each box. They are sorted by group, and within one from the best down.
-    """
-    is_kept = np.zeros(len(groups), bool)
-    start = 0
-    while start < len(groups):
-        # Only the block's first group can have begun before it.
-        begin, end = np.searchsorted(groups, [groups[start], groups[start] + 1])
-        earlier = begin + np.flatnonzero(is_kept[begin:start])
-        if len(earlier) >= most:
-            start = end
-            continue
-        block = np.arange(start, min(start + BLOCK, len(groups)))
-        for at in range(0, len(earlier), RIVALS):
-            is_hit = _overlap(corners, block, earlier[at : at + RIVALS], limit).any(axis=1)
-            block = block[~is_hit | (block >= end)]
-        beats = _overlap(corners, block, block, limit)
-        beats &= (block[:, None] < block) & (groups[block, None] == groups[block])
-        is_kept[block] = _unbeaten(beats)
-        start += BLOCK
-    kept = np.flatnonzero(is_kept)
-    ranks = np.arange(len(kept)) - np.searchsorted(groups[kept], groups[kept])
-    return kept[ranks < most]
-
-
-def _overlap(corners: np.ndarray, rows: np.ndarray, columns: np.ndarray, limit: float) -> np.ndarray:
-    """For each pair of boxes, whether their intersection over their union is above the limit."""
-    a, b = corners.take(rows, axis=1)[..., None], corners.take(columns, axis=1)[:, None]
-    sides = np.minimum(a[2:4], b[2:4])
-    sides -= np.maximum(a[:2], b[:2])
-    shared = sides[0] * sides[1]
-    return (sides[0] > 0) & (sides[1] > 0) & (shared / (a[4] + b[4] - shared) > limit)
-
-
-def _unbeaten(beats: np.ndarray) -> np.ndarray:
-    """The boxes that no unbeaten box beats. Only an earlier one can, so each round settles at least one."""
-    stands: Any = np.ones(len(beats), bool)
-    while not np.array_equal(stands, after := ~beats[stands].any(axis=0)):
-        stands = after
-    return stands
+from ..operators.registry import Call, check_shape
+from .registry import choice, replaces
 
 
 @replaces("RoiAlign")

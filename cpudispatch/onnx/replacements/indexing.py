@@ -6,36 +6,10 @@ import math
 
 import numpy as np
 
-from ..operators.registry import Call, normal_axes
-from .registry import check_shape, choice, replaces
+from ..operators.registry import Call, check_shape, normal_axes
+from .registry import choice, replaces
 
 _REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
-
-
-@replaces("TopK")
-def top_k(call: Call, x: np.ndarray, count: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """Among equals the lower index comes first. A NaN is larger than any finite number."""
-    (axis,) = normal_axes([call.attribute("axis", -1)], x.ndim)
-    k = call.attribute("k") if count is None else count.item()
-    if not 0 <= k <= x.shape[axis]:
-        raise ValueError(f"k must be from 0 to {x.shape[axis]}, got {k}")
-    keys = np.moveaxis(x, axis, -1)
-    if call.attribute("largest", 1):
-        keys = np.fmax(-keys, -np.inf) if x.dtype.kind == "f" else ~keys  # not every integer has a negative
-    indices = np.empty((*keys.shape[:-1], k), np.int64)
-    if indices.size:
-        indices = _smallest(keys.reshape(-1, x.shape[axis]), k).reshape(indices.shape)
-    indices = np.moveaxis(indices, -1, axis)
-    return np.take_along_axis(x, indices, axis), indices
-
-
-def _smallest(keys: np.ndarray, k: int) -> np.ndarray:
-    """The columns of each row's `k` smallest, in order. Only those and their equals are sorted."""
-    limits = np.partition(keys, k - 1)[:, k - 1, None]
-    rows, columns = np.divmod(np.flatnonzero(~(keys > limits)), keys.shape[1])
-    order = np.lexsort((keys[rows, columns], rows))
-    starts = np.searchsorted(rows, np.arange(len(keys)))
-    return columns[order[starts[:, None] + np.arange(k)]]
 
 
 @replaces("Hardmax")

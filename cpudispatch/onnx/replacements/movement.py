@@ -12,8 +12,8 @@ import numpy as np
 
 from ...graph.builder import pick
 from ..operators.movement import flattened_shape, reshaped_sizes, slice_spans, split_spans
-from ..operators.registry import Call, normal_axes
-from .registry import Function, amends, check_shape, replaces
+from ..operators.registry import Call, check_shape, normal_axes
+from .registry import Function, amends, replaces
 
 
 def _setting(call: Call, given: np.ndarray | None, attribute: str) -> Any:

@@ -8,8 +8,8 @@ import math
 import numpy as np
 
 from ..operators import geometry
-from ..operators.registry import Call
-from .registry import check_shape, replaces
+from ..operators.registry import Call, check_shape
+from .registry import replaces
 
 
 @replaces("MaxPool")

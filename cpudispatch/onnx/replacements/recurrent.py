@@ -8,8 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from ..operators.registry import Call
-from .registry import check_shape, choice, replaces
+from ..operators.registry import Call, check_shape
+from .registry import choice, replaces
 
 Activation = Callable[[np.ndarray], np.ndarray]
 

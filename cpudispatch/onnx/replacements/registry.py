@@ -118,9 +118,3 @@ def choice(call: Call, name: str, *allowed: str) -> str:
     if word not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(allowed)}, got {word!r}")
     return word
-
-
-def check_shape(name: str, array: np.ndarray | None, *shape: int) -> None:
-    """NumPy would broadcast many a wrong shape in silence."""
-    if array is not None and array.shape != shape:
-        raise ValueError(f"{name} must have shape {shape}, got {array.shape}")

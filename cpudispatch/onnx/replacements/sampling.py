@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..operators import geometry
-from ..operators.registry import Call
-from .registry import check_shape, choice, replaces
+from ..operators.registry import Call, check_shape
+from .registry import choice, replaces
 
 # Along one axis, a pixel near each point and its weight there. The pixel may lie outside the image.
 Tap = tuple[np.ndarray, np.ndarray]

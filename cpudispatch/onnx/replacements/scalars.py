@@ -8,7 +8,7 @@ from ..operators.registry import Call
 from .registry import Function, amends
 
 # The positions of the inputs where the reference insists on a scalar.
-_SCALARS = {"CumSum": (1,), "DFT": (1, 2), "OneHot": (1,)}
+_SCALARS = {"DFT": (1, 2), "OneHot": (1,)}
 
 
 @amends(*_SCALARS)

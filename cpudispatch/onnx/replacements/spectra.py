@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ..operators.registry import Call
-from .registry import check_shape, replaces
+from ..operators.registry import Call, check_shape
+from .registry import replaces
 
 
 @replaces("STFT")

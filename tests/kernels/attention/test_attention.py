@@ -65,7 +65,7 @@ def test_a_node_survives_as_text_and_as_a_pickle(node):
 
 def test_a_log_gives_the_node_back(tmp_path):
     path = tmp_path / "run.log"
-    path.write_text("".join(f"{describe(node, 'brgemm_avx2')},1.5\n" for node in NODES.values()))
+    path.write_text("".join(f"{describe(node, 'brgemm_avx2', 'float32')},1.5\n" for node in NODES.values()))
     assert {node for node, _ in logs.problems(path)} == set(NODES.values())
 
 

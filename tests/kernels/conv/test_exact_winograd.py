@@ -1,4 +1,4 @@
-"""Integer Winograd at the edge of its proof: the largest transforms, and results as large as a slice holds."""
+"""Integer Winograd at the edge of its proof: the largest transforms, and the largest results of a slice."""
 
 import itertools
 
@@ -22,7 +22,7 @@ def impls(node):
 @pytest.mark.parametrize("inputs", [226, 228, 452, 3642])
 def test_extreme_operands_give_the_bits_of_the_direct_sum(dtype, inputs):
     limits, signs = np.iinfo(dtype), np.array(list(itertools.product([0, 1], repeat=6)))
-    # The patterns of signs that the rows of the input transform have are among these, and so are plain images.
+    # These have the signs of the input transform's rows, and plain images too.
     lines = signs[[0, 5, 9, 10, 18, 24, 34, 39, 63]]
     images = np.where([a[:, None] ^ b for a in lines for b in lines[::4]], limits.max, limits.min)
     x = np.repeat(images[..., None], inputs, axis=3).astype(dtype)
