@@ -28,7 +28,13 @@ import click
 import numpy as np
 import psutil
 
-MINILM = {"minilm": "onnx/model.onnx", "minilm_int8": "onnx/model_quantized.onnx"}
+from benchmarks.exports import DERIVED, EXPORTS
+
+HUB = {
+    "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "minilm_int8": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
+}
 MODELS = ("vgg16", "resnet18", "resnet50", "mobilenet_v2", "minilm", "unet", "deeplab", "yolo")
 QUANTIZED = "_int8"  # after the name of a model
 AT_DEFAULTS = "BENCHMARK_PEERS_AT_DEFAULTS"  # tells the contenders' processes that they may round
@@ -97,10 +103,10 @@ def _serve(connection: Connection, name: str, path: str, feeds: list[Feed], thre
             run()
             samples.append(perf_counter() - start)
         connection.send(statistics.median(samples))
-    connection.send(_peak_megabytes())
+    connection.send(peak_megabytes())
 
 
-def _peak_megabytes() -> float | None:
+def peak_megabytes() -> float | None:
     """From /proc, since `getrusage` carries the parent's peak over into a new process."""
     status = Path("/proc/self/status")
     if not status.exists():
@@ -134,21 +140,33 @@ class Contender:
 
 
 def model_file(name: str, folder: Path) -> Path:
-    if name in MINILM:
+    if name in HUB:
         from huggingface_hub import hf_hub_download
 
-        return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", MINILM[name]))
+        return Path(hf_hub_download(*HUB[name]))
 
     import onnx
 
     from benchmarks.model_builders import BUILDERS
 
     path = Path(name) if name.endswith(".onnx") else folder / f"{name}.onnx"
-    if name in BUILDERS and not path.exists():
+    if path.exists() or name.endswith(".onnx"):
+        return path
+    folder.mkdir(parents=True, exist_ok=True)
+    stem, mark, last = name.rpartition("_")
+    if name in BUILDERS:
         onnx.save(BUILDERS[name](), path)
-    elif name.endswith(QUANTIZED) and not path.exists():
-        original = model_file(name.removesuffix(QUANTIZED), folder)
+    elif name in EXPORTS:
+        EXPORTS[name](path)
+    elif mark + last in DERIVED:
+        DERIVED[mark + last](model_file(stem, folder), path)
+    elif mark + last == QUANTIZED:
+        original = model_file(stem, folder)
         quantize_statically(original, path, make_feeds(name, original, 4))
+    else:
+        raise click.UsageError(
+            f"{name!r} is no .onnx file, and none of {', '.join([*BUILDERS, *HUB, *EXPORTS])}"
+        )
     return path
 
 
@@ -172,7 +190,7 @@ def make_feeds(name: str, path: Path, count: int) -> list[Feed]:
     from cpudispatch.onnx.model import inspect
 
     random = np.random.default_rng(0)
-    if name in MINILM:
+    if name.startswith("minilm"):
         ones = np.ones((1, TOKENS), np.int64)
         texts = random.integers(1000, 30000, (count, *ones.shape))
         return [{"input_ids": text, "attention_mask": ones, "token_type_ids": 0 * ones} for text in texts]
@@ -275,13 +293,9 @@ def main(
     float_model: Path | None,
     as_json: bool,
 ) -> None:
-    """Time models: an .onnx file or one of the default ones, which _int8 after its name quantises."""
+    """Time models: an .onnx file or a name, which may end in _int8, _4bit or _optimized."""
     from cpudispatch.machine.cpu import cpu_brand, detect_cpu
 
-    if unknown := [
-        name for name in models if name.removesuffix(QUANTIZED) not in MODELS and not name.endswith(".onnx")
-    ]:
-        raise click.UsageError(f"{unknown[0]!r} is no .onnx file, and none of {', '.join(MODELS)}")
     if not find_spec("onnxruntime"):
         raise click.UsageError("outputs are checked against onnxruntime: pip install 'cpudispatch[peers]'")
     os.environ.update(CPUDISPATCH_TUNING="use" if tuned else "off", ORT_DISABLE_TELEMETRY="1")
@@ -299,11 +313,10 @@ def main(
         click.echo("|---" * 9 + "|")
     with tempfile.TemporaryDirectory() as scratch:
         folder = folder or Path(scratch)
-        folder.mkdir(parents=True, exist_ok=True)
         for name in models or MODELS:
             path = model_file(name, folder)
-            is_quantized = name.endswith(QUANTIZED)
-            float_path = model_file(name.removesuffix(QUANTIZED), folder) if is_quantized else float_model
+            is_quantized = name.endswith((QUANTIZED, "_4bit"))
+            float_path = model_file(name.rpartition("_")[0], folder) if is_quantized else float_model
             os.environ[AT_DEFAULTS] = "yes" if float_path or precision != "highest" else ""
             for count in threads:
                 result = compare(name, path, float_path, count, rounds)

@@ -10,6 +10,7 @@ import onnx.parser
 from onnx import helper, numpy_helper
 
 import cpudispatch as cd
+from cpudispatch.machine.cpu import usable_isas
 
 sys.path.append(str(Path(__file__).parents[1]))  # for the networks in benchmarks/
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -69,7 +70,8 @@ class Sketch:
                 self.weights.append(numpy_helper.from_array(as_tensor(item), f"weight{len(self.weights)}"))
             names.append(item if isinstance(item, str) else self.weights[-1].name)
         results = [f"{operator}{len(self.nodes)}_{index}" for index in range(outputs)]
-        self.nodes.append(helper.make_node(operator, names, results, **attributes))
+        domain, _, operator = operator.rpartition(".")
+        self.nodes.append(helper.make_node(operator, names, results, domain=domain, **attributes))
         return results[0] if outputs == 1 else results
 
     def model(self, *outputs):
@@ -79,7 +81,9 @@ class Sketch:
         ]
         results = [helper.make_empty_tensor_value_info(name) for name in outputs]
         graph = helper.make_graph(self.nodes, "sketch", inputs, results, self.weights)
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=9)
+        opsets = {node.domain: 1 for node in self.nodes} | {"": self.opset}
+        imports = [helper.make_opsetid(*pair) for pair in opsets.items()]
+        return helper.make_model(graph, opset_imports=imports, ir_version=9)
 
     def check(self, *outputs, native=True, tolerance=2e-5, **options):
         """Compare with ONNX Runtime, and return the report of what ran."""
@@ -96,7 +100,8 @@ def peer(model, optimise=False):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = FATAL_ONLY
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    if not usable_isas()[0].has_vnni:  # there its default kernels saturate
+        options.add_session_config_entry("session.x64quantprecision", "1")
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)

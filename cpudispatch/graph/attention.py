@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 from ..problem import AttentionNode
 from .builder import GraphBuilder, require_early
 from .ops import Op
-from .tensors import Tensor
+from .tensors import Tensor, is_one
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -34,14 +35,23 @@ class Attention(Op):
 
 
 def attention_problem(op: Attention, **options: Any) -> AttentionNode:
-    # Kernels are generated for the size of a head.
-    q, k, v = ((*x.shape[:-1], *map(int, x.shape[-1:])) for x in (op.q, op.k, op.v))
+    # Kernels are generated for the size of a head, and the heads must divide each other in every example.
+    q, k, v = (
+        [n if axis in (x.ndim - 2, *range(x.ndim - 3)) else int(n) for axis, n in enumerate(x.shape)]
+        for x in (op.q, op.k, op.v)
+    )
+    for other in (k, v):
+        other[:-3] = _in_terms_of(q[:-3], other[:-3])
+    v[-2:-1] = _in_terms_of(k[-2:-1], v[-2:-1])
     if op.mask is not None:
-        options |= {"mask_shape": op.mask.shape, "mask_dtype": op.mask.dtype}
+        options |= {
+            "mask_shape": _in_terms_of([*q[:-1], *k[-2:-1]], op.mask.shape),
+            "mask_dtype": op.mask.dtype,
+        }
     return AttentionNode(
-        q,
-        k,
-        v,
+        tuple(q),
+        tuple(k),
+        tuple(v),
         causal=op.causal,
         causal_offset=op.causal_offset,
         scale=op.scale,
@@ -52,6 +62,14 @@ def attention_problem(op: Attention, **options: Any) -> AttentionNode:
         kv_dtype=op.k.dtype,
         **options,
     )
+
+
+def _in_terms_of(leading: Sequence[int], shape: Sequence[int]) -> tuple[int, ...]:
+    """`shape`, with the formulas of `leading` where they are equal. Then their examples are equal too."""
+    pairs = zip_longest(shape[::-1], leading[::-1][: len(shape)], fillvalue=1)
+    return tuple(
+        other if not (is_one(own) or is_one(other)) and own == other else own for own, other in pairs
+    )[::-1]
 
 
 def attend(

@@ -15,7 +15,7 @@ from ..base.locking import LOCK
 from ..base.symbols import is_symbolic
 from ..errors import UnsupportedError
 from ..graph.shape_arithmetic import MAX_SIZE_LIST
-from ..graph.tensors import Tensor
+from ..graph.tensors import Tensor, is_zero
 from .operators import OPERATORS
 from .source import Source, SourceNode, is_fixed
 
@@ -102,6 +102,8 @@ class Reference:
             ):
                 return None
             shape = tuple(sizes.get(dim.dim_param, dim.dim_value) for dim in kind.shape.dim)
+            if sizes and any(map(is_zero, shape)):  # some operators take a name for 0 when they add
+                return None
             results.append(Tensor(shape, np.dtype(helper.tensor_dtype_to_np_dtype(kind.elem_type))))
         return results
 

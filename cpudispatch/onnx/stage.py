@@ -29,7 +29,7 @@ from .operators import OPERATORS
 from .script import Script, settings_of, sorted_nodes
 from .source import SourceNode, outer_names
 from .subgraphs import inline_branch, nodes_of
-from .translator import Translator
+from .translator import Translator, run_on_arrays
 
 # After this many nodes in a row that must wait, a stage looks no further. Many stages thus take linear time.
 PATIENCE = 64
@@ -181,7 +181,7 @@ class _Walk:
         ):
             self.computed.update(zip(filter(None, node.outputs), results, strict=True))
         else:
-            run = partial(_on_the_reference, self._context.folder.reference.run, node)
+            run = partial(_on_the_reference, partial(run_on_arrays, self._context.folder.reference), node)
             self.tail.append(_InPython(node, node.reads, run))
 
     def _must_wait(self, node: SourceNode) -> bool:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import onnx
 
 from ..base.dtypes import is_half
 from ..graph.builder import GraphBuilder
+from ..graph.signature import is_plain
 from ..graph.tensors import Tensor
 from .folding import Folder
 from .operators import OPERATORS, translate
 from .operators.registry import FLOAT32
-from .reference import can_fold
+from .reference import Reference, can_fold
 from .source import SourceNode
 
 # These ask which type an input has.
@@ -67,6 +69,19 @@ class Translator:
         narrow = self._cast(tensor, dtype)
         self._wide[narrow] = tensor
         return narrow
+
+
+def run_on_arrays(reference: Reference, node: SourceNode, values: Sequence[Any]) -> list[Any]:
+    """For a node that no graph can hold. Half precision is computed in float32 here too."""
+    moves_only = node.operator in _SEE_TYPES or "Sequence" in node.operator or "Optional" in node.operator
+    if moves_only or not all(map(is_plain, values)) or not any(is_half(x.dtype) for x in values):
+        return reference.run(node, values)
+    results = reference.run(node, [x.astype(FLOAT32) if is_half(x.dtype) else x for x in values])
+    with np.errstate(over="ignore"):
+        return [
+            y.astype(dtype) if is_plain(y) and y.dtype == FLOAT32 and is_half(dtype) else y
+            for y, dtype in zip(results, _output_types(node, values), strict=True)
+        ]
 
 
 def _output_types(node: SourceNode, operands: Sequence[Tensor]) -> list[np.dtype]:

@@ -43,4 +43,5 @@ def _joined(first: Elementwise, second: Elementwise) -> Elementwise:
             formula.append(term._replace(arguments=tuple(renumbered[place] for place in term.arguments)))
             renumbered.append(len(operands) + len(formula) - 1)
         places[op.y] = renumbered[-1]
-    return replace(first, operands=operands, formula=tuple(formula))
+    named = second if first.function == "dequantize" else first  # which a report leads with
+    return replace(named, operands=operands, formula=tuple(formula))

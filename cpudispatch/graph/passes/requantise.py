@@ -59,11 +59,8 @@ def _fuse_sum(graph: Graph, layer: Layer, grid: Grid) -> None:
         return
     ops: list[Op] = [layer, back, step[0]]
     activation, last = None, graph.only_user(step[0].y)
-    if (
-        isinstance(last, Elementwise)
-        and last.y.ndim == layer.y.ndim
-        and (bounds := clip_bounds(activation_of(last)))
-    ):
+    following = activation_of(last) if isinstance(last, Elementwise) and last.y.ndim == layer.y.ndim else None
+    if last and following and (bounds := clip_bounds(following)):
         activation = ("clip", *(bound / float(own.scale) for bound in bounds))
         ops.append(last)
         last = graph.only_user(last.y)

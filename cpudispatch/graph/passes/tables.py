@@ -64,7 +64,8 @@ def tabulate(graph: Graph) -> None:
             continue
         operands = [known[item].values if item.scalar() is None else item for item in op.operands]
         values = derived(_applied, (256,), op.y.dtype, op.function, op.y.dtype, *operands)
-        origins = tuple(dict.fromkeys([*(o for part in parts if part for o in part.origins), *op.origins]))
+        own = () if op.function == "dequantize" else op.origins
+        origins = tuple(dict.fromkeys([*(o for part in parts if part for o in part.origins), *own]))
         costs = is_costly(op.function) or any(part.is_costly for part in parts if part)
         known[op.y] = _Known(source, values, origins[-MAX_ORIGINS:], costs)
         if costs and is_8bit(op.y.dtype):

@@ -31,9 +31,9 @@ def resize(g: GraphBuilder, call: Call) -> Tensor:
     if blends and x.dtype.kind in "iu":
         y = resize(g, call.like("Resize", g.cast(x, np.promote_types(x.dtype, np.float32)), *call.inputs[1:]))
         limits = np.iinfo(x.dtype)
-        return g.cast(
-            g.apply("clip", g.apply("round", y), limits.min, min(limits.max, 2**63 - 1024)), x.dtype
-        )
+        # The reference rounds. Before opset 11 there is only ONNX Runtime to go by, which truncates.
+        y = g.apply("round", y) if call.opset >= 11 else y
+        return g.cast(g.apply("clip", y, limits.min, min(limits.max, 2**63 - 1024)), x.dtype)
     blends = blends and x.dtype.name in FLOATS
     if x.size == 0 or not (blends or mode == "nearest"):
         raise Declined

@@ -20,7 +20,6 @@ from ..attention import (
     split_heads,
 )
 from ..indexing import scatter
-from ..normalisation import rms_norm
 from ..registry import Call, check_shape, operator, same_type, without
 from .quantised import integer_product
 
@@ -157,7 +156,7 @@ def _by_token(g: GraphBuilder, positions: Tensor) -> Tensor:
     "com.microsoft.GroupQueryAttention",
     settings=(6,),
     lacks=without(
-        "smooth_softmax", "sliding_window_cache", "kv_cache_bit_width", inputs=(11, 12, 13, 16), outputs=(3,)
+        "smooth_softmax", "sliding_window_cache", "kv_cache_bit_width", inputs=range(11, 17), outputs=(3,)
     ),
 )
 def group_query_attention(g: GraphBuilder, call: Call) -> list[Tensor]:
@@ -176,12 +175,6 @@ def group_query_attention(g: GraphBuilder, call: Call) -> list[Tensor]:
     is_prompt = bool(total == queries)
     positions = g.once(_positions, call[5], queries, is_prompt)
 
-    if call.optional(14):
-        shared = call.attribute("qk_norm_epsilon", 1e-6)
-        q, k = (
-            rms_norm(g, call.like("RMSNormalization", x, call[at], epsilon=call.attribute(name, shared)))[0]
-            for x, at, name in ((q, 14, "q_norm_epsilon"), (k, 15, "k_norm_epsilon"))
-        )
     if call.attribute("do_rotary"):
         tokens = call.optional(9) or g.once(_by_token, positions)
         cos, sin = (g.once(rows_at, call[at], tokens) for at in (7, 8))
