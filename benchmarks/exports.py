@@ -86,7 +86,7 @@ def ssdlite(path: Path) -> None:
     from torchvision.models.detection import ssdlite320_mobilenet_v3_large
 
     torch.manual_seed(0)
-    model = ssdlite320_mobilenet_v3_large(weights=None, weights_backbone=None, score_thresh=0.015)
+    model = ssdlite320_mobilenet_v3_large(weights=None, weights_backbone=None)
     with torch.no_grad():
         for _ in range(100):
             model.head(list(model.backbone(torch.randn(2, 3, 320, 320)).values()))

@@ -319,6 +319,14 @@ def bucket(value: int) -> Range:
     return Range(top // 2 + 1, top, top - top // 8, value)
 
 
+def wide_bucket(value: int) -> Range:
+    """As `bucket`, but from 5 to 64, and from there on a factor of eight wide."""
+    if value <= 4:
+        return bucket(value)
+    top = 8 ** max(-(-(value - 1).bit_length() // 3), 2)
+    return Range(5 if top == 64 else top // 8 + 1, top, top * 7 // 16, value)
+
+
 @dataclass
 class Guard:
     """`size` is from `lower` to `upper`, and none of `excluded`."""
@@ -588,6 +596,10 @@ def least(a: int, b: int) -> int:
         return a
     if lower(difference) >= 0:
         return b
+    for inner, other in ((a, b), (b, a)):
+        atom = _lone_atom(inner) if type(inner) is Size else None
+        if atom and atom.name == "least" and any(operand is other for operand in atom.operands):
+            return inner
     first, second = sorted((a, b), key=lambda x: id(x) if is_symbolic(x) else 0)
     return _atom("least", first if is_symbolic(first) else int(first), second)  # type: ignore[return-value]
 

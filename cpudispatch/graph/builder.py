@@ -110,6 +110,9 @@ class GraphBuilder:
         return self._tables[key]
 
     def arange(self, length: int, start: int = 0, step: int = 1, dtype: np.dtype = INT64) -> Tensor:
+        if is_late((length, start)):  # no table can be made before the call
+            counts = self.add(ops.RunningSum, (length,), INT64, x=self.expand(literal(step, INT64), (length,)), axis=0)
+            return self.cast(self.apply("add", counts, start - step), dtype)
         return self.table(np.arange, (length,), dtype, start, start + length * step, step)
 
     def trim(self, x: Tensor, count: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """Runs a network at any sizes: builds its graph once, and keeps a plan for each bucket of sizes.
 
 inputs ──> signature ──> Trace (graph, passes) ──> Plan (kernels, arena) ──> Call (shapes, tables)
-           types, ranks  for all sizes that        for sizes within a        for these sizes
-           0s and 1s     meet its guards           factor of two
+           types, ranks  for all sizes that        for a bucket of           for these sizes
+           0s and 1s     meet its guards           sizes
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..base.symbols import Range, Scope, Valuation, atom_of, bucket, symbol
+from ..base.symbols import Range, Scope, Valuation, atom_of, bucket, symbol, wide_bucket
 from ..machine.threads import get_num_threads
 from ..problem import Node
 from ..runtime.worksheet import FAILED, Worksheet
@@ -23,6 +23,7 @@ from .builder import GraphBuilder
 from .graph import Graph
 from .lowering import lower
 from .memory import assign_offsets
+from .ops import Op
 from .options import Options
 from .passes import optimise
 from .plan import Call, Plan, Targets
@@ -38,6 +39,9 @@ MAX_REMEMBERED = 128
 MAX_REMEMBERED_BYTES = 64 << 10
 # Where the upper ends of a bucket would need a larger arena, each size gets a plan of its own.
 MAX_BUCKET_ARENA_BYTES = 2 << 30
+# Operations whose results are this small in the mean run in less time than it takes to plan them. So a graph
+# of those gets wide buckets.
+SMALL_RESULT_BYTES = 512 << 10
 # A pass that asks for an example sees this. None should.
 _ANY_SIZE = 64
 
@@ -104,6 +108,7 @@ class Trace:
             self._sheet.require(guard)
         self._sheet.finish()
         self.plans: dict[Hashable, tuple[Plan, ...]] = {}
+        self._is_small: dict[tuple[int, ...], bool] = {}  # by the upper ends of wide buckets
 
     def admits(self, sizes: Sequence[int]) -> bool:
         return not (self._guards and self._sheet.filled(sizes)[FAILED])
@@ -114,16 +119,29 @@ class Trace:
             return ()
         return [target for target, source in zip(targets, self.sources, strict=True) if source is None]
 
+    def _buckets(self, sizes: Sequence[int]) -> list[Range]:
+        """Of the sizes that the graph depends on."""
+        wide = [wide_bucket(sizes[number]) for number in self._bucketed]
+        ends = tuple([known.upper for known in wide])
+        if ends not in self._is_small:
+            values = [known.example for _, known in self._scope.ranges]
+            for number, end in zip(self._bucketed, ends, strict=True):
+                values[number] = end
+            value = Valuation(zip(self._scope.symbols, values, strict=True))
+            nbytes = [op.y.nbytes for op in self.graph.ops(Op)]
+            self._is_small[ends] = sum(map(value, nbytes)) <= SMALL_RESULT_BYTES * len(nbytes)
+        return wide if self._is_small[ends] else [bucket(sizes[number]) for number in self._bucketed]
+
     def bucket_key(self, sizes: Sequence[int]) -> Hashable:
-        return get_num_threads(), *[(sizes[number] - 1).bit_length() for number in self._bucketed]
+        return get_num_threads(), *[known[:2] for known in self._buckets(sizes)]
 
     def scope_for(self, sizes: Sequence[int], *, is_exact: bool = False) -> Scope:
         """The scope of the bucket that holds these sizes, or of just them."""
         ranges = [known for _, known in self._scope.ranges]
         for number, size in enumerate(sizes):
             ranges[number] = ranges[number]._replace(value=size)
-        for number in self._bucketed:
-            wide, (low, high) = bucket(sizes[number]), self._limits[number]
+        for number, wide in zip(self._bucketed, self._buckets(sizes), strict=True):
+            low, high = self._limits[number]
             low, high = (sizes[number],) * 2 if is_exact else (max(wide.lower, low), min(wide.upper, high))
             ranges[number] = Range(low, high, min(max(wide.example, low), high), wide.value)
         scope = Scope(zip(self._scope.symbols, ranges, strict=True))

@@ -122,7 +122,8 @@ def _tile(product: Product, kernel: str, isa: Isa) -> tuple[int, int]:
     rows, vectors = SELECTORS[isa.name][product.type_class].tile
     if m <= 2 * rows and balanced(m, rows) < rows:
         rows = balanced(m, rows)
-        vectors = max(vectors, widest_tile(product, isa, rows))
+        # Packed weights keep their width for any number of rows, so that one copy serves all.
+        vectors = vectors if product.is_rhs_constant else max(vectors, widest_tile(product, isa, rows))
     elif product.k <= 16 and product.type_class == "f32" and widest_tile(product, isa, 3) > vectors:
         # So shallow a tile is mostly its stores, and a low, wide one has the fewest addresses to work out.
         rows, vectors = (3, widest_tile(product, isa, 3)) if n >= 4 * lanes else (rows, vectors)
@@ -156,6 +157,8 @@ def plan_for(product: Product, kernel: str, target: Target, tile: tuple[int, int
             # Each weight is used once. Four streams drew 25 GB/s from memory where one drew 16, but with
             # more rows their inputs and addresses crowd each other out.
             prefetch, streams = (0, 4) if m <= 2 else (1024, 2) if m <= 4 else (2048, 1)
+        elif m <= 2:  # several panels at once hide the latency of so few sums
+            streams = max(1, widest_tile(product, isa, rows) * isa.lanes(product.sum_dtype) // width)
     else:
         # A right side that changes is packed a chunk at a time, which stays in L3.
         # A narrow one has room for more depth, which spares a pass over the sums.
