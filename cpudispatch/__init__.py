@@ -59,7 +59,7 @@ _LAZY = {
     "set_flush_subnormals": "runtime.pool",
     "tune": "tuning.tuner",
 }
-_SUBPACKAGES = ("logs", "onnx", "signal")
+_SUBPACKAGES = ("logs", "onnx", "signal", "torch")
 
 __all__ = [
     "AttentionNode", "ConvNode", "ConvTransposeNode", "Error", "FullyConnectedNode", "GemmNode", "Impl",

@@ -19,6 +19,12 @@ from ..problem.descriptor import parse_problem
 HELP = f"""A PROBLEM is a oneDNN descriptor (mb1_ic64oc64_ih56oh56kh3ph1, mb8ic512oc100, 128x768:768x3072; put
 deconv: before a transposed convolution), a network ({", ".join(networks.NAMES)}), a .onnx model or a log."""
 
+precision_option = click.option(
+    "--precision", type=click.Choice(PRECISIONS), help="The error that float32 products may have."
+)
+shape_option = click.option(
+    "--shape", multiple=True, metavar="NAME=1x3x224x224", help="The shape of a model's input."
+)
 _OPTIONS = (
     click.option("--dtype", help="The input's type.  [default: float32]"),
     click.option("--weight-dtype", help="The weights' type.  [default: the input's]"),
@@ -34,11 +40,9 @@ _OPTIONS = (
     ),
     click.option("--activation", help="What to fuse, such as relu, leaky_relu:0.1 or clip:0:1."),
     click.option("--strict", is_flag=True, help="Admit only kernels that add up the plain products."),
-    click.option(
-        "--precision", type=click.Choice(PRECISIONS), help="The error that float32 products may have."
-    ),
+    precision_option,
     click.option("--batch", type=click.IntRange(min=1), help="The batch size of convolutions and layers."),
-    click.option("--shape", multiple=True, metavar="NAME=1x3x224x224", help="The shape of a model's input."),
+    shape_option,
     click.option("--threads", type=click.IntRange(1, MAX_THREADS), help="Threads to use."),
     click.option("--max-isa", help="The best instruction set to use."),
 )
@@ -61,14 +65,18 @@ class Options:
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The model inputs' shapes by name."""
-        shapes = {}
-        for text in self.shape:
-            match = re.fullmatch(r"(.+)=([0-9]{1,12}(?:[x,][0-9]{1,12})*)", text)
-            if match is None:
-                raise ArgumentError(f"--shape must look like x=1x3x224x224, got {text!r}")
-            shapes[match[1]] = tuple(map(int, re.split("[x,]", match[2])))
-        return shapes
+        return read_shapes(self.shape)
+
+
+def read_shapes(texts: Iterable[str]) -> dict[str, tuple[int, ...]]:
+    """The model inputs' shapes by name."""
+    shapes = {}
+    for text in texts:
+        match = re.fullmatch(r"(.+)=([0-9]{1,12}(?:[x,][0-9]{1,12})*)", text)
+        if match is None:
+            raise ArgumentError(f"--shape must look like x=1x3x224x224, got {text!r}")
+        shapes[match[1]] = tuple(map(int, re.split("[x,]", match[2])))
+    return shapes
 
 
 def problem_options(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ import numpy as np
 from ..errors import ArgumentError
 from ..machine.threads import MAX_THREADS, set_num_threads
 from .output import json_option, print_json, print_table, print_text
+from .problems import precision_option, read_shapes, shape_option
 
 if TYPE_CHECKING:
     from ..onnx import Model
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 @click.option("--threads", type=click.IntRange(1, MAX_THREADS), help="Threads to use.")
 @click.option("--priority", help="Implementations to prefer, such as cpu:jit_avx2,cpu:gemm_blas.")
 @click.option("--max-isa", help="The best instruction set to use.")
+@precision_option
+@shape_option
 @json_option
 def command(
     model_file: Path,
@@ -36,18 +39,20 @@ def command(
     threads: int | None,
     priority: str | None,
     max_isa: str | None,
+    precision: str | None,
+    shape: tuple[str, ...],
     as_json: bool,
 ) -> None:
     """Run an ONNX model.
 
     Files without a NAME go to the model's inputs in order, and a .npz file gives its arrays by name.
-    With no file at all the model runs on made-up inputs, which is enough for --profile.
+    With no file at all the model runs on made-up inputs, of any --shape. That is enough for --profile.
     """
     from ..onnx import load
 
     if threads is not None:
         set_num_threads(threads)
-    model = load(model_file, priority=priority, max_isa=max_isa)
+    model = load(model_file, priority=priority, max_isa=max_isa, precision=precision)
     names = [value.name for value in model.get_outputs()]
     if output and output.suffix != ".npz" and (output.suffix != ".npy" or len(names) > 1):
         raise ArgumentError(
@@ -55,7 +60,9 @@ def command(
         )
 
     files = inputs + more_inputs
-    feed = _read_feed(files, model) if files else model._inputs.made_up()
+    if files and shape:
+        raise ArgumentError("--shape is for made-up inputs, so give either it or files")
+    feed = _read_feed(files, model) if files else model._inputs.made_up(read_shapes(shape))
     results = dict(zip(names, model.run(None, feed), strict=True))
     if output:
         _save(output, results)

@@ -57,6 +57,7 @@ class GraphBuilder:
         self.origin = ops.Origin("", "")
         self._fractions: dict[Tensor, arithmetic.Fraction] = {}
         self._tables: dict[Any, Tensor] = {}
+        self._reshaped: dict[Tensor, Tensor] = {}
         self._made: dict[Any, Any] = {}
 
     def add(self, kind: type[ops.Op], shape: Shape, dtype: np.dtype, /, **fields: Any) -> Tensor:
@@ -111,7 +112,9 @@ class GraphBuilder:
 
     def arange(self, length: int, start: int = 0, step: int = 1, dtype: np.dtype = INT64) -> Tensor:
         if is_late((length, start)):  # no table can be made before the call
-            counts = self.add(ops.RunningSum, (length,), INT64, x=self.expand(literal(step, INT64), (length,)), axis=0)
+            counts = self.add(
+                ops.RunningSum, (length,), INT64, x=self.expand(literal(step, INT64), (length,)), axis=0
+            )
             return self.cast(self.apply("add", counts, start - step), dtype)
         return self.table(np.arange, (length,), dtype, start, start + length * step, step)
 
@@ -220,13 +223,19 @@ class GraphBuilder:
         shape = tuple(shape)
         if math.prod(shape) != x.size or any(length < 0 for length in shape):
             raise ValueError(f"cannot reshape {x.shape} to {shape}")
-        if surely_equal(shape, x.shape):
-            return x
+        for same in (x, x := self.unreshaped(x)):
+            if surely_equal(shape, same.shape):
+                return same
         if x.constant and not is_symbolic(shape):
             return derived(np.asarray, shape, x.dtype, x)
         if x.formulas is not None:
             return self.sizes(x.formulas.reshape(shape), x.dtype)
-        return self.add(ops.Reshape, shape, x.dtype, x=x)
+        self._reshaped[y := self.add(ops.Reshape, shape, x.dtype, x=x)] = x
+        return y
+
+    def unreshaped(self, x: Tensor) -> Tensor:
+        """The tensor that this is a reshape of, or else itself."""
+        return self._reshaped.get(x, x)
 
     def expand(self, x: Tensor, shape: Shape) -> Tensor:
         shape = broadcast(x.shape, shape)

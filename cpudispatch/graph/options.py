@@ -77,7 +77,9 @@ class Options:
         family, target, wanted = usual.family, usual.target, usual.weight_format
         if wanted in (None, best.weight_format) or Ranking(node, self.max_isa).refusal(family, target):
             return best
-        plans = [plan for plan in family.plans(node, target) if family.weight_format(node, plan, target) == wanted]
+        plans = [
+            plan for plan in family.plans(node, target) if family.weight_format(node, plan, target) == wanted
+        ]
         impls = [Impl(node, family, plan, target, family.estimate(node, plan, target)) for plan in plans]
         found = min(impls, key=lambda impl: impl.estimate, default=best)
         return found if found.estimate <= MAX_COST_OF_SHARING * best.estimate else best

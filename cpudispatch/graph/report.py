@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -69,6 +69,8 @@ class Report:
             "inputs": {name: list(shape) for name, shape in self.input_shapes.items()},
             "nodes": [row.to_json() for row in self.rows],
             "time_ms": self.seconds * 1e3 if self._is_timed else None,
+            "planning_ms": None if self.planning_seconds is None else self.planning_seconds * 1e3,
+            "compiling_ms": None if self.compiling_seconds is None else self.compiling_seconds * 1e3,
         }
 
     def __repr__(self) -> str:
@@ -79,14 +81,25 @@ class Report:
             shape = "?" if row.shape is None else _shape_text(row.shape)
             cells = [row.name, row.operator, row.impl, row.arithmetic or "", shape, *times[: len(timed)]]
             table.append([printable(cell) for cell in (*cells, " ".join(o.operator for o in row.fused))])
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        justify = [str.rjust if heading in timed else str.ljust for heading in table[0]]
-        lines = [
-            "  ".join(align(cell, width) for cell, width, align in zip(cells, widths, justify, strict=True))
-            for cells in table
-        ]
         inputs = ", ".join(f"{name} {_shape_text(shape)}" for name, shape in self.input_shapes.items())
-        return "\n".join([printable(f"inputs: {inputs}"), *map(str.rstrip, lines), self._summary()])
+        opening = [*self._by_operator(), ""] if self._is_timed else []
+        return "\n".join([printable(f"inputs: {inputs}"), *opening, *_aligned(table, timed), self._summary()])
+
+    def _by_operator(self) -> list[str]:
+        seconds: dict[str, list[float]] = defaultdict(list)
+        for row in self.rows:
+            if row.seconds:
+                seconds[printable(row.operator)].append(row.seconds)
+        table = [["operator", "nodes", "ms", "share"]]
+        for operator, times in sorted(seconds.items(), key=lambda item: -sum(item[1])):
+            table.append(
+                [operator, str(len(times)), f"{sum(times) * 1e3:.3f}", f"{sum(times) / self.seconds:.0%}"]
+            )
+        planning, compiling = (
+            1e3 * (spent or 0) for spent in (self.planning_seconds, self.compiling_seconds)
+        )
+        once = f"beside the kernels, since loading: planning {planning:.0f} ms, compiling {compiling:.0f} ms"
+        return [*_aligned(table, table[0][1:]), once]
 
     @property
     def _is_timed(self) -> bool:
@@ -103,6 +116,18 @@ class Report:
         ranked = sorted(seconds.items(), key=lambda item: -item[1])
         shares = ", ".join(f"{impl} {spent / self.seconds:.0%}" for impl, spent in ranked)
         return f"total {self.seconds * 1e3:.3f} ms: {shares}"
+
+
+def _aligned(table: list[list[str]], numbers: Sequence[str]) -> list[str]:
+    """`numbers` are the headings of the columns that go to the right."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    justify = [str.rjust if heading in numbers else str.ljust for heading in table[0]]
+    return [
+        "  ".join(
+            align(cell, width) for cell, width, align in zip(cells, widths, justify, strict=True)
+        ).rstrip()
+        for cells in table
+    ]
 
 
 def _shape_text(shape: Sequence[int]) -> str:

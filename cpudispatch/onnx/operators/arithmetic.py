@@ -9,6 +9,7 @@ import numpy as np
 from onnx import helper
 
 from ...graph.builder import GraphBuilder
+from ...graph.compositions import gelu_by_tanh
 from ...graph.tensors import Tensor
 from .registry import FLOAT32, FLOATS, INTEGERS, NUMBERS, STORABLE, Call, Declined, operator
 
@@ -183,13 +184,7 @@ def hard_sigmoid(g: GraphBuilder, call: Call) -> Tensor:
 
 @operator("Gelu")
 def gelu(g: GraphBuilder, call: Call) -> Tensor:
-    x = call.x
-    if call.attribute("approximate", "none") != "tanh":
-        return g.apply("gelu", x)
-    # (1 + tanh(u)) / 2 is sigmoid(2 u).
-    factor = 2 * math.sqrt(2 / math.pi)
-    inner = g.apply("add", g.apply("mul", g.apply("mul", x, x), 0.044715 * factor), factor)
-    return g.apply("mul", x, g.apply("sigmoid", g.apply("mul", x, inner)))
+    return gelu_by_tanh(g, call.x) if call.attribute("approximate") == "tanh" else g.apply("gelu", call.x)
 
 
 @operator("Swish")

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...graph.builder import GraphBuilder
+from ...graph.compositions import standardised
 from ...graph.taps import pool_taps
 from ...graph.tensors import Tensor
 from .registry import FLOAT32, Call, Declined, operator
@@ -53,12 +54,7 @@ def batch_norm(g: GraphBuilder, call: Call) -> Tensor:
 def _standardised(
     g: GraphBuilder, call: Call, x: Tensor, axes: Sequence[int]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`(x - mean) / deviation` over `axes`, then the mean and the deviation."""
-    mean = g.reduce(x, "mean", axes)
-    centred = g.apply("sub", x, mean)
-    variance = g.reduce(g.apply("mul", centred, centred), "mean", axes)
-    deviation = g.apply("sqrt", g.apply("add", variance, call.attribute("epsilon", 1e-5)))
-    return g.apply("div", centred, deviation), mean, deviation
+    return standardised(g, x, axes, call.attribute("epsilon", 1e-5))
 
 
 @operator("LayerNormalization")

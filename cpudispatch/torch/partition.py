@@ -1,0 +1,91 @@
+"""Cuts a graph of ATen operators into parts that we run, and what PyTorch runs between them."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import fx
+
+from .part import Part
+from .translation import can_translate, is_tensor, symbols_of, tensor_arguments
+
+
+class Partition:
+    """`module` does what the given one does. `weights` are the positions of the inputs that seldom change."""
+
+    def __init__(self, module: Any, weights: Collection[int], keywords: dict[str, Any]) -> None:
+        nodes, self._keywords = list(module.graph.nodes), keywords
+        given = [node for node in nodes if node.op == "placeholder"]
+        self._weights = {given[at] for at in weights} | {node for node in nodes if node.op == "get_attr"}
+        sizes = [node for node in given if isinstance(node.meta.get("val"), torch.SymInt)]
+        self._sizes = {node.meta["val"].node.expr: node for node in sizes}
+        self._native = _native_nodes(nodes, self._sizes.keys())
+        self._needed = self._needed_nodes(nodes)
+
+        self._graph, self._copies = fx.Graph(), dict[Any, Any]()
+        self._open: dict[Any, None] = {}
+        self.parts, self.ours, self.in_pytorch = 0, Counter[str](), Counter[str]()
+        for node in (node for node in nodes if node in self._needed):
+            if node in self._native:
+                self._open[node] = None
+            else:
+                if not self._open.keys().isdisjoint(node.all_input_nodes):
+                    self._close()
+                self._copies[node] = self._graph.node_copy(node, self._copies.__getitem__)
+            if isinstance(node.target, torch._ops.OperatorBase) and (
+                node in self._native or not _is_free(node)
+            ):
+                (self.ours if node in self._native else self.in_pytorch)[str(node.target)] += 1
+        self.module = fx.GraphModule(module, self._graph)
+
+    def _needed_nodes(self, nodes: list[Any]) -> set[Any]:
+        """A part works sizes out itself, so most of the nodes that compute them can go."""
+        needed = set()
+        for node in reversed(nodes):
+            if node in needed or node.is_impure():
+                needed.add(node)
+                needed.update(tensor_arguments(node) if node in self._native else node.all_input_nodes)
+        return needed
+
+    def _close(self) -> None:
+        nodes, is_inside = list(self._open), self._open.__contains__
+        inputs = list(dict.fromkeys(x for node in nodes for x in tensor_arguments(node) if not is_inside(x)))
+        outputs = [node for node in nodes if any(u in self._needed and not is_inside(u) for u in node.users)]
+        weights, others = ([x for x in inputs if (x in self._weights) == kind] for kind in (True, False))
+        symbols = sorted({symbol for node in nodes for symbol in symbols_of(node)}, key=str)
+        part = Part(nodes, weights, others, symbols, outputs, self._keywords)
+
+        def run_part(*arguments: Any) -> list[Any]:
+            return part.run(*arguments)
+
+        groups = weights, others, [self._sizes[symbol] for symbol in symbols]
+        results = self._graph.call_function(
+            run_part, tuple([self._copies[x] for x in group] for group in groups)
+        )
+        for number, node in enumerate(outputs):
+            self._copies[node] = self._graph.call_function(operator.getitem, (results, number))
+        self._open, self.parts = {}, self.parts + 1
+
+
+def _is_free(node: Any) -> bool:
+    return getattr(node.target, "is_view", False) or not isinstance(
+        node.meta.get("val"), torch.Tensor | tuple | list
+    )
+
+
+def _native_nodes(nodes: list[Any], symbols: Collection[Any]) -> set[Any]:
+    """A view that the caller gets must share its memory as it does in PyTorch, so PyTorch makes it."""
+    native, shared = set(), set()
+    for node in reversed(nodes):
+        if node.op == "output" or "as_strided" in str(node.target):
+            shared.update(node.all_input_nodes)
+        elif node in shared and getattr(node.target, "is_view", False):
+            shared.add(node.args[0])
+        elif node.op == "call_function" and symbols_of(node) <= set(symbols) and can_translate(node):
+            native.add(node)
+            native.update(node.users if not is_tensor(node) else ())  # they each pick one of its results
+    return native
