@@ -31,6 +31,7 @@ NODES = [
     cd.ConvNode((1, 6, 7, 64), (64, 64, 3, 3), stride=2, padding=1, channels_last=True),
     cd.ConvNode((1, 9, 11, 16), (24, 16, 3, 3), padding=8, dilation=8, channels_last=True),
     cd.GemmNode(9, 70, 96, is_rhs_constant=True, transpose_b=True, weight_blocks=_BLOCKS),
+    cd.FullyConnectedNode((1, 96), (70, 96), weight_blocks=_BLOCKS),
     cd.ConvTransposeNode((1, 9, 20), (9, 8, 4), stride=2),
     cd.ConvNode((1, 9, 9, 35), (37, 35, 3, 3), channels_last=True, precision="high"),
     cd.GemmNode(20, 70, 37, precision="high"),

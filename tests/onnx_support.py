@@ -71,6 +71,7 @@ class Sketch:
             names.append(item if isinstance(item, str) else self.weights[-1].name)
         results = [f"{operator}{len(self.nodes)}_{index}" for index in range(outputs)]
         domain, _, operator = operator.rpartition(".")
+        domain = attributes.pop("domain", domain)
         self.nodes.append(helper.make_node(operator, names, results, domain=domain, **attributes))
         return results[0] if outputs == 1 else results
 

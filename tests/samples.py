@@ -29,12 +29,11 @@ NODES = {
     "depthwise last": cd.ConvNode((2, 9, 11, 7), (7, 1, 3, 3), padding=1, groups=7, channels_last=True),
     "dilated depthwise": cd.ConvNode((2, 9, 11, 7), (7, 1, 3, 3), 1, 2, 2, 7, channels_last=True),
     "transposed": cd.ConvTransposeNode((2, 5, 6, 7), (5, 7, 3, 3), stride=2, activation="relu"),
-    "strided": cd.ConvNode((2, 6, 7, 64), (7, 64, 3, 3), stride=2, padding=1, channels_last=True),
+    "strided": cd.ConvNode((2, 6, 7, 64), (64, 64, 3, 3), stride=2, padding=1, channels_last=True),
     "far taps": cd.ConvNode((2, 9, 11, 5), (7, 5, 3, 3), padding=8, dilation=8, channels_last=True),
     "even transposed": cd.ConvTransposeNode((2, 5, 6, 7), (5, 7, 4, 4), stride=2),
     "rounded": cd.ConvNode((2, 9, 11, 35), (7, 35, 3, 3), channels_last=True, precision="high"),
     "rounded product": cd.GemmNode(13, 19, 37, precision="high"),
-    "blocks": cd.GemmNode(13, 19, 70, is_rhs_constant=True, transpose_b=True, weight_blocks=BLOCKS),
     "product": cd.GemmNode(13, 19, 23, activation="relu", residual=True),
     "packed product": cd.GemmNode(13, 19, 23, is_rhs_constant=True),
     "fully connected": cd.FullyConnectedNode((3, 2, 3, 5), (19, 30), channels_last=True, activation="relu"),
@@ -43,6 +42,10 @@ NODES = {
     "8-bit depthwise": cd.ConvNode((2, 7, 9, 11), (7, 1, 3, 3), padding=1, groups=7, **EIGHT_BIT),
     "8-bit product": cd.GemmNode(13, 19, 23, dtype="uint8", rhs_dtype="int8"),
 }
+WITH_BLOCKS = [
+    cd.GemmNode(13, 19, 70, is_rhs_constant=True, transpose_b=True, weight_blocks=BLOCKS),
+    cd.FullyConnectedNode((2, 70), (19, 70), weight_blocks=BLOCKS),
+]
 ATTENTION = cd.AttentionNode((2, 4, 19, 9), (2, 2, 23, 9), (2, 2, 23, 7), causal=True)
 each_sample = pytest.mark.parametrize("name", NODES)
 each_float_sample = pytest.mark.parametrize("name", [name for name in NODES if "8-bit" not in name])
@@ -76,7 +79,12 @@ def prepare_all():
     usual, program._SECONDS_PER_THREAD = program._SECONDS_PER_THREAD, 1e-30
     prepared = []
     try:
-        for case in [*map(sample, NODES), AttentionCase.random(ATTENTION, np.random.default_rng(0))]:
+        random = np.random.default_rng(0)
+        others = [
+            AttentionCase.random(ATTENTION, random),
+            *(Case.random(node, random) for node in WITH_BLOCKS),
+        ]
+        for case in [*map(sample, NODES), *others]:
             for impl in best_impls(case.node):
                 run = case.prepare(in_small_blocks(impl))
                 prepared.append((run, run()))

@@ -243,7 +243,7 @@ class Size:
     def __neg__(self) -> Any:
         return self * -1
 
-    def __abs__(self) -> Any:
+    def __abs__(self: Any) -> Any:
         return most(self, -self)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:

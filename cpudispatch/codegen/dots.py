@@ -81,7 +81,10 @@ class Dot:
         return k.load(address, count, dtype)
 
     def add(self, k: Builder, x: Value, w: Value, total: Value) -> Value:
-        return k.fma(x, w, total)
+        total = k.fma(x, w, total)
+        # Left to order SSE's products itself, LLVM spills sums, which costs a quarter of the speed.
+        is_sse = total.is_float and not self.is_fused and k.vector_bytes == 16
+        return settled(k, total, in_order=True) if is_sse else total
 
 
 class _Packed(Dot):
@@ -123,7 +126,7 @@ class Pairs(_Packed):
         if found := _instruction(k, _FUSED_PAIRS):
             return _vnni(k, found, x, w, total)
         if found := _instruction(k, _PAIRS):
-            return settled(k, total + k.intrinsic(found, k.vector, x, w))
+            return settled(k, total + k.intrinsic(found, k.vector, x, w), in_order=k.lanes == 16)
         return _add_products(k, x, "sext", w, total)
 
 

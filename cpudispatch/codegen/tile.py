@@ -53,7 +53,8 @@ class _Emitter:
         self.heights = (tile.rows,) if tile.is_small or tile.rows == 1 else (tile.rows, tile.rows - 1)
         self.counts: list[Count] = list(k.counts(tile.columns))
         if tile.is_masked:
-            self.counts = [self.walk.columns - first for first in range(0, tile.columns, k.lanes)]
+            walk: Any = self.walk
+            self.counts = [walk.columns - first for first in range(0, tile.columns, k.lanes)]
 
     def region(self, rows: list[Value], column: Value | int) -> Region:
         offset = column * self.tile.epilogue.output_dtype.itemsize

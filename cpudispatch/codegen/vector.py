@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from numpy.typing import DTypeLike
 
 from ..base.dtypes import is_half
 from ..machine.isa import Isa
@@ -307,7 +308,7 @@ class Words:
         return self._words[name].cast("inttoptr", POINTER)
 
 
-def typed(k: Builder, dtype: np.dtype | str) -> Builder:
+def typed(k: Builder, dtype: DTypeLike) -> Builder:
     """The same kernel, with as many lanes of another type."""
     twin = copy.copy(k)
     twin.dtype = np.dtype(dtype)

@@ -9,13 +9,14 @@ from ..base import arrays
 from ..base.pickles import remake
 from ..errors import ArgumentError, ArgumentTypeError
 from ..impl_type import ImplDescType, format_impl_name
-from ..kernels.family import Family, Operands, Plan, Target, WeightFormat
+from ..kernels.family import Family, Operands, Plan, Target, WeightFormat, quickest
 from ..problem import Node
 from ..problem.quantized_weights import QuantizedWeights, quantized
 from ..runtime import memory
 from ..runtime.program import Program, Step, slot
 from . import quantization
 from .primitive import Primitive
+from .registry import FAMILIES
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,15 +104,18 @@ class Impl:
 
     def _for_format(self, weights: QuantizedWeights) -> "Impl":
         """The implementation of this name, or else the best, for the node with such weights."""
-        from .selection import select_impl
-
         if self.node.blocks == weights.blocks:
             return self
         node = self.node.with_options(weight_blocks=weights.format, constant_weights=True)
         if node.blocks is None:
             raise ArgumentTypeError(f"a {type(node).__name__} takes no quantised weights")
-        impl = select_impl(node, priority=[self.name], max_isa=self.target.isa.name)
-        return impl if self.source == "priority" else replace(impl, source="estimate")
+        namesakes = [family for family in FAMILIES if family.impl_type(node, self.target.isa) == self.type]
+        found = quickest(namesakes, node, self.target) or quickest(FAMILIES, node, self.target)
+        assert found is not None  # the reference takes every node
+        estimate, family, plan = found
+        return Impl(
+            node, family, plan, self.target, estimate, "priority" if self.source == "priority" else "estimate"
+        )
 
     @property
     def is_native(self) -> bool:

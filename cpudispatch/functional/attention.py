@@ -92,7 +92,7 @@ def _for_all_sizes(typical: AttentionNode, kinds: tuple[bool | None, ...], impl:
 
         def declared(known: Range) -> int:
             scope.declare(size := symbol("size"), known)
-            return known.value if known.lower == known.upper else size
+            return known.lower if known.lower == known.upper else size
 
         node = typical.with_tokens(*(declared(token_range(n)) for n in (typical.queries, typical.keys)))
         strides = {}

@@ -119,7 +119,7 @@ def _in_rounds(ops: list[Op]) -> list[Op]:
     places = {}
     for op in ops:
         binds = isinstance(op, Trim)
-        needs = [*op.inputs, *symbols_in(_sizes_of(op))]
+        needs: list[Tensor | Atom] = [*op.inputs, *symbols_in(_sizes_of(op))]
         turn = max((known_in.get(need, 0) for need in needs), default=0)
         places[op] = turn, binds
         known_in.update(dict.fromkeys(op.outputs, turn + binds))

@@ -119,7 +119,7 @@ class Dispatch:
         if self.changing:
             weights = linker.ref(self.changing[0])
         else:
-            key = ("packed", key_of(self.weights), key_of(self.bias), self.impl.weight_format)
+            key: Any = ("packed", key_of(self.weights), key_of(self.bias), self.impl.weight_format)
             weights = linker.shared(key, self._packed)
         operands = Operands(
             x=linker.ref(self.x),

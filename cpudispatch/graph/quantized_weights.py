@@ -90,4 +90,4 @@ def keep_weights_quantized(graph: Graph, options: Options) -> None:
         else:
             continue
         blocks = replace(blocks, accuracy_level=0) if options.strict else blocks
-        graph.fuse([product], BlockProduct(**vars(product) | {"weights": stored}, blocks=blocks))
+        graph.fuse([product], replace(BlockProduct(**vars(product), blocks=blocks), weights=stored))

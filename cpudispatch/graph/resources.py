@@ -99,7 +99,8 @@ class Resources:
             if self.nbytes <= SPARE_BYTES and len(self.plans) <= SPARE_PLANS:
                 return
             current = [plan for plan in self.plans if plan.last_used > since]
-            needed = sum(item.nbytes for item in [*current, *set().union(*(plan.kept for plan in current))])
+            kept = {item for plan in current for item in plan.kept}
+            needed = sum(plan.nbytes for plan in current) + sum(item.nbytes for item in kept)
             for plan in sorted(self.plans, key=lambda plan: plan.last_used):
                 fits = self.nbytes - needed <= max(SPARE_BYTES, needed // 2)
                 if (fits and len(self.plans) - len(current) <= SPARE_PLANS) or plan.last_used > since:

@@ -87,13 +87,17 @@ class Trace:
             g = GraphBuilder()
             inputs = inputs_for(g, signature, early)
             built = build(g, inputs)
-            outputs: Sequence[Any]
-            outputs, self.rest, self.between = built if isinstance(built, Stage) else (built, None, None)
+            stage = built if isinstance(built, Stage) else None
+            outputs: Sequence[Any] = stage.outputs if stage else built
+            self.rest: Session | None = stage.rest if stage else None
+            self.between = stage.between if stage else None
 
             # Each output is one of the inputs, a constant, or else the next of the plan's results.
             places = {item: number for number, item in enumerate(inputs)}
             self.sources = [places.get(y, y if getattr(y, "constant", None) else None) for y in outputs]
-            computed = [y for y, source in zip(outputs, self.sources, strict=True) if source is None]
+            computed: list[Any] = [
+                y for y, source in zip(outputs, self.sources, strict=True) if source is None
+            ]
             self.is_all_computed = len(computed) == len(outputs)
             self.graph = Graph(g.ops, inputs, computed)
             self.inputs = [places[tensor] for tensor in self.graph.inputs]

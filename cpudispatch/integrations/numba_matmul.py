@@ -80,7 +80,7 @@ def _multiply_and_enter(a: np.ndarray, b: np.ndarray, out: Any, key: tuple[int, 
     if name not in _handles and len(_handles) < MAX_PROGRAMS:
         # By the key's strides: on the way to Python, NumPy may have changed those of axes of extent 1.
         a_strides, b_strides = key[-a.ndim - b.ndim : -b.ndim], key[-b.ndim :]
-        call = products._call((a.shape, a_strides, a.dtype, b.shape, b_strides, b.dtype), (None,), None)
+        call = products._call((a.shape, a_strides, a.dtype, b.shape, b_strides, b.dtype), (None, None))
         if call.runner.program is not None and not any(side.needs_copy for side in call.sides):
             _handles.setdefault(name, Handle(call.runner, key, swaps_inputs=call.is_mirrored))
     if name in _handles and (address := _handles[name].ready()):

@@ -5,7 +5,6 @@ they are seldom read. A rounded panel ends with a word that tells whether it has
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +20,8 @@ from .panels import Panels
 _SLICE_UNIT = 32  # inputs: whole vectors on any instruction set
 
 
-class Slices(NamedTuple):
+@dataclass(frozen=True)
+class Slices:
     """Near-equal parts of one tap's inputs."""
 
     size: int

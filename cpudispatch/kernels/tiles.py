@@ -21,7 +21,7 @@ _MAX_ROWS = 8
 _MAX_VECTORS = 4
 TILES_TO_WIDEN = 4  # down one panel; for fewer, each widens narrow weights as it loads them
 
-TILE_BOUNDS = {"rows": range(1, _MAX_ROWS + 1), "vectors": range(1, _MAX_VECTORS + 1)}
+TILE_BOUNDS: dict[str, Any] = {"rows": range(1, _MAX_ROWS + 1), "vectors": range(1, _MAX_VECTORS + 1)}
 
 
 class Arithmetic(NamedTuple):
@@ -130,7 +130,10 @@ def panel_kernels(
     def kernel(columns: int) -> object:
         # There are many ragged widths, and one that serves only a wide layer's last panel is not worth much.
         is_small = columns % panels.isa.lanes(dtype) > 0 and panels.per_group > 2
-        usual = {"is_small": is_small, "prefetch_lines": -(-2 * panels.row_bytes // CACHE_LINE)}
+        usual: dict[str, Any] = {
+            "is_small": is_small,
+            "prefetch_lines": -(-2 * panels.row_bytes // CACHE_LINE),
+        }
         parts = (Tabled, panels.dot, epilogue, input_dtype, panels.stored_dtype, panels.width)
         return by_rows(panels.isa, dtype, Tile(rows, columns, *parts, **usual | options))
 

@@ -160,8 +160,17 @@ def _parse_call(fields: list[str], has_attributes: bool) -> tuple[Call, str] | N
     *attributes, auxiliary = re.sub(r"(?<=\d),(?=\d)", ".", ",".join(options)).split(",")
     post_ops = _parse_post_ops(" ".join(attributes))
     precision = next((word for word, mode in FPMATH.items() if mode in " ".join(attributes)), "highest")
-    fields = (engine, kind, impl_name, problem.strip(), propagation, tensors, post_ops, auxiliary)
-    return Call(*fields, precision=precision), whole_part
+    return Call(
+        engine,
+        kind,
+        impl_name,
+        problem.strip(),
+        propagation,
+        tensors,
+        post_ops,
+        auxiliary,
+        precision=precision,
+    ), whole_part
 
 
 def _parse_post_ops(attributes: str) -> tuple[str, ...]:

@@ -92,6 +92,7 @@ def _output_types(node: SourceNode, operands: Sequence[Tensor]) -> list[np.dtype
         first = next(dtype for dtype in types.values() if is_half(dtype) or dtype.kind == "f")
         return [first for name in node.outputs if name]
     bound = {inputs[min(i, len(inputs) - 1)]: types[name] for i, name in enumerate(node.inputs) if name}
+    bound = dict.fromkeys(inputs, operands[0].dtype) | bound  # an omitted input is like the first
     return [
         bound.get(outputs[min(i, len(outputs) - 1)], FLOAT32) for i, name in enumerate(node.outputs) if name
     ]

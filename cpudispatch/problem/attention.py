@@ -245,7 +245,9 @@ class AttentionNode(Node):
         elif mask is not None:
             scores = scores + mask.astype(scores.dtype)
         if self.causal:
-            scores = np.where(np.tri(*scores.shape, first + self.causal_offset, bool), scores, -np.inf)
+            scores = np.where(
+                np.tri(len(scores), scores.shape[1], first + self.causal_offset, bool), scores, -np.inf
+            )
         return scores
 
     @property

@@ -109,7 +109,7 @@ class BlockFormat:
         block_of = np.arange(spans) * self.span // self.block
         narrow = scales.view(np.uint32) >> 16 if self.scale_type == "bfloat16" else scales
         for name, values in (("scales", narrow), ("zeros", zeros)):
-            if name in records.dtype.names:
+            if name in (records.dtype.names or ()):
                 by_span = _filled(values[:, block_of], (panels * PANEL, spans))
                 records[name] = by_span.reshape(panels, PANEL, spans).mT
 

@@ -79,7 +79,7 @@ def _attributes(node: Node) -> str:
     post_ops = ["sum"] if node.residual else []
     if node.activation is not None:
         post_ops.append(_post_op(node.activation))
-    attributes = FPMATH.get(node.precision), post_ops and f"attr-post-ops:{'+'.join(post_ops)}"
+    attributes = FPMATH.get(node.precision), f"attr-post-ops:{'+'.join(post_ops)}" if post_ops else None
     return " ".join(filter(None, attributes))
 
 

@@ -2,7 +2,7 @@
 
 A driver is compiled once, for the architecture's baseline CPU, and kept in the same object cache as the
 kernels. It works on integers, tuples, records and raw addresses. It cannot allocate or raise, and calls only
-`@helper` functions, the operations below, and `min`, `max`, `abs` and `divmod`.
+`@helper` functions, those of `intrinsics`, and `min`, `max`, `abs` and `divmod`.
 """
 
 from collections.abc import Callable
@@ -15,11 +15,19 @@ from ..base.locking import LOCK
 from ..codegen import compiler
 from ..codegen.sources import file_digest
 from ..machine.isa import ISAS
+from .intrinsics import Record as Record
+from .intrinsics import address_of as address_of
+from .intrinsics import atomic_add as atomic_add
+from .intrinsics import atomic_load as atomic_load
+from .intrinsics import atomic_replace as atomic_replace
+from .intrinsics import atomic_store as atomic_store
+from .intrinsics import call as call
+from .intrinsics import pause as pause
+from .intrinsics import pointer as pointer
+from .intrinsics import record_at as record_at
+from .intrinsics import swap_float_mode as swap_float_mode
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-# What a driver's record argument is to a type checker. Its fields are read as attributes.
-Record = Any
 
 
 def fields(integers: str = "", **others: Any) -> np.dtype:
@@ -58,61 +66,6 @@ class Driver:
 def task(arguments: np.dtype) -> Callable[[Callable[[Record, int, int, int], None]], Driver]:
     """Make `function(args, frame, item, scratch)` a task: what a program's step does for one item."""
     return lambda function: Driver(function, arguments, None, None, None)
-
-
-# Operations that exist only inside drivers. `lowering` gives them their code.
-
-
-def _only_in_drivers() -> Any:
-    raise TypeError("this operation exists only in compiled drivers")
-
-
-def call(address: int, *arguments: Any) -> int:
-    """Call a C function of addresses and integers. The result means something only if it returns one."""
-    return _only_in_drivers()
-
-
-def pointer(address: int, element: Any) -> Any:
-    """The memory at `address`, to be indexed as elements of a NumPy type such as `np.float32`."""
-    return _only_in_drivers()
-
-
-def record_at(address: int, layout: np.dtype) -> Record:
-    """The memory at `address` as a record. The layout is a global of the driver's module."""
-    return _only_in_drivers()
-
-
-def address_of(record: Record, field: str) -> int:
-    """Where a record's field is. Its name is a literal."""
-    return _only_in_drivers()
-
-
-def atomic_load(address: int) -> int:
-    return _only_in_drivers()
-
-
-def atomic_store(address: int, value: int) -> None:
-    """Whoever sees the value sees all that this thread wrote before. A later load may overtake it."""
-    _only_in_drivers()
-
-
-def atomic_add(address: int, value: int) -> None:
-    _only_in_drivers()
-
-
-def atomic_replace(address: int, expected: int, value: int) -> bool:
-    """Store `value` if the memory holds `expected`, and tell whether it did."""
-    return _only_in_drivers()
-
-
-def pause() -> None:
-    """Tell the core that it is spinning."""
-    _only_in_drivers()
-
-
-def swap_float_mode(mode: int) -> int:
-    """Set this thread's floating-point control register, and return what it held."""
-    return _only_in_drivers()
 
 
 @helper

@@ -1,5 +1,8 @@
 """A window of the full convolution of two arrays, for every type of number, in terms of `conv`."""
 
+# NumPy's stubs know no starred index.
+# mypy: disable-error-code="index, arg-type"
+
 import itertools
 import math
 from collections.abc import Iterator

@@ -55,7 +55,7 @@ def backend(
     module: Any, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: Any = None
 ) -> Callable[..., Any]:
     """The back end. `torch.compile`'s `options` are the keywords of `cpudispatch.load`; `mode` is ignored."""
-    keywords = dict.fromkeys(_OPTIONS) | {"strict": False} | dict(options or {})
+    keywords: dict[str, Any] = dict.fromkeys(_OPTIONS) | {"strict": False} | dict(options or {})
     if unknown := keywords.keys() - set(_OPTIONS):
         raise ArgumentError(f"there is no option {min(unknown)!r}; the back end takes {', '.join(_OPTIONS)}")
     Options.checked(**keywords)

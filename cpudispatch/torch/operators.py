@@ -179,11 +179,15 @@ def _leaky_relu(call: Call, x: Tensor, negative_slope: float = 0.01) -> Tensor:
     return call.apply("leaky_relu", x, negative_slope)
 
 
-@_operator("hardtanh clamp", "f")
+@_operator("hardtanh clamp", "fi")
 def _clamp(call: Call, x: Tensor, *bounds: Any) -> Tensor:
     _require(not any(isinstance(bound, Tensor) for bound in bounds))
-    low, high = (*bounds, *((-1, 1) if call.name == "hardtanh" else (None, None))[len(bounds) :])
-    return call.apply("clip", x, -math.inf if low is None else low, math.inf if high is None else high)
+    usual: Any = (-1, 1) if call.name == "hardtanh" else (None, None)
+    low, high = (*bounds, *usual[len(bounds) :])
+    if call.dtype.kind == "f":
+        return call.apply("clip", x, -math.inf if low is None else low, math.inf if high is None else high)
+    x = x if low is None else call.apply("max", x, low)
+    return x if high is None else call.apply("min", x, high)
 
 
 @_operator("add sub mul maximum minimum", "fiu")

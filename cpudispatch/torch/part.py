@@ -88,7 +88,8 @@ class Part:
         ports += [
             Port([_label(node.meta["val"].shape[axis]) for axis in self._orders[node]]) for node in given
         ]
-        options = Options.checked(**self._keywords | {"precision": precision})
+        keywords: dict[str, Any] = self._keywords | {"precision": precision}
+        options = Options.checked(**keywords)
         watched = [_some(array) for array in arrays]
         session = Session(partial(self._build, fixed, given), ports, options, Resources())
         self._prepared[key] = _Prepared(session, states, watched, list(map(_stamp, weights, watched)))

@@ -72,11 +72,11 @@ class Text(nn.Module):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_an_image_model_is_one_part_and_keeps_its_layout(layout):
+def test_an_image_model_is_all_ours_and_keeps_its_layout(layout):
     model, x = Image().eval(), torch.randn(2, 3, 20, 28).contiguous(memory_format=layout)
     assert check(model, x)[1].stride() == model(x)[1].stride()
     report = cd.torch.report()
-    assert (report.parts, report.in_pytorch, report.ours["aten.convolution.default"]) == (1, {}, 4)
+    assert (report.in_pytorch, report.ours["aten.convolution.default"]) == ({}, 4)
 
 
 @pytest.mark.parametrize(

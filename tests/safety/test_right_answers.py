@@ -10,7 +10,16 @@ import numpy as np
 import oracle
 import pytest
 from cases import Case
-from samples import ATTENTION, NODES, best_impls, check_every_impl, each_float_sample, each_sample, sample
+from samples import (
+    ATTENTION,
+    NODES,
+    WITH_BLOCKS,
+    best_impls,
+    check_every_impl,
+    each_float_sample,
+    each_sample,
+    sample,
+)
 
 import cpudispatch as cd
 from cpudispatch.dispatch.registry import FAMILIES
@@ -26,7 +35,9 @@ def conv_node(shape, weight_shape, channels_last, kind=cd.ConvNode, **options):
 
 
 def test_the_samples_reach_every_family():
-    reached = {impl.family.name for node in [*NODES.values(), ATTENTION] for impl in best_impls(node)}
+    reached = {
+        impl.family.name for node in [*NODES.values(), *WITH_BLOCKS, ATTENTION] for impl in best_impls(node)
+    }
     # Other tests may have registered families of their own.
     assert reached >= {
         family.name for family in FAMILIES if type(family).__module__.startswith("cpudispatch")

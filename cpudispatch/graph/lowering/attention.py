@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ...kernels.family import Operands, Strides
 from .. import ops
 from ..attention import Attention, attention_problem
@@ -19,7 +21,7 @@ class _Attend(Dispatch):
         node = self.impl.node
         views = dict(zip(["y", *node.operands], [self.y, self.x, *self.changing], strict=True))
         if self.impl.is_native:
-            refs = {name: linker.ref(view) for name, view in views.items()}
+            refs: dict[str, Any] = {name: linker.ref(view) for name, view in views.items()}
             strides = Strides(**{name: view.strides for name, view in views.items()})
             return self.impl.steps(Operands(**refs, workspace=linker.ref(self.workspace), strides=strides))
         y, *operands = map(linker.array, views.values())

@@ -90,7 +90,7 @@ class _Taps(NamedTuple):
 def _window(lowering: Lowering, op: ops.Window) -> View:
     x = lowering.view(op.x)
     taps = {
-        axis: _Taps(lowering.view(runs), most, step, weights and lowering.view(weights))
+        axis: _Taps(lowering.view(runs), most, step, lowering.view(weights) if weights else None)
         for axis, (runs, most, step, weights) in op.taps.items()
     }
     growth = example(op.y.size) / max(example(op.x.size), 1)

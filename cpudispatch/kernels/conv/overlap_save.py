@@ -7,6 +7,9 @@ blocks, which the plan alone decides, so their number changes no bit.
 Inputs are `(images, groups, inputs, *blocks, *sizes)`, and filters `(groups, outputs, inputs, *sizes)`.
 """
 
+# NumPy's stubs know no starred index.
+# mypy: disable-error-code="index, arg-type"
+
 import itertools
 import math
 import threading

@@ -118,7 +118,7 @@ def patch(keywords: Mapping[str, Any]) -> Patch:
         provider_options: Any = None,
         **others: Any,
     ) -> None:
-        given, attributes = type(self), dict(vars(self))
+        given, attributes = self.__class__, dict(vars(self))
         try:
             _check_providers(providers, provider_options, sess_options)
             self.__class__ = _with_ours(given, _Session)
@@ -136,7 +136,7 @@ def patch(keywords: Mapping[str, Any]) -> Patch:
     def new_binding(self: Any, session: Any) -> None:
         if not isinstance(session, InferenceSession):
             return start_binding(self, session)
-        self.__class__ = _with_ours(type(self), _Binding)
+        self.__class__ = _with_ours(self.__class__, _Binding)
         IOBinding.__init__(self, session)
 
     return Patch({onnxruntime.InferenceSession: new_session, onnxruntime.IOBinding: new_binding})

@@ -78,7 +78,7 @@ def _scaled(
 def _as_block_constant(
     shape: Shape, plain: BlockFormat, codes: Tensor, scales: Tensor, zeros: Tensor | None
 ) -> Tensor:
-    blocks = narrowest_format(plain, scales.array(), zeros and zeros.array())
+    blocks = narrowest_format(plain, scales.array(), zeros.array() if zeros else None)
     parts = codes, scales, zeros if blocks.zero_type else None
     return block_constant(
         derived(_stored, stored_shape(blocks, shape), UINT8, blocks, shape, *parts), blocks, shape

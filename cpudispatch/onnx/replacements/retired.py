@@ -77,5 +77,5 @@ def standardize(call: Call, x: np.ndarray) -> np.ndarray:
     axes = tuple(normal_axes(call.attribute("axes", usual), x.ndim))
     centred = x - x.mean(axes, np.float64, keepdims=True)
     if call.attribute("normalize_variance", 1):
-        centred /= np.sqrt(np.square(centred).mean(axes, keepdims=True)) + 1e-9
+        centred /= np.sqrt(np.square(centred).mean(axes, keepdims=True)) + call.attribute("epsilon", 1e-9)
     return centred.astype(x.dtype)

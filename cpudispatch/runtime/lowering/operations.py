@@ -1,4 +1,4 @@
-"""The code of Python's operators and built-in functions on integers, and of the operations in `native`."""
+"""The code of Python's operators and built-in functions on integers, and of the operations in `intrinsics`."""
 
 import ast
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import numpy as np
 from llvmlite import ir
 
 from ...machine.isa import IS_ARM, IS_X86
-from .. import native
+from .. import intrinsics
 from .values import INT, View, items, truth, word
 
 _INT32 = ir.IntType(32)
@@ -59,9 +59,9 @@ OPERATIONS |= {
     bool: lambda b, x: _comparison("!=", b, x, 0),
     int: lambda b, x: word(x),
     np.int64: lambda b, x: word(x),
-    native.pointer: lambda b, address, element: View(word(address), np.dtype((element, (0,)))),
-    native.record_at: lambda b, address, layout: View(word(address), layout),
-    native.address_of: lambda b, record, name: record.field(b, name).address,
+    intrinsics.pointer: lambda b, address, element: View(word(address), np.dtype((element, (0,)))),
+    intrinsics.record_at: lambda b, address, layout: View(word(address), layout),
+    intrinsics.address_of: lambda b, record, name: record.field(b, name).address,
 }
 
 
@@ -77,7 +77,7 @@ def _divmod(b: ir.IRBuilder, x: Any, y: Any) -> tuple[ir.Value, ir.Value]:
     return quotient, b.select(is_above, b.add(rest, y), rest)
 
 
-@_operation(native.call)
+@_operation(intrinsics.call)
 def _call(b: ir.IRBuilder, address: Any, *arguments: Any) -> ir.Value:
     signature = ir.FunctionType(INT, [INT] * len(arguments))
     return b.call(b.inttoptr(word(address), signature.as_pointer()), list(map(word, arguments)))
@@ -87,22 +87,22 @@ def _at(b: ir.IRBuilder, address: Any) -> ir.Value:
     return b.inttoptr(word(address), INT.as_pointer())
 
 
-@_operation(native.atomic_load)
+@_operation(intrinsics.atomic_load)
 def _atomic_load(b: ir.IRBuilder, address: Any) -> ir.Value:
     return b.load_atomic(_at(b, address), "seq_cst", 8)
 
 
-@_operation(native.atomic_store)
+@_operation(intrinsics.atomic_store)
 def _atomic_store(b: ir.IRBuilder, address: Any, value: Any) -> None:
     b.store_atomic(word(value), _at(b, address), "release", 8)
 
 
-@_operation(native.atomic_add)
+@_operation(intrinsics.atomic_add)
 def _atomic_add(b: ir.IRBuilder, address: Any, value: Any) -> None:
     b.atomic_rmw("add", _at(b, address), word(value), "seq_cst")
 
 
-@_operation(native.atomic_replace)
+@_operation(intrinsics.atomic_replace)
 def _atomic_replace(b: ir.IRBuilder, address: Any, expected: Any, value: Any) -> ir.Value:
     outcome = b.cmpxchg(_at(b, address), word(expected), word(value), "seq_cst", "seq_cst")
     return b.zext(b.extract_value(outcome, 1), INT)
@@ -113,7 +113,7 @@ def _intrinsic(b: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value
     return b.call(b.module.globals.get(name) or ir.Function(b.module, signature, name), arguments)
 
 
-@_operation(native.pause)
+@_operation(intrinsics.pause)
 def _pause(b: ir.IRBuilder) -> None:
     if IS_X86:
         _intrinsic(b, "llvm.x86.sse2.pause", _VOID)
@@ -121,7 +121,7 @@ def _pause(b: ir.IRBuilder) -> None:
         _intrinsic(b, "llvm.aarch64.hint", _VOID, _INT32(1))
 
 
-@_operation(native.swap_float_mode)
+@_operation(intrinsics.swap_float_mode)
 def _swap_float_mode(b: ir.IRBuilder, mode: Any) -> ir.Value:
     if IS_X86:
         with b.goto_entry_block():

@@ -191,5 +191,6 @@ def group_query_attention(g: GraphBuilder, call: Call) -> list[Tensor]:
         mask = both_masks(g, mask, g.slice(bias, {3: Span(0, total)}))
     settings: dict[str, Any] = {"causal": True, "causal_offset": total - queries} if is_causal else {}
     settings |= {name: call.attribute(name) or None for name in ("scale", "softcap")}
-    y = attend(g, q, *(g.slice(x, {2: Span(0, total)}) for x in (k, v)), mask, **settings)
+    used = {2: Span(0, total)}
+    y = attend(g, q, g.slice(k, used), g.slice(v, used), mask, **settings)
     return [merge_heads(g, y), k, v]

@@ -68,10 +68,10 @@ def max_pool(g: GraphBuilder, call: Call) -> Tensor:
 @operator("com.microsoft.QLinearConv", types=BYTES)
 def conv(g: GraphBuilder, call: Call) -> Tensor:
     return (
-        _run(g, call, "QLinearConv", *call.inputs)
+        _run(g, call, "QLinearConv", call.x, *call.inputs[1:])
         if call.attribute("channels_last")
         else quantised_conv(g, call)
-    )  # type: ignore[arg-type]
+    )
 
 
 def integer_product(

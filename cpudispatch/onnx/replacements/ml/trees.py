@@ -54,7 +54,10 @@ def _forest_by_ids(call: Call, voter: str, targets: int) -> Forest:
         return links[positions[found]]
 
     branches = Branches(
-        *(column[is_branch] for column in (modes, features, thresholds, _nan_is_true(call, len(ids)))),
+        modes[is_branch],
+        features[is_branch],
+        thresholds[is_branch],
+        _nan_is_true(call, len(ids))[is_branch],
         links=link(trees[is_branch, None], np.stack([if_false, if_true], 1)[is_branch]),
         members=np.arange(is_branch.sum()) + thresholds[is_branch] * 1j,
     )
