@@ -109,8 +109,9 @@ class Impl:
         node = self.node.with_options(weight_blocks=weights.format, constant_weights=True)
         if node.blocks is None:
             raise ArgumentTypeError(f"a {type(node).__name__} takes no quantised weights")
-        namesakes = [family for family in FAMILIES if family.impl_type(node, self.target.isa) == self.type]
-        found = quickest(namesakes, node, self.target) or quickest(FAMILIES, node, self.target)
+        families = [family for family in FAMILIES if type(node).__name__ in family.key.nodes]
+        namesakes = [family for family in families if family.impl_type(node, self.target.isa) == self.type]
+        found = quickest(namesakes, node, self.target) or quickest(families, node, self.target)
         assert found is not None  # the reference takes every node
         estimate, family, plan = found
         return Impl(

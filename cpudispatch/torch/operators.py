@@ -182,8 +182,8 @@ def _leaky_relu(call: Call, x: Tensor, negative_slope: float = 0.01) -> Tensor:
 @_operator("hardtanh clamp", "fi")
 def _clamp(call: Call, x: Tensor, *bounds: Any) -> Tensor:
     _require(not any(isinstance(bound, Tensor) for bound in bounds))
-    usual: Any = (-1, 1) if call.name == "hardtanh" else (None, None)
-    low, high = (*bounds, *usual[len(bounds) :])
+    usual: list[Any] = [-1, 1] if call.name == "hardtanh" else [None, None]
+    low, high = list(bounds) + usual[len(bounds) :]
     if call.dtype.kind == "f":
         return call.apply("clip", x, -math.inf if low is None else low, math.inf if high is None else high)
     x = x if low is None else call.apply("max", x, low)

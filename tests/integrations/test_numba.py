@@ -33,6 +33,7 @@ def forbid_python(monkeypatch):
     """After a call of this, a trip through Python fails."""
 
     def forbid():
+        assert cd.matmul  # Numba must have met the real one
         monkeypatch.setattr(Primitive, "__call__", None)
         monkeypatch.setattr("cpudispatch.functional.products.matmul", None)
 

@@ -19,7 +19,6 @@ RANDOM = {f"test_bernoulli{kind}{form}" for kind in ("", "_double", "_seed") for
 KNOWN_FAILURES = {
     "test_if_opt",  # optional sequences
     "test_loop16_seq_none",
-    "test_scan_sum",  # opset 8's Scan
     "test_gradient_of_add",  # training
     "test_gradient_of_add_and_mul",
     # These spell out a log-softmax, and expect more digits than that formula has.

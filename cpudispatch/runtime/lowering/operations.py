@@ -1,4 +1,4 @@
-"""The code of Python's operators and built-in functions on integers, and of the operations in `intrinsics`."""
+"""The code of Python's operators and built-in functions on integers, and of the `intrinsics`."""
 
 import ast
 from collections.abc import Callable
