@@ -110,7 +110,7 @@ def _best_for_many_rows(isa: Isa, costs: Costs, dot: Dot, vectors: int) -> tuple
         preference = 0.2 * (rows + width) / (rows * width) + 0.25 / rows + 0.01 * (vectors % width > 0)
         return cost.product(costs, dot, tile, many, vectors, 256, 1) * (1 + preference)
 
-    return min(register_tiles(isa, dot, many), key=cycles)
+    return min((tile for tile in register_tiles(isa, dot, many) if tile[1] <= vectors), key=cycles)
 
 
 def panel_kernels(
