@@ -30,6 +30,7 @@ class Costs:
     from_l3: float = 10
     from_memory: float = 5
     packed: float = 4  # into panels
+    streams: int = 4  # of weights, read side by side, by which one core draws the most from memory
 
     step: float = 3000  # waking other threads and waiting for the last
     item: float = 250  # claiming an item and finding its block
@@ -66,6 +67,9 @@ class Costs:
 
 
 ZEN = Costs("AMD Zen")
+# One stream that is prefetched draws 25 GB/s here. Four draw 21, and only 11 if each is a few kB long.
+ZEN_4 = replace(ZEN, kind="AMD Zen 4", streams=1)
+_ZEN_4_IDS = {f"AuthenticAMD-25-{first + model}" for first in (0x10, 0x60, 0x70, 0xA0) for model in range(16)}
 # Three ports share `pmaddwd` and its addition, or two with 512 bits, where Zen has four.
 INTEL = replace(ZEN, kind="Intel", rates=_RATES | {"pairs": 1.25, "nibbles": 2.2})
 # A pair is two `smlal`, each as fast as an FMA.
@@ -74,4 +78,6 @@ ARM = replace(ZEN, kind="Arm", rates=_RATES | {"pairs": 1.0})
 
 def costs_for(hw_id: str) -> Costs:
     """The record for a `Cpu.hw_id`."""
+    if hw_id in _ZEN_4_IDS:
+        return ZEN_4
     return ARM if IS_ARM else INTEL if hw_id.startswith("GenuineIntel") else ZEN

@@ -212,12 +212,14 @@ def _tile(dot: BlockDot, isa: Isa, rows: int, outputs: int) -> tuple[str, int, i
 def _plan_for(node: Any, dot: BlockDot, target: Target) -> BlockPlan:
     rows = max(1, _rows(node))
     decode, height, columns = _tile(dot, dots.for_integers(target.isa), rows, node.out_channels)
+    is_one_stream = target.costs.streams == 1 and rows <= 2 and dot.arithmetic != "float32"
+    columns, prefetch = (PANEL, 4096) if is_one_stream else (columns, 1024)
     is_cut = dot.arithmetic == "float32" and decode == "panel"
     depth = balanced(_spans(node), _WIDE_DEPTH // dot.blocks.span if is_cut else MAX_SPANS, 4)
     room = min(target.l2_bytes // 2, 512 << 10) // row_bytes(dot, depth)
     decode = "tile" if _wide_bytes(dot, depth, columns) > _MAX_SCRATCH_BYTES else decode
     row_chunk = balanced(rows, min(room, 1008), height)
-    return BlockPlan(dot.arithmetic, decode, height, columns, row_chunk, depth, prefetch=1024)
+    return BlockPlan(dot.arithmetic, decode, height, columns, row_chunk, depth, prefetch)
 
 
 def _staging_cycles(node: Any, dot: BlockDot, isa: Isa) -> float:

@@ -154,9 +154,11 @@ def plan_for(product: Product, kernel: str, target: Target, tile: tuple[int, int
     elif product.is_rhs_constant and m <= 2 * rows:
         depth, height = 32768 if m <= rows else 4096, 2 * rows
         if m <= rows and n * k * product.b.dtype.itemsize > target.l2_bytes:
-            # Each weight is used once. Four streams drew 25 GB/s from memory where one drew 16, but with
-            # more rows their inputs and addresses crowd each other out.
+            # Each weight is used once. With more rows, the inputs and addresses of streams crowd each other.
             prefetch, streams = (0, 4) if m <= 2 else (1024, 2) if m <= 4 else (2048, 1)
+            prefetch, streams = (4096, 1) if target.costs.streams == 1 else (prefetch, streams)
+        elif m <= 2 and target.costs.streams == 1 and width >= 4 * isa.lanes(product.sum_dtype):
+            prefetch = 4096
         elif m <= 2:  # several panels at once hide the latency of so few sums
             streams = max(1, widest_tile(product, isa, rows) * isa.lanes(product.sum_dtype) // width)
     else:
