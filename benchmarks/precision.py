@@ -61,15 +61,16 @@ def _row(name: str, make: Callable[[str], Callable[[], np.ndarray]]) -> str:
     exact, rounded = (run() for run in runs)
     samples: list[list[float]] = [[], []]
     while sum(map(sum, samples)) < SECONDS or len(samples[0]) < 6:
-        for run, times in zip(runs, samples, strict=True):
+        for run, own in zip(runs, samples, strict=True):
             run()  # brings its weights back into the cache
             for _ in range(3):
                 start = perf_counter()
                 run()
-                times.append(perf_counter() - start)
-    highest, high = (statistics.median(times) * 1e3 for times in samples)
+                own.append(perf_counter() - start)
+    highest, high = (statistics.median(own) * 1e3 for own in samples)
     error = np.linalg.norm(rounded - exact) / np.linalg.norm(exact)
-    return f"| {name} | {cd.get_num_threads()} | {highest:.2f} | {high:.2f} | {highest / high:.2f}× | {error:.1e} |"
+    times = f"{highest:.2f} | {high:.2f} | {highest / high:.2f}×"
+    return f"| {name} | {cd.get_num_threads()} | {times} | {error:.1e} |"
 
 
 @click.command()

@@ -9,6 +9,7 @@ import numpy as np
 import cpudispatch as cd
 
 ERROR = 16  # epsilons of the type that is summed in; docs/attention.md states the bound
+ROUNDED_ERROR = 2**-12
 
 
 def random_node(layer, rng, extent, pick):
@@ -38,6 +39,7 @@ def random_node(layer, rng, extent, pick):
         (*some_of(batch), heads // groups[0], keys, size),
         (*some_of(batch), heads // groups[1], keys, value_size),
         scale=pick(rng, [None, None, -0.7]),
+        precision=pick(layer, ["highest", "highest", "high"]),
         zero_hidden_rows=rng.random() < 0.8,
         **options,
     )
@@ -101,6 +103,16 @@ class AttentionCase:
         (expected, magnitude), limits = self._expected, ml_dtypes.finfo(self.dtype)
         error = ERROR * np.finfo("float64" if self.dtype == np.float64 else "float32").eps * magnitude
         error += float(limits.eps) / 2 * (abs(expected) + error) + float(limits.smallest_subnormal)
+        if impl.arithmetic == "int16":
+            q, k, v = (
+                np.nan_to_num(array.astype("float64"), posinf=0, neginf=0) for array in self.operands[:3]
+            )
+            scores = abs(self.node.scale) * np.prod(
+                [np.linalg.norm(a, axis=-1).max(initial=0) for a in (q, k)]
+            )
+            error += ROUNDED_ERROR * (
+                scores * abs(v).max(initial=0) + np.linalg.norm(v, axis=-2).max(initial=0)
+            )
         y = y.astype("float64")
         wrong = np.argwhere(~((abs(y - expected) <= error) | (np.isnan(y) & np.isnan(expected))))
         if len(wrong):

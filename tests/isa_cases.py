@@ -40,7 +40,9 @@ NODES = [
     cd.GemmNode(3, 50, 90, transpose_b=True),
     cd.GemmNode(20, 70, 64, dtype="uint8", rhs_dtype="int8", is_rhs_constant=True),
     cd.FullyConnectedNode((2, 90), (75, 90)),
-    cd.AttentionNode((2, 37, 24), (1, 110, 24), (1, 110, 20), mask_shape=(37, 110), causal=True),
+    cd.AttentionNode(
+        (2, 37, 24), (1, 110, 24), (1, 110, 20), mask_shape=(37, 110), causal=True, precision="high"
+    ),
 ]
 
 

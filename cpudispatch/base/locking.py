@@ -1,7 +1,7 @@
 """The lock under which code is generated and loaded, and which a `fork` waits for.
 
 A child inherits every lock in the state it had, but only the forking thread. So a fork must not happen
-while another thread is inside LLVM or Numba's compiler, or in one of our lazy imports.
+while another thread is inside LLVM, Numba's compiler or one of our lazy imports.
 """
 
 # The last hook to be registered runs first. Ours must run before that of `logging`, which takes a lock that

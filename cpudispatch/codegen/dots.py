@@ -1,7 +1,7 @@
 """The *dot* of a tile: how operands meet in a lane and are added to its sum. An instruction is one record.
 
-A *word* is the `group` neighbours along the depth that meet in one lane: one float, a pair of int16, or four
-bytes. Products of integers are exact. `pmaddubsw` is never used, because it saturates.
+A *word* is the `group` neighbours along the depth that meet in one lane: one float, a pair of 16-bit numbers,
+or four bytes. Products of integers are exact. `pmaddubsw` would saturate, so it serves only 4-bit weights.
 """
 
 import platform
@@ -12,7 +12,7 @@ from typing import ClassVar
 import numpy as np
 from llvmlite import ir
 
-from ..base.dtypes import is_8bit
+from ..base.dtypes import is_8bit, is_bfloat16
 from ..machine.isa import Isa
 from .value import INT32, Value, element_type
 from .vector import Builder, Count
@@ -157,11 +157,67 @@ class Quads(_Packed):
         return _add_products(k, unsigned, "zext", signed, total)
 
 
-def best_dot(isa: Isa, input_dtype: np.dtype, weight_dtype: np.dtype) -> Dot:
-    """The fastest exact dot for packed weights."""
+@dataclass(frozen=True)
+class ArmQuads(Quads):
+    """Four products of bytes that are all signed or all unsigned: `sdot` or `udot`."""
+
+    def weight_shift(self, weight_dtype: np.dtype) -> int:
+        if (weight_dtype.kind == "i") == self.is_input_signed:
+            return 0
+        return -128 if self.is_input_signed else 128
+
+    def add(self, k: Builder, x: Value, w: Value, total: Value) -> Value:
+        if "+dotprod" not in k.isa.llvm_features:
+            widen = "sext" if self.is_input_signed else "zext"
+            return _add_products(k, x, widen, w, total, widen)
+        name = f"llvm.aarch64.neon.{'s' if self.is_input_signed else 'u'}dot.v4i32.v16i8"
+        return k.intrinsic(name, k.vector, total, w, x)
+
+
+class _Bfloat16(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+@dataclass(frozen=True)
+class BrainPairs(_Packed):
+    """Two products of bfloat16, added in float32: `vdpbf16ps`. It takes subnormals for zeros."""
+
+    group = 2
+
+    @property
+    def name(self) -> str:
+        return "brain pairs"
+
+    def operand_dtype(self, stored: np.dtype, sum_dtype: np.dtype) -> np.dtype:
+        return stored
+
+    def add(self, k: Builder, x: Value, w: Value, total: Value) -> Value:
+        operands = (pairs.cast("bitcast", _BFLOAT16) for pairs in (x, w))
+        return k.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", k.vector, total, *operands)
+
+
+_BFLOAT16 = _Bfloat16()
+
+
+def best_dot(
+    isa: Isa, input_dtype: np.dtype, weight_dtype: np.dtype, *, may_pair_floats: bool = False
+) -> Dot:
+    """The fastest dot for packed weights that rounds no operand.
+
+    Floats can pair only along an even depth, since a weight of 0 would not hide a NaN beyond the end.
+    """
     if not (is_8bit(input_dtype) and is_8bit(weight_dtype)):
-        return Dot(isa.has_fma)
-    return Quads(True, input_dtype.kind == "i") if isa.has_vnni else Pairs(False)
+        pairs = (
+            may_pair_floats
+            and isa.has_bfloat16_dot
+            and is_bfloat16(input_dtype)
+            and is_bfloat16(weight_dtype)
+        )
+        return BrainPairs(True) if pairs else Dot(isa.has_fma)
+    if isa.has_vnni or isa.has_dotprod:
+        return (Quads if isa.has_vnni else ArmQuads)(True, input_dtype.kind == "i")
+    return Pairs(False)
 
 
 def _vnni(k: Builder, name: str, a: Value, b: Value, total: Value) -> Value:
@@ -179,13 +235,13 @@ def _instruction(k: Builder, choices: tuple[tuple[str, int, str], ...]) -> str |
     return next((name for feature, lanes, name in choices if feature in features and lanes == k.lanes), None)
 
 
-def _add_products(k: Builder, a: Value, widen_a: str, b: Value, total: Value) -> Value:
+def _add_products(k: Builder, a: Value, widen_a: str, b: Value, total: Value, widen_b: str = "sext") -> Value:
     """The portable form, in which LLVM finds Arm's `smlal`."""
     count = a.raw.type.count
     group = count // k.lanes
     for first in range(group):
         x, w = (k.shuffle(words, words, range(first, count, group)) for words in (a, b))
-        total += x.cast(widen_a, INT32) * w.cast("sext", INT32)
+        total += x.cast(widen_a, INT32) * w.cast(widen_b, INT32)
     return settled(k, total) if k.vector_bytes == 16 else total
 
 

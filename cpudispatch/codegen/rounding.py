@@ -104,10 +104,10 @@ def round_rows(k: Builder) -> None:
 
 @Generator
 def round_columns(k: Builder) -> None:
-    """Round `depth` rows of a panel to rows of pairs, and put the row of scales after them."""
-    source, target, depth, row_bytes = k.arguments(2, 2, returns=True)
+    """Round the first `used` bytes of `depth` rows to rows of pairs, and put the row of scales after them."""
+    source, target, depth, row_bytes, used = k.arguments(2, 3, returns=True)
     poison = [k.splat(0)]
-    with k.loop(row_bytes, step=k.vector_bytes, carry=poison) as column:
+    with k.loop(used, step=k.vector_bytes, carry=poison) as column:
         found = [k.splat(0), k.splat(0)]
         with k.loop(depth, carry=found) as row:
             w = k.load(source + (row * row_bytes + column))

@@ -1,6 +1,7 @@
 """The kernel families. Selection, tuning, the tests and the benchmarks all walk this one list."""
 
 from ..kernels.attention.families import ByKeys, ByQueries
+from ..kernels.attention.rounded import RoundedByQueries
 from ..kernels.blas import Blas
 from ..kernels.conv.depthwise import Depthwise
 from ..kernels.conv.depthwise_dilated import DilatedDepthwise
@@ -47,6 +48,7 @@ FAMILIES: list[Family] = [
     BlockFullyConnected(),
     Fft(),
     ByQueries(),
+    RoundedByQueries(),
     ByKeys(),
     Blas(),
     Reference(),

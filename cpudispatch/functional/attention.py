@@ -27,6 +27,7 @@ def attention(
     *,
     causal: bool = False,
     scale: float | None = None,
+    precision: str | None = None,
     impl: Name | None = None,
     out: Any = None,
 ) -> np.ndarray:
@@ -46,7 +47,7 @@ def attention(
     if mask is not None:
         given.append(arrays.as_array(mask, "mask"))
     runner, conversions = _call(
-        (tuple([(x.shape, x.strides, x.dtype) for x in given]),), (causal, scale, impl)
+        (tuple([(x.shape, x.strides, x.dtype) for x in given]),), (causal, scale, precision, impl)
     )
     for index, dtype in conversions:
         with np.errstate(over="ignore"):  # a mask's lowest number may become -inf, which means the same
@@ -56,7 +57,7 @@ def attention(
 
 @remember
 def _call(
-    layouts: tuple[_Layout, ...], causal: bool, scale: float | None, impl: Name | None
+    layouts: tuple[_Layout, ...], causal: bool, scale: float | None, precision: str | None, impl: Name | None
 ) -> tuple[Runner, list[tuple[int, np.dtype]]]:
     """The runner, and the operands that it needs as dense copies of another type."""
     shapes, strides, given = zip(*layouts, strict=True)
@@ -68,7 +69,9 @@ def _call(
     work = sum_dtype(q, kv)
     mask = [work if dtype.kind == "f" and dtype.itemsize > work.itemsize else dtype for dtype in mask]
     masking = {"mask_shape": shapes[3], "mask_dtype": mask[0]} if mask else {}
-    node = AttentionNode(*shapes[:3], **masking, causal=causal, scale=scale, dtype=q, kv_dtype=kv)
+    node = AttentionNode(
+        *shapes[:3], **masking, causal=causal, scale=scale, dtype=q, kv_dtype=kv, precision=precision
+    )
     conversions = [(i, dtype) for i, dtype in enumerate((q, kv, kv, *mask)) if dtype != given[i]]
     # None stands for a dense copy.
     kept = [None if i in dict(conversions) else steps for i, steps in enumerate(strides)]

@@ -28,7 +28,6 @@ from .family import Ref, after, balanced
 _STAGED_BYTES = 16 << 10  # of weights in one item, so that their second move stays in L1
 _ITEM_BYTES = 256 << 10  # of weights that are moved once
 _ZERO = np.zeros(1, np.float64)
-_ONE: Any = np.int64(1)  # given a literal, Numba would compile a helper a second time
 
 # How a matrix becomes panels. `copy` takes `band` rows at a time across all panels, so that it reads along
 # the source's rows, or with `is_transposed` its columns. `clear` copies elements of `clear_size` bytes.
@@ -56,14 +55,14 @@ def pack_panels(how: Record, source: int, target: int, depth: int, columns: int)
     panels, rest = divmod(columns, how.width)
     last_source, last_target = source + panels * how.width * how.from_column, target + panels * how.to_panel
     if depth % how.group:
-        _clear(how, target + depth // how.group * how.to_row, panels, _ONE)
+        _clear(how, target + depth // how.group * how.to_row, panels, 1)
     if rest:  # stray subnormals in the unused lanes would slow the kernel down
-        _clear(how, last_target, _ONE, ceil_div(depth, how.group))
+        _clear(how, last_target, 1, ceil_div(depth, how.group))
     for row in range(0, depth, how.band):
         rows, of, to = min(how.band, depth - row), row * how.from_row, row // how.group * how.to_row
         _copy(how, source + of, target + to, panels, rows, how.width)
         if rest:
-            _copy(how, last_source + of, last_target + to, _ONE, rows, rest)
+            _copy(how, last_source + of, last_target + to, 1, rows, rest)
 
 
 @task(
@@ -94,12 +93,12 @@ def _pack(args: Record, frame: int, item: int, scratch: int) -> None:
         for tap in range(args.taps):
             pack_panels(how, source + tap * row, target + tap * words * how.to_row, inputs, columns)
         return
-    _clear(how, target, _ONE, args.taps // args.run * words)
+    _clear(how, target, 1, args.taps // args.run * words)
     for tap in range(args.taps):
         for i in range(inputs):
             word, place = divmod(tap % args.run * inputs + i, how.group)
             end = target + (tap // args.run * words + word) * how.to_row + place * how.size
-            _copy(how, source + tap * row + i * how.from_row, end, _ONE, _ONE, columns)
+            _copy(how, source + tap * row + i * how.from_row, end, 1, 1, columns)
 
 
 @task(fields("kernel panels sums outputs width words row_bytes start"))
@@ -183,13 +182,17 @@ class Panels:
     def weight_shift(self) -> int:
         return self.dot.weight_shift(self.given_dtype)
 
+    @property
+    def _has_sums(self) -> bool:
+        return self.dot.group > 1 and self.stored_dtype.kind in "iu"
+
     @cached_property
     def _sums_offset(self) -> int:
         return aligned(self.groups * self.per_group * self.panel_bytes)
 
     @property
     def nbytes(self) -> int:
-        return self._sums_offset + (4 * self.groups * self.outputs if self.dot.group > 1 else 0)
+        return self._sums_offset + (4 * self.groups * self.outputs if self._has_sums else 0)
 
     def column_sums(self, packed: Ref) -> Ref:
         return after(packed, self._sums_offset)
@@ -254,7 +257,7 @@ class Panels:
         items = self.groups * ceil_div(self.outputs, columns) * ceil_div(self.inputs, max(1, part))
         seconds = ZEN.seconds(example(self.nbytes) / ZEN.packed)
         steps = [Step(_pack, args, items, seconds, part * self.taps * row if self.taps > 1 else 0)]
-        if self.dot.group == 1:
+        if not self._has_sums:
             return steps
         # The sums are of the weights as they were given.
         stored = (

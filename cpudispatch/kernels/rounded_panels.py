@@ -41,7 +41,7 @@ def _round(args: Record, frame: int, item: int, scratch: int) -> None:
     for _ in range(args.taps):
         for first in range(0, args.inputs, args.slice):
             depth = min(args.slice, args.inputs - first)
-            is_bad |= call(args.kernel, source, target, depth, args.row_bytes)
+            is_bad |= call(args.kernel, source, target, depth, args.row_bytes, args.row_bytes)
             source += depth * args.row_bytes
             target += (ceil_div(depth, 2) + 1) * args.row_bytes
     pointer(target, np.int64)[0] = is_bad

@@ -35,11 +35,11 @@ class Arithmetic(NamedTuple):
 
     @staticmethod
     @lru_cache(maxsize=64)
-    def of(isa: Isa, dtype: np.dtype, weight_dtype: np.dtype) -> "Arithmetic":
+    def of(isa: Isa, dtype: np.dtype, weight_dtype: np.dtype, may_pair_floats: bool = False) -> "Arithmetic":
         """The quickest that rounds no operand."""
         is_quantized, sums = is_8bit(dtype) and is_8bit(weight_dtype), sum_dtype(dtype, weight_dtype)
         isa = for_integers(isa) if is_quantized else isa
-        dot = best_dot(isa, dtype, weight_dtype)
+        dot = best_dot(isa, dtype, weight_dtype, may_pair_floats=may_pair_floats)
         stays_narrow = is_quantized or (is_half(weight_dtype) and isa.has_f16c and sums == np.float32)
         return Arithmetic(
             isa, dot, dot.operand_dtype(dtype, sums), weight_dtype if stays_narrow else sums, sums

@@ -14,7 +14,7 @@ import llvmlite.binding as llvm
 from ..base.locking import LOCK
 from ..errors import ArgumentError, ArgumentTypeError
 from . import cpuid, topology
-from .isa import ARCHITECTURE, IS_ARM, IS_X86, ISAS, VNNI_FEATURES, Isa, with_vnni
+from .isa import ARCHITECTURE, IS_ARM, IS_X86, ISAS, Isa, extended
 from .systems import linux
 
 MAX_ISA_VARIABLE = "CPUDISPATCH_MAX_ISA"
@@ -69,7 +69,7 @@ def isas_for(features: frozenset[str], caps: list[Isa]) -> tuple[Isa, ...]:
     """
     allowed = features.intersection(*(cap.requires for cap in caps))
     isas = [isa for isa in ISAS.values() if isa.requires <= allowed]
-    return tuple(with_vnni(isa) if VNNI_FEATURES.get(isa.name) in features else isa for isa in isas)
+    return tuple(extended(isa, features) for isa in isas)
 
 
 def _cap(text: str, source: str) -> Isa:

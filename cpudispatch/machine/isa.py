@@ -1,5 +1,6 @@
 """Instruction sets as records of facts. Generators ask a record; they never compare its name."""
 
+from collections.abc import Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,6 +29,8 @@ class Isa:
     has_fma: bool = False
     has_f16c: bool = False  # converts between float16 and float32 in one instruction
     has_vnni: bool = False
+    has_dotprod: bool = False  # Arm's `sdot` and `udot`
+    has_bfloat16_dot: bool = False  # one that is faster than FMA
     multiplies_by_lane: bool = False  # an FMA takes its multiplier from one lane of a register
     requires: frozenset[str] = frozenset()  # LLVM's names for the features that the CPU must have
     triple: str | None = None  # None is this process's
@@ -105,13 +108,19 @@ ISAS: dict[str, Isa] = {
     )
 }
 
-# The feature that gives an instruction set 8-bit dot products.
-VNNI_FEATURES = {"avx512": "avx512vnni", "avx2": "avxvnni"}
+# What an instruction set may gain: the field that says so, its feature, and others that the CPU must have.
+# `vdpbf16ps` has a quarter of the rate on Intel that it has on AMD, and only AMD has SSE4a.
+EXTENSIONS = {
+    "avx512": (("has_vnni", "avx512vnni"), ("has_bfloat16_dot", "avx512bf16", "sse4a")),
+    "avx2": (("has_vnni", "avxvnni"),),
+    "asimd": (("has_dotprod", "dotprod"),),
+}
 
 
-def with_vnni(isa: Isa) -> Isa:
-    """The variant of `isa` that has VNNI. It keeps the name, since it runs the same kernels."""
-    feature = VNNI_FEATURES[isa.name]
-    return replace(
-        isa, has_vnni=True, requires=isa.requires | {feature}, llvm_features=f"{isa.llvm_features},+{feature}"
-    )
+def extended(isa: Isa, features: Set[str]) -> Isa:
+    """`isa` with the dot products that these features bring. It keeps its name and its families."""
+    for field, feature, *others in EXTENSIONS.get(isa.name, ()):
+        if {feature, *others} <= features:
+            gains: dict[str, Any] = {field: True, "llvm_features": f"{isa.llvm_features},+{feature}"}
+            isa = replace(isa, requires=isa.requires | {feature}, **gains)
+    return isa

@@ -10,7 +10,7 @@ from cpudispatch.codegen import compiler, objects
 from cpudispatch.dispatch.impl import Impl
 from cpudispatch.dispatch.ranking import Ranking, target_for
 from cpudispatch.kernels.family import Operands
-from cpudispatch.machine.isa import IS_X86, ISAS, with_vnni
+from cpudispatch.machine.isa import IS_X86, ISAS, extended
 from cpudispatch.runtime import scheduler
 from cpudispatch.runtime.program import WORKSPACE, slot
 
@@ -37,7 +37,11 @@ def test_on_windows_a_large_frame_touches_its_own_pages(triple, probe):
 
 def generate_for(name, triple):
     """Generate every family's code, without loading it. LLVM ends the process on what it cannot do."""
-    target = target_for(replace(with_vnni(ISAS[name]) if name == "avx512" else ISAS[name], triple=triple))
+    target = target_for(
+        replace(
+            extended(ISAS[name], {"avx512vnni", "avxvnni"}) if name == "avx512" else ISAS[name], triple=triple
+        )
+    )
     has_drivers = triple == (X86 if IS_X86 else ARM)[1]  # they are written for this architecture
     if has_drivers:
         ISAS["uni"] = replace(ISAS["uni"], triple=triple)

@@ -16,10 +16,13 @@ import isa_cases
 import numpy as np
 import pytest
 
+import cpudispatch as cd
 from cpudispatch.codegen.compiler import Generator
+from cpudispatch.codegen.dots import ArmQuads
+from cpudispatch.codegen.tile import by_rows
 from cpudispatch.dispatch.registry import FAMILIES
 from cpudispatch.machine.cpu import usable_isas
-from cpudispatch.machine.isa import IS_X86, ISAS
+from cpudispatch.machine.isa import IS_X86, ISAS, extended
 
 NATIVE_FAMILIES = sorted(family.name for family in FAMILIES if family.is_native)
 VECTOR_ISAS = ["sse42", "avx", "avx2", "avx512", "asimd"]
@@ -134,3 +137,30 @@ def test_hot_loops_keep_their_sums_in_registers(name):
         loop, dot = hot_loop(listing.text), getattr(listing.details[0], "dot", None)
         allowed = len(MULTIPLICATION.findall(loop)) // 8 if dot and not dot.is_fused else 0
         assert len(SPILL.findall(loop)) <= allowed, listing[:3]
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+@pytest.mark.parametrize("weight_dtype", ["uint8", "int8"])
+def test_arms_dot_products_are_exact_and_reach_their_instruction(dtype, weight_dtype):
+    """The portable form of the dot stands in for it on the host."""
+    real, host = extended(ISAS["asimd"], {"dotprod"}), usable_isas()[0]
+    of_host = {fact: getattr(host, fact) for fact in ("requires", "triple", "llvm_cpu", "llvm_features")}
+    stand_in, tiles, generate = replace(real, **of_host), [], Generator.__call__
+    nodes = [
+        cd.ConvNode(
+            (1, 7, 9, 19),
+            (21, 19, 3, 3),
+            padding=1,
+            channels_last=True,
+            dtype=dtype,
+            weight_dtype=weight_dtype,
+        ),
+        cd.GemmNode(20, 70, 64, dtype=dtype, rhs_dtype=weight_dtype, is_rhs_constant=True),
+    ]
+    with (
+        mock.patch("cpudispatch.dispatch.ranking.usable_isas", return_value=(stand_in,)),
+        mock.patch.object(Generator, "__call__", lambda *call: tiles.append(call[-1]) or generate(*call)),
+    ):
+        assert all(isa_cases.check(node, stand_in) for node in nodes)
+    tile = next(tile for tile in tiles if isinstance(getattr(tile, "dot", None), ArmQuads))
+    assert f"\t{'u' if dtype == 'uint8' else 's'}dot\t" in by_rows.assembly(real, "int32", tile)

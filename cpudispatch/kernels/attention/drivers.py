@@ -13,12 +13,25 @@ from ...runtime.program import resolve
 from ..finishing import EPILOGUE, open_epilogue
 from ..tiles import TILE_BOUNDS
 
+Box = tuple[int, int, int]
 MAX_VECTORS = TILE_BOUNDS["vectors"][-1]
 
 # An operand. `axes` is a table of extents and strides, for the batch axes from the fastest on. A head serves
 # `share` query heads. `copy` moves a block to or from the scratch, at `place`; it is 0 for keys and values
 # that are read where they lie. The kernels find their tokens `pitch` apart.
 SIDE = fields("start axes axis_count share head token element size copy place pitch")
+
+# Products through int16. `keys` and `values` are a block's left sides in the scratch, with a scale for each
+# row; the values are `turned` on their way there. A right side has its row of scales after its pairs.
+LEFT = fields("rows pitch scales")
+ROUNDING = fields(
+    "round_rows round_columns turn turned turned_pitch queries query_bytes weights flags",
+    tiles=(np.int64, MAX_VECTORS),
+    keys=LEFT,
+    values=LEFT,
+    score_strides=fields(STRIDES),
+    value_strides=fields(STRIDES),
+)
 
 ATTENTION = fields(
     "heads group queries keys first_limit limit_step"  # the first query sees so many keys, and each one more
@@ -36,6 +49,7 @@ ATTENTION = fields(
     score_strides=fields(STRIDES),
     value_strides=fields(STRIDES),
     epilogue=EPILOGUE,
+    rounding=ROUNDING,
 )
 
 
@@ -118,6 +132,39 @@ def _turn(
         done += run
 
 
+@helper
+def _round_block(args: Record, k: int, v: int, keys: int, scratch: int) -> tuple[int, int]:
+    """Whether the keys, and whether the values, are now there in int16."""
+    how, turned = args.rounding, scratch + args.rounding.turned
+    if not how.round_rows:
+        return 0, 0
+    places = (scratch + how.keys.rows, scratch + how.keys.scales)
+    bad_keys = call(how.round_rows, k, *places, keys, args.q.size, args.k.pitch, how.keys.pitch, 4)
+    call(how.turn, v, turned, 1, keys, args.v.size, 0, args.v.pitch, 4, 0, 4, how.turned_pitch)
+    places = (scratch + how.values.rows, scratch + how.values.scales)
+    bad_values = call(
+        how.round_rows, turned, *places, args.v.size, keys, how.turned_pitch, how.values.pitch, 4
+    )
+    return not bad_keys, not bad_values
+
+
+@helper
+def _rounded_product(
+    args: Record,
+    epilogue: Record,
+    left: Record,
+    right: int,
+    target: int,
+    strides: int,
+    box: Box,
+    scratch: int,
+) -> None:
+    """`box` has the rows, the depth and the vectors."""
+    words, tile = ceil_div(box[1], 2), pointer(address_of(args.rounding, "tiles"), np.int64)[box[2] - 1]
+    epilogue.scale, epilogue.row_scales = right + words * args.width * 4, scratch + left.scales
+    call(tile, scratch + left.rows, right, target, scratch, right, 0, strides, box[0], words, 0, 1)
+
+
 @task(ATTENTION)
 def by_queries(args: Record, frame: int, item: int, scratch: int) -> None:
     """Each lane is a query. Then keys and values are the left sides of the products, and need no packing."""
@@ -134,14 +181,18 @@ def by_queries(args: Record, frame: int, item: int, scratch: int) -> None:
     scores, masks = scratch + args.scores, scratch + args.mask.place
     epilogue = open_epilogue(address_of(args, "epilogue"), frame, scratch)
     score_strides, value_strides = address_of(args, "score_strides"), address_of(args, "value_strides")
+    how, has_rounded_queries = args.rounding, pointer(scratch + args.rounding.flags, np.int64)
 
     for first in range(top, bottom, width):
-        rows, state = (
-            min(width, bottom - first),
-            scratch + args.states + (first - top) // width * args.state_bytes,
-        )
+        panel = (first - top) // width
+        rows, state = min(width, bottom - first), scratch + args.states + panel * args.state_bytes
         _turn(args, args.q, q, first, rows, state + queries, args.q.size, False)
         call(args.begin, state, args.numbers, rows, args.sum_lines, args.query_lines)
+        if how.round_rows:
+            pairs = scratch + how.queries + panel * how.query_bytes
+            has_rounded_queries[panel] = not call(
+                how.round_columns, state + queries, pairs, args.q.size, pitch, pitch
+            )
         limits, query = pointer(state + LIMITS * pitch, np.int32), first % args.queries
         for lane in range(width):
             limits[lane] = _limit(args, query) if lane < rows else 0
@@ -149,13 +200,10 @@ def by_queries(args: Record, frame: int, item: int, scratch: int) -> None:
 
     back = _limits(args, top, bottom - top)[1]
     for front in range(0, back, args.block):
-        own_k = own_v = 0
+        own_k = own_v = has_rounded_keys = has_rounded_values = 0
         for first in range(top, bottom, width):
-            rows = min(width, bottom - first)
-            state, vectors = (
-                scratch + args.states + (first - top) // width * args.state_bytes,
-                ceil_div(rows, args.lanes),
-            )
+            rows, panel = min(width, bottom - first), (first - top) // width
+            state, vectors = scratch + args.states + panel * args.state_bytes, ceil_div(rows, args.lanes)
             lowest, highest = _limits(args, first, rows)
             keys = min(args.block, highest - front)
             if keys <= 0:
@@ -165,8 +213,11 @@ def by_queries(args: Record, frame: int, item: int, scratch: int) -> None:
                 if args.sees_any and not call(args.sees_any, masks, state, front, keys, vectors):
                     continue
             if not own_k:
-                own_k = _block_of(args, args.k, k, front, min(args.block, back - front), scratch)
-                own_v = _block_of(args, args.v, v, front, min(args.block, back - front), scratch)
+                # Values share their scales, so a rounded block must not end where the item's needs do.
+                count = min(args.block, (args.keys if how.round_rows else back) - front)
+                own_k = _block_of(args, args.k, k, front, count, scratch)
+                own_v = _block_of(args, args.v, v, front, count, scratch)
+                has_rounded_keys, has_rounded_values = _round_block(args, own_k, own_v, count, scratch)
             tile = pointer(address_of(args, "tiles"), np.int64)[vectors - 1]
             # Each product prefetches: values and the next keys, or at the end results and the next queries.
             soon = _ahead(args, args.v, v + front * args.v.token)
@@ -175,13 +226,27 @@ def by_queries(args: Record, frame: int, item: int, scratch: int) -> None:
                 soon = _ahead(args, args.y, _row(args, args.y, y, top))
                 later = _ahead(args, args.q, _row(args, args.q, q, bottom))
             epilogue.residual = 0
-            pointers = (own_k, state + queries, scores, scratch, soon[0], 0, score_strides)
-            call(tile, *pointers, keys, args.q.size, soon[1], 1)
+            if has_rounded_keys and has_rounded_queries[panel]:
+                pairs, strides = (
+                    scratch + how.queries + panel * how.query_bytes,
+                    address_of(how, "score_strides"),
+                )
+                _rounded_product(
+                    args, epilogue, how.keys, pairs, scores, strides, (keys, args.q.size, vectors), scratch
+                )
+            else:
+                pointers = (own_k, state + queries, scores, scratch, soon[0], 0, score_strides)
+                call(tile, *pointers, keys, args.q.size, soon[1], 1)
             is_cut = lowest < front + keys
             call(args.weigh, scores, masks, state, args.numbers, front, keys, vectors, args.sum_lines, is_cut)
             epilogue.residual = epilogue.target = state + sums
-            pointers = (own_v, scores, state + sums, scratch, later[0], 0, value_strides)
-            call(tile, *pointers, args.v.size, keys, later[1], 1)
+            pairs, used = scratch + how.weights, vectors * args.lanes * args.itemsize
+            if has_rounded_values and not call(how.round_columns, scores, pairs, keys, pitch, used):
+                box, strides = (args.v.size, keys, vectors), address_of(how, "value_strides")
+                _rounded_product(args, epilogue, how.values, pairs, state + sums, strides, box, scratch)
+            else:
+                pointers = (own_v, scores, state + sums, scratch, later[0], 0, value_strides)
+                call(tile, *pointers, args.v.size, keys, later[1], 1)
 
     for first in range(top, bottom, width):
         rows, state = (

@@ -9,7 +9,7 @@ from ...codegen import moves, softmax
 from ...codegen.dots import Dot
 from ...codegen.tile import UNROLL, by_columns, by_rows
 from ...impl_type import ImplDescType
-from ...machine.isa import CACHE_LINE
+from ...machine.isa import CACHE_LINE, Isa
 from ...problem.attention import AttentionNode
 from ...runtime.native import ceil_div
 from ...runtime.program import Step
@@ -47,7 +47,7 @@ class _Attention(Family):
         raise NotImplementedError
 
 
-def _keys_seen(node: AttentionNode, rows: int) -> float:
+def keys_seen(node: AttentionNode, rows: int) -> float:
     """How many keys a run of so many rows goes through, on average."""
     own = node.visible_scores / max(node.queries, 1)
     return min(node.keys, own + node.causal * min(rows, node.queries) / 2)
@@ -77,14 +77,14 @@ class ByQueries(_Attention):
         isa = target.isa
         needed = ceil_div(node.group * node.queries, isa.lanes(work_dtype(node)))
         # Tokens often come in powers of two, which leave no narrow panel if the width is one too.
-        rows, vectors = best_tile(isa, target.costs, Dot(isa.has_fma), 1 << 20, min(needed, 4))
+        rows, vectors = best_tile(isa, target.costs, self._dot(target.isa), 1 << 20, min(needed, 4))
         # Scores take half of L1, beside a panel of queries and the keys that pass.
         block = min(target.l1_bytes // 2 // (vectors * isa.vector_bytes), 256)
         return [QueriesPlan(rows, vectors, max(block // (2 * rows), 1) * 2 * rows, 4)]
 
     def variants(self, node: AttentionNode, target: Target) -> list[QueriesPlan]:
         (plan,) = self.plans(node, target)
-        tiles = register_tiles(target.isa, Dot(target.isa.has_fma), 1 << 20)
+        tiles = register_tiles(target.isa, self._dot(target.isa), 1 << 20)
         return [
             *(
                 replace(plan, block=block, panels=panels)
@@ -97,10 +97,16 @@ class ByQueries(_Attention):
     def misfit(self, node: AttentionNode, plan: QueriesPlan, target: Target) -> str | None:
         return tile_misfit(target.isa, plan.rows, plan.vectors)
 
+    def _dot(self, isa: Isa) -> Dot:
+        return Dot(isa.has_fma)
+
+    def _add_rounding(self, record: Record, plan: QueriesPlan, panels: int, widths: set[int]) -> None:
+        """For a subclass that multiplies through int16. `widths` are those of the tiles, in vectors."""
+
     def _cycles(self, node: AttentionNode, plan: QueriesPlan, target: Target) -> tuple[float, int]:
-        costs, lanes, dot = target.costs, target.isa.lanes(work_dtype(node)), Dot(target.isa.has_fma)
+        costs, lanes, dot = target.costs, target.isa.lanes(work_dtype(node)), self._dot(target.isa)
         rows, size, value_size = node.group * node.queries, node.q_shape[-1], node.v_shape[-1]
-        vectors, keys = ceil_div(rows, lanes), _keys_seen(node, plan.vectors * lanes)
+        vectors, keys = ceil_div(rows, lanes), keys_seen(node, plan.vectors * lanes)
         panels, tile = ceil_div(vectors, plan.vectors), (plan.rows, plan.vectors)
         block = max(1, min(plan.block, node.keys))
         per_block = cost.product(costs, dot, tile, block, vectors, size, 1)
@@ -124,12 +130,13 @@ class ByQueries(_Attention):
         for name in ("k", "v"):
             if node.kv_dtype != work:
                 record.stage(name)
-        k, v = args["k"], args["v"]
-        k_element, v_element = (work.itemsize if "copy" in side else side["element"] for side in (k, v))
 
         # A whole panel's tile, and the last panel's.
         counts = range(ceil_div(lower(rows), lanes), ceil_div(upper(rows), lanes) + 1)[: plan.vectors]
         widths = {(count - 1) % plan.vectors + 1 for count in counts} | {min(plan.vectors, counts[-1])}
+        self._add_rounding(record, plan, panels, widths)
+        k, v = args["k"], args["v"]
+        k_element, v_element = (work.itemsize if "copy" in side else side["element"] for side in (k, v))
         tiles = [
             by_rows(isa, work, record.tile(plan.rows, vectors * lanes, work, prefetch_lines=_LINES_AHEAD))
             if vectors in widths
@@ -196,7 +203,7 @@ class ByKeys(_Attention):
         costs, lanes, dot = target.costs, target.isa.lanes(work_dtype(node)), Dot(target.isa.has_fma)
         rows, parts = self._rows_per_item(node), matrices_of(node) * self._row_parts(node)
         size, value_vectors = node.q_shape[-1], ceil_div(node.v_shape[-1], lanes)
-        keys, (columns, vectors) = _keys_seen(node, rows), self._widths(plan, target)
+        keys, (columns, vectors) = keys_seen(node, rows), self._widths(plan, target)
         # Adding up the lanes of a score takes two shuffles, for which there is one port.
         scoring = (size // lanes + size % lanes) * cost.tile_step(costs, dot, plan.rows, columns)
         scoring = (scoring + costs.tile) / (plan.rows * columns) + 3

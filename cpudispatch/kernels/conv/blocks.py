@@ -5,9 +5,7 @@ arrays already are like that, patch and sums are those arrays. Otherwise they ar
 padding, layout and type change on the way, while the block is in cache. `staging` fills in the record.
 """
 
-from typing import Any
 
-import numpy as np
 
 from ...runtime.native import Record, address_of, call, ceil_div, fields, helper, record_at
 from ...runtime.program import is_new, resolve
@@ -39,9 +37,6 @@ BLOCKS = fields(
 _PIECE_BYTES = PIECE.itemsize
 
 HWC, HCW, CHW = range(3)
-
-# Given a literal 0, Numba would compile a helper a second time.
-ZERO: Any = np.int64(0)
 
 
 @helper

@@ -19,7 +19,7 @@ from .. import cost
 from ..family import ALL_TYPES, Key, Operands, Target, is_given
 from ..panels import Panels
 from . import staging
-from .blocks import BLOCKS, ZERO, close_output, locate, open_output, patch_address, stage, window
+from .blocks import BLOCKS, close_output, locate, open_output, patch_address, stage, window
 from .family import BlockFamily
 from .geometry import Axis, BlockPlan, Extents, axes_of, count_blocks, fit_block, narrowest, patch_pixels
 
@@ -38,17 +38,17 @@ _MAX_FLOAT_TAPS = (1 << 24) // 255**2  # so many products of bytes add up exactl
 def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     g = args.blocks
     start, count = locate(g, item)
-    stage(g, frame, start, count, ZERO, args.inputs, scratch)
+    stage(g, frame, start, count, 0, args.inputs, scratch)
     patch = patch_address(g, frame, start, scratch)
     sums, zeros = (
-        open_output(g, frame, start, count, ZERO, args.outputs, scratch).target,
+        open_output(g, frame, start, count, 0, args.outputs, scratch).target,
         scratch + args.zeros_offset,
     )
-    if args.edge_count and is_new(scratch, 0, ZERO):
+    if args.edge_count and is_new(scratch, 0, 0):
         call(g.clear.kernel, resolve(frame, g.zero), zeros, 1, 1, args.outputs, 0, 0, 0, 0, 0, g.c.patch)
-    _, depth, front, back = window(g.d, start[1], count[1], ZERO)
-    _, height, top, bottom = window(g.h, start[2], count[2], ZERO)
-    _, width, left, right = window(g.w, start[3], count[3], ZERO)
+    _, depth, front, back = window(g.d, start[1], count[1], 0)
+    _, height, top, bottom = window(g.h, start[2], count[2], 0)
+    _, width, left, right = window(g.w, start[3], count[3], 0)
     if not g.reads_in_place:
         front, back, top, bottom, left, right = 0, depth, 0, height, 0, width
     runs, table = pointer(args.runs, np.int64), pointer(scratch + args.table_offset, np.int64)
@@ -86,7 +86,7 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
                 args.panel_bytes,
             )
             w += strips * args.pixels
-    close_output(g, frame, start, count, ZERO, args.outputs, sums)
+    close_output(g, frame, start, count, 0, args.outputs, sums)
 
 
 def not_depthwise(node: ConvNode) -> str | None:

@@ -16,6 +16,7 @@ import numpy as np
 
 from ...base.symbols import example, surely_equal
 from ...codegen.addressing import Tabled
+from ...codegen.dots import BrainPairs
 from ...codegen.epilogue import Epilogue
 from ...codegen.tile import UNROLL, Tile, by_rows
 from ...impl_type import ImplDescType
@@ -70,6 +71,10 @@ class Direct(BlockFamily):
     flags = ImplDescType.jit
     key = Key(frozenset({"ConvNode"}), types=ALL_TYPES)
     plan_type = DirectPlan
+
+    def arithmetic(self, node: ConvNode, plan: DirectPlan, target: Target) -> str:
+        is_paired = isinstance(self._how(node, target.isa).dot, BrainPairs)
+        return "bfloat16" if is_paired else super().arithmetic(node, plan, target)
 
     def decline(self, node: ConvNode, target: Target) -> str | None:
         window = self._patch_bytes(node, self._how(node, target.isa), (1, 1, 1, 1))
@@ -225,7 +230,9 @@ class Direct(BlockFamily):
     _least_pixels = 96  # in a block, if their patch fits
 
     def _how(self, node: ConvNode, isa: Isa) -> Arithmetic:
-        return Arithmetic.of(isa, node.dtype, node.weight_dtype)
+        return Arithmetic.of(
+            isa, node.dtype, node.weight_dtype, node.weight_shape[1] % 2 == 0 and not node.strict
+        )
 
     def _is_one_piece(self, node: ConvNode) -> bool:
         return True

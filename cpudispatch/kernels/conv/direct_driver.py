@@ -4,7 +4,7 @@ import numpy as np
 
 from ...runtime.native import Record, call, ceil_div, fields, helper, pointer, record_at, task
 from ...runtime.program import is_new, resolve
-from .blocks import BLOCKS, ZERO, Box, close_output, has_new_shape, locate, open_output, patch_address, stage
+from .blocks import BLOCKS, Box, close_output, has_new_shape, locate, open_output, patch_address, stage
 
 # One pass over part of the reduction: its taps, where it starts in a tap and in a panel, and its words.
 # Where passes are clipped, the last three say where in the window its one tap is.
@@ -42,7 +42,7 @@ def _clip(g: Record, start: Box, count: Box, part: Record, rows: int) -> tuple[i
     d, h = _reached(g.d, start[1], count[1], part.d), _reached(g.h, start[2], count[2], part.h)
     w = _reached(g.w, start[3], count[3], part.w)
     if not part.depth:  # it begins or ends all sums
-        d, h, w = (count[1], ZERO, ZERO), (count[2], ZERO, ZERO), (count[3], ZERO, ZERO)
+        d, h, w = (count[1], 0, 0), (count[2], 0, 0), (count[3], 0, 0)
     list_rows(g, (count[0], d[0], h[0], w[0]), (g.n.patch, g.d.patch, g.h.patch, g.w.patch), rows)
     return count[0] * d[0] * h[0] * w[0], d[1] + h[1] + w[1], d[2] + h[2] + w[2]
 
@@ -79,7 +79,7 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     start, count = locate(g, block)
     rows, pixels = scratch + args.rows_offset, count[0] * count[1] * count[2] * count[3]
     if is_new(scratch, 0, block):
-        stage(g, frame, start, count, ZERO, args.channels, scratch)
+        stage(g, frame, start, count, 0, args.channels, scratch)
     if has_new_shape(count, scratch):
         list_rows(g, count, (g.n.patch, g.d.patch, g.h.patch, g.w.patch), rows)
 
@@ -88,7 +88,7 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     channels = _first_channel(args, end) - first
     epilogue = open_output(g, frame, start, count, first, channels, scratch)
     epilogue.row_sums = scratch + args.row_sums_offset
-    sums, constants, in_patch, in_sums = epilogue.target, epilogue.constants, ZERO, ZERO
+    sums, constants, in_patch, in_sums = epilogue.target, epilogue.constants, 0, 0
     for index in range(args.pass_count):
         part = record_at(args.passes + index * _PASS_BYTES, PASS)
         is_last = index == args.pass_count - 1

@@ -61,7 +61,11 @@ class RoundedDirect(Direct):
     def plans(self, node: ConvNode, target: Target) -> list[DirectPlan]:
         """A few pixels share nothing between panels, so each panel is read from end to end."""
         plans = super().plans(node, target)
-        return [replace(plan, chunk=1) for plan in plans] if math.prod(node.output_shape) <= 2 * node.out_channels else plans
+        return (
+            [replace(plan, chunk=1) for plan in plans]
+            if math.prod(node.output_shape) <= 2 * node.out_channels
+            else plans
+        )
 
     def variants(self, node: ConvNode, target: Target) -> list[DirectPlan]:
         return list(dict.fromkeys(self._plans(node, target, [0.1, 0.2, 0.4, 0.8], [1], is_thorough=True)))
@@ -112,7 +116,9 @@ class RoundedDirect(Direct):
         extents = [axis.patch(size) for axis, size in zip(axes, block, strict=True)]
         strides = dense_strides(extents, odd_lines(scales_offset + 4 * slices.count))
         passes = list(_passes(plain, staging.tap_offsets(axes, strides), scales_offset))
-        args: dict[str, Any] = rounded_kernels(plain, how, plan.rows, pixels, around.epilogue, target.costs.streams) | {
+        args: dict[str, Any] = rounded_kernels(
+            plain, how, plan.rows, pixels, around.epilogue, target.costs.streams
+        ) | {
             "blocks": around.record(axes, block, patch.layout, sums),
             "weights": operands.weights,
             "rounded_weights": after(operands.weights, weights.offset),

@@ -11,7 +11,6 @@ from ...runtime.native import Record, call, ceil_div, fields, helper, pointer, r
 from ...runtime.program import is_new, resolve
 from .blocks import (
     BLOCKS,
-    ZERO,
     Box,
     close_output,
     has_new_shape,
@@ -33,8 +32,8 @@ _MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000  # in the bits of a float32
 def _round_patch(args: Record, patch: int, start: Box, count: Box, scratch: int) -> int:
     """Tells whether a pixel would not round."""
     g, to, is_bad = args.blocks, args.rounded, 0
-    depth, height = window(g.d, start[1], count[1], ZERO)[1], window(g.h, start[2], count[2], ZERO)[1]
-    width = window(g.w, start[3], count[3], ZERO)[1]
+    depth, height = window(g.d, start[1], count[1], 0)[1], window(g.h, start[2], count[2], 0)[1]
+    width = window(g.w, start[3], count[3], 0)[1]
     if g.h.patch == width * g.w.patch and to.h == width * to.w:
         height, width = 1, height * width
     for line in range(count[0] * depth * height):
@@ -92,7 +91,7 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
         pointer(scratch + args.flag_offset, np.int64),
     )
     if is_new(scratch, 0, block):
-        stage(g, frame, start, count, ZERO, args.channels, scratch)
+        stage(g, frame, start, count, 0, args.channels, scratch)
         has_bad_pixel[0] = _round_patch(args, patch, start, count, scratch)
     if has_new_shape(count, scratch):
         list_rows(g, count, (to.n, to.d, to.h, to.w), rows)

@@ -12,7 +12,7 @@ import numpy as np
 from ...runtime.native import Record, call, ceil_div, fields, helper, pointer, record_at, task
 from ...runtime.program import is_new, resolve
 from ..finishing import EPILOGUE, open_epilogue
-from .blocks import BLOCKS, ZERO, Box, close_output, locate, open_output, stage
+from .blocks import BLOCKS, Box, close_output, locate, open_output, stage
 
 _TILING = fields("outputs dilation")
 # An item's own values, in scratch: its group, its panels from `begin` to `end`, and its addresses.
@@ -72,7 +72,7 @@ def _transform_input(args: Record, source: int, tile: int, scratch: int) -> None
 
 @helper
 def _transform_inputs(args: Record, count: Box, scratch: int) -> None:
-    g, tile = args.blocks, ZERO
+    g, tile = args.blocks, 0
     for d in range(count[1] - 1 + g.d.span):
         for n in range(count[0]):
             for i in range(_tiles(args.h, count[2])):
@@ -218,7 +218,7 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     block = item // (chunks * args.groups)
     start, count = locate(g, block)
     if is_new(scratch, 0, block):
-        stage(g, frame, start, count, ZERO, args.groups * args.inputs, scratch)
+        stage(g, frame, start, count, 0, args.groups * args.inputs, scratch)
         _transform_inputs(args, count, scratch)
 
     work = record_at(scratch + args.work_offset, WORK)

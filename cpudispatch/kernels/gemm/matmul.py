@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...base.symbols import example, upper
+from ...codegen.dots import BrainPairs
 from ...impl_type import ImplDescType
 from ...runtime.memory import aligned
 from ...runtime.program import Step
@@ -29,6 +30,10 @@ class Gemm(Family):
     flags = ImplDescType.gemm
     key = Key(frozenset({"GemmNode"}), types=ALL_TYPES)
     plan_type = GemmPlan
+
+    def arithmetic(self, node: Any, plan: Any, target: Target) -> str:
+        is_paired = isinstance(Product.of(node).dot(plan.kernel, target.isa), BrainPairs)
+        return "bfloat16" if is_paired else super().arithmetic(node, plan, target)
 
     def plans(self, node: Any, target: Target) -> list[GemmPlan]:
         product = Product.of(node)

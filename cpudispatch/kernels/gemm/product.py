@@ -135,12 +135,14 @@ class Product:
         return dots.for_integers(isa) if self.is_quantized else isa
 
     def dot(self, kernel: str, isa: Isa) -> dots.Dot:
-        return dots.Dot(isa.has_fma) if kernel == NATIVE else dots.best_dot(isa, self.a.dtype, self.b.dtype)
+        if kernel == NATIVE:
+            return dots.Dot(isa.has_fma)
+        return dots.best_dot(isa, self.a.dtype, self.b.dtype, may_pair_floats=surely_equal(self.k % 2, 0))
 
     def panels(self, plan: GemmPlan, isa: Isa) -> Panels:
         """The right side, packed. Constant weights keep their own type, however narrow it is."""
         b, dot = self.b, self.dot(plan.kernel, isa)
-        stored = b.dtype if self.is_rhs_constant or self.is_quantized else self.sum_dtype
+        stored = b.dtype if self.is_rhs_constant or dot.group > 1 else self.sum_dtype
         shape = (self.k, self.n) if b.has_dense_rows else (self.n, self.k)
         return Panels(isa, dot, plan.tile_columns, stored, b.dtype, shape, self.n, self.k, (b.column, b.row))
 

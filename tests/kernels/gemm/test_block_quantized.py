@@ -16,7 +16,7 @@ from cpudispatch.codegen.block_tile import by_blocks
 from cpudispatch.codegen.epilogue import USUAL, Epilogue
 from cpudispatch.codegen.tile import Tile
 from cpudispatch.kernels.family import Operands, Strides
-from cpudispatch.machine.isa import ISAS, with_vnni
+from cpudispatch.machine.isa import ISAS, extended
 from cpudispatch.problem.block_format import BlockFormat
 from cpudispatch.problem.descriptor import node_key, parse_key
 from cpudispatch.runtime.program import WORKSPACE, Program, slot
@@ -217,7 +217,7 @@ def test_one_program_serves_a_bucket_of_rows_in_a_view(rows):
 @pytest.mark.parametrize(
     ("isa", "arithmetic", "instruction"),
     [
-        (with_vnni(ISAS["avx512"]), "int8", "vpdpbusd"),
+        (extended(ISAS["avx512"], {"avx512vnni", "avxvnni"}), "int8", "vpdpbusd"),
         (ISAS["avx512"], "int8", "vpmaddubsw"),
         (ISAS["sse42"], "int8", "pmaddubsw"),
         (ISAS["asimd"], "int16", "smlal"),

@@ -22,7 +22,7 @@ from cpudispatch.kernels.gemm.fully_connected import FullyConnected
 from cpudispatch.kernels.gemm.matmul import Gemm
 from cpudispatch.kernels.gemm.product import KERNEL_TYPES, Product
 from cpudispatch.machine.cpu import usable_isas
-from cpudispatch.machine.isa import ISAS, with_vnni
+from cpudispatch.machine.isa import ISAS, extended
 from cpudispatch.runtime.program import WORKSPACE, Program, slot
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
@@ -247,10 +247,10 @@ def busiest_block(isa, dtype, tile, instruction):
     [
         (ISAS["avx512"], ("f4", "f4", "f4"), 1, "vfmadd", "zmm"),
         (ISAS["avx512"], ("i2", "i1", "i4"), 2, "vpmaddwd", "zmm"),
-        (with_vnni(ISAS["avx512"]), ("u1", "i1", "i4"), 4, "vpdpbusd", "zmm"),
-        (with_vnni(ISAS["avx2"]), ("i1", "u1", "i4"), 4, "vpdpbusd", "ymm"),
-        (with_vnni(ISAS["avx512"]), ("i2", "i1", "i4"), 2, "vpdpwssd", "zmm"),
-        (with_vnni(ISAS["avx2"]), ("i2", "i1", "i4"), 2, "vpdpwssd", "ymm"),
+        (extended(ISAS["avx512"], {"avx512vnni", "avxvnni"}), ("u1", "i1", "i4"), 4, "vpdpbusd", "zmm"),
+        (extended(ISAS["avx2"], {"avx512vnni", "avxvnni"}), ("i1", "u1", "i4"), 4, "vpdpbusd", "ymm"),
+        (extended(ISAS["avx512"], {"avx512vnni", "avxvnni"}), ("i2", "i1", "i4"), 2, "vpdpwssd", "zmm"),
+        (extended(ISAS["avx2"], {"avx512vnni", "avxvnni"}), ("i2", "i1", "i4"), 2, "vpdpwssd", "ymm"),
         (ISAS["avx2"], ("i2", "i1", "i4"), 2, "vpmaddwd", "ymm"),
         (ISAS["asimd"], ("f4", "f4", "f4"), 1, "fmla", ".4s"),
     ],
