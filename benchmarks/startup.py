@@ -107,7 +107,7 @@ def main(rounds: int) -> None:
         ("the first layer of another kind, longest", max(new["kinds"][1:]), ""),
         ("a layer not seen before, median", median(new["layers"]), "60"),
         ("a layer not seen before, longest", max(new["layers"]), "60"),
-        ("a new image size, median", median(new["sizes"]), "about 1"),
+        ("a new image size, median", median(new["sizes"]), "0.2"),
         ("a new image size, longest", max(new["sizes"]), ""),
     ]
     table = [(what, f"{seconds * 1e3:.1f}", target) for what, seconds, target in rows]

@@ -14,6 +14,7 @@ import numpy as np
 from ..base import arrays, settings
 from ..base.locking import LOCK
 from ..base.pickles import remake
+from ..base.symbols import upper
 from ..errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ..kernels.family import Operands, Quantization, Strides
 from ..runtime import memory
@@ -65,7 +66,7 @@ class Runner:
         is_added = node.residual or (takes_bias and strides is None)  # `quantized_matmul` checks its bias
         self.checks_addends = node.is_quantized and self.dtype == np.int32 and is_added
         self._is_verbose = settings.verbose()
-        self._is_large = math.prod(self.shape) * self.dtype.itemsize >= _BYTES_TO_ALIGN
+        self._is_large = upper(math.prod(self.shape)) * self.dtype.itemsize >= _BYTES_TO_ALIGN
         self._sizes: Sequence[int] = ()
         self.program: Program | None = None
         if impl.is_native:
@@ -80,10 +81,11 @@ class Runner:
         else:
             self._in_python = impl.family.bind(node, impl.plan, flushed(packed.data) if packed else None)
 
-    def at(self, node: Node, sizes: Sequence[int]) -> Runner:
+    def at(self, node: Node, sizes: Sequence[int], shape: tuple[int, ...] | None = None) -> Runner:
         """The same program for these values of its symbols, which make its node this one."""
         runner = copy.copy(self)
-        runner.impl, runner.shape, runner._sizes = replace(self.impl, node=node), node.output_shape, sizes
+        runner.impl, runner._sizes = replace(self.impl, node=node), sizes
+        runner.shape = node.output_shape if shape is None else shape
         runner._is_large = math.prod(runner.shape) * self.dtype.itemsize >= _BYTES_TO_ALIGN
         return runner
 
@@ -113,6 +115,7 @@ class Runner:
         operands = self.impl.node.operands
         if (
             self.program is None
+            or self._sizes
             or self._is_verbose
             or self.checks_addends
             or not operands.keys() - {"residual"} >= set(self.names)

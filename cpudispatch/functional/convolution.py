@@ -8,8 +8,8 @@ import numpy as np
 from ..base import arrays, capacity
 from ..dispatch.primitive import Runner
 from ..dispatch.ranking import Name
-from ..dispatch.selection import demand_impl
 from ..problem import ConvNode, ConvTransposeNode
+from .buckets import Sizes, runner_for
 from .calls import remember
 
 _OPTIONS = (
@@ -135,5 +135,7 @@ def _runner(
         constant_weights=False,
         **named,
     )
-    runner = Runner(demand_impl(node, impl), None, takes_bias=has_bias)
+    channels = len(x_shape) - 1 if node.channels_last else 1
+    changing = Sizes("input_shape", [axis for axis in range(len(x_shape)) if axis != channels])
+    runner = runner_for(node, impl, changing, takes_bias=has_bias)
     return runner, runner.shortcut()

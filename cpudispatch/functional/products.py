@@ -20,6 +20,7 @@ from ..kernels.family import Strides
 from ..problem import GemmNode
 from ..problem.block_format import BlockFormat
 from ..problem.quantized_weights import QuantizedWeights
+from .buckets import Sizes, runner_for
 from .calls import remember
 
 
@@ -242,6 +243,7 @@ def _call(
     activation: Any = None,
     has_bias: bool = False,
     quantized: tuple[str, ...] = (),
+    is_own: bool = False,
 ) -> _Call:
     shape = _result_shape(a_shape, b_shape)
     a, b = sides = _Side.of(a_shape, a_strides, a_type, "a"), _Side.of(b_shape, b_strides, b_type, "b")
@@ -252,7 +254,7 @@ def _call(
     is_mirrored = a.is_transposed and b.shape[-1] == 1 and not (has_bias or quantized)
     if is_mirrored:
         a, b = b.swapped(), a.swapped()
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if a.shape[:-2] or b.shape[:-2] else ()
     node = GemmNode(
         a.shape[-2],
         b.shape[-1],
@@ -268,9 +270,18 @@ def _call(
     if not quantized:
         quantization.check_range(node, {})
     strides = Strides(a.stored_strides(batch), b.stored_strides(batch))
-    chosen = demand_impl(node, impl)
-    runner = Runner(chosen, None, takes_bias=has_bias, takes=quantized, strides=strides, shape=shape)
-    is_direct = chosen.is_native and not (is_mirrored or sides[0].needs_copy or sides[1].needs_copy)
+    changing = None if batch or a.is_transposed else Sizes("m")
+    runner = runner_for(
+        node,
+        impl,
+        changing,
+        is_own=is_own,
+        shape=shape,
+        takes_bias=has_bias,
+        takes=quantized,
+        strides=strides,
+    )
+    is_direct = runner.impl.is_native and not (is_mirrored or sides[0].needs_copy or sides[1].needs_copy)
     shortcut = runner.shortcut(a_shape, b_shape) if is_direct else None
     return _Call(runner, sides, is_mirrored, strides, is_direct, shortcut)
 

@@ -39,6 +39,8 @@ MAX_PROGRAMS = 2048
 _SLOTS = 2 * MAX_PROGRAMS  # so that a search always ends at an empty one
 _SMALL_PRODUCT = 20**3  # multiplications that a plain loop does in the time of a trip through Python
 
+_OWN_PROGRAM = (None, None, None, False, (), True)  # options of `products._call`: a handle passes no sizes
+
 _table = np.zeros(_SLOTS, np.int64)  # of handles, by open addressing
 _handles: dict[tuple[int, ...], Handle] = {}  # by thread count and key
 keep_for_ever((_table, _handles))
@@ -80,7 +82,7 @@ def _multiply_and_enter(a: np.ndarray, b: np.ndarray, out: Any, key: tuple[int, 
     if name not in _handles and len(_handles) < MAX_PROGRAMS:
         # By the key's strides: on the way to Python, NumPy may have changed those of axes of extent 1.
         a_strides, b_strides = key[-a.ndim - b.ndim : -b.ndim], key[-b.ndim :]
-        call = products._call((a.shape, a_strides, a.dtype, b.shape, b_strides, b.dtype), (None, None))
+        call = products._call((a.shape, a_strides, a.dtype, b.shape, b_strides, b.dtype), _OWN_PROGRAM)
         if call.runner.program is not None and not any(side.needs_copy for side in call.sides):
             _handles.setdefault(name, Handle(call.runner, key, swaps_inputs=call.is_mirrored))
     if name in _handles and (address := _handles[name].ready()):

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 import cpudispatch as cd
+from cpudispatch.dispatch import remembered
+from cpudispatch.runtime.program import Program
 
 IMPLS = pytest.mark.parametrize("impl", [None, "gemm_blas", "ref_any"])
 
@@ -182,3 +184,33 @@ def test_gemm_blas_agrees_with_the_reference(node):
     residual = small(*node.output_shape) if node.residual else None
     y = impl.prepare(w, bias)(x, residual=residual)
     np.testing.assert_array_equal(y, node.reference(x, w, bias, residual), strict=True)
+
+
+def test_a_new_size_of_a_known_layer_makes_no_program_and_ignores_the_sizes_before(monkeypatch):
+    random = np.random.default_rng(0)
+    w, filters = (
+        random.standard_normal((96, 200), "float32"),
+        random.standard_normal((24, 16, 3, 3), "float32"),
+    )
+    rows, image = (
+        random.standard_normal((128, 96), "float32"),
+        random.standard_normal((1, 16, 64, 64), "float32"),
+    )
+
+    def results(size):
+        return cd.matmul(rows[: 2 * size], w), cd.conv(image[..., :size, : 97 - size], filters, padding=1)
+
+    sizes, made, make = range(33, 65), [], Program.__init__
+    first = [results(size) for size in sizes]
+    remembered.invalidate()
+    results(50)
+    monkeypatch.setattr(Program, "__init__", lambda *arguments: made.append(1) or make(*arguments))
+    for size, (product, convolved) in reversed(list(zip(sizes, first, strict=True))):
+        for y, before in zip(results(size), (product, convolved), strict=True):
+            np.testing.assert_array_equal(y, before)
+        np.testing.assert_allclose(product, rows[: 2 * size] @ w, atol=1e-4)
+        node = cd.ConvNode((1, 16, size, 97 - size), filters.shape, padding=1)
+        np.testing.assert_allclose(
+            convolved, node.reference(image[..., :size, : 97 - size], filters), atol=1e-3
+        )
+    assert not made

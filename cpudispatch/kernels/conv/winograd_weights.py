@@ -55,6 +55,7 @@ def transform(args: Record, frame: int, item: int, scratch: int) -> None:
                 target + index * plane,
                 depth,
                 args.row_bytes,
+                args.row_bytes,
             )
         target += (ceil_div(depth, 2) + 1) * args.row_bytes
 
