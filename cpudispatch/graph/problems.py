@@ -34,6 +34,7 @@ def conv_problem(op: Conv, *, channels_last: bool, strict: bool = False) -> Conv
 
 def matmul_problem(op: MatMul, *, transpose_a: bool, transpose_b: bool) -> GemmNode:
     *batch, m, k = op.x.shape
+    k = op.weights.shape[-2] if op.weights.constant else k  # the input's may be a formula for that number
     if op.weights.ndim == 2:
         # One right side for all: the batch is so many more rows.
         batch, m = [], math.prod(op.x.shape[:-1])

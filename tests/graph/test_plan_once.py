@@ -201,3 +201,15 @@ def test_a_profile_opens_with_the_operators_and_shows_the_planning():
     assert opening[1].split() == ["operator", "nodes", "ms", "share"]
     assert ["Conv", "3"] in [line.split()[:2] for line in opening]
     assert "planning" in opening[-1] and "compiling" in opening[-1] and report.to_json()["planning_ms"] > 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "operator"), [("float", f32, "MatMul"), ("int8", np.int8, "MatMulInteger")]
+)
+def test_the_depth_of_a_product_with_weights_may_be_symbolic(kind, dtype, operator):
+    model = cd.load(
+        parse(f"({kind}[2, 17, n] x) => (y) {{ y = {operator}(x, w) }}", w=np.ones((4, 5), dtype))
+    )
+    np.testing.assert_array_equal(
+        model.run(None, {"x": np.ones((2, 17, 4), dtype)})[0], np.full((2, 17, 5), 4)
+    )
