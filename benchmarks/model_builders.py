@@ -6,6 +6,7 @@ The weights are random unless a checkpoint is given. Time does not depend on the
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -17,6 +18,17 @@ from onnx import helper, numpy_helper
 OPSET = 17
 
 
+def _torchvision_name(name: str) -> str:
+    """The name that torchvision gives to a parameter of transformers' ResNet."""
+    name = re.sub(r"resnet.encoder.stages.(\d).layers", lambda found: f"layer{int(found[1]) + 1}", name)
+    name = re.sub(r"layer\.(\d)\.(\w+)", lambda found: f"{found[2]}{int(found[1]) + 1}", name)
+    name = re.sub(r"resnet.embedder.embedder.(\w+)", r"\g<1>1", name)
+    name = name.replace("shortcut.convolution", "downsample.0").replace(
+        "shortcut.normalization", "downsample.1"
+    )
+    return name.replace("convolution", "conv").replace("normalization", "bn").replace("classifier.1", "fc")
+
+
 class Net:
     """Collects the nodes of a model with one image as its input, "x"."""
 
@@ -24,7 +36,7 @@ class Net:
         self, shape: Sequence[int | str], checkpoint: Mapping[str, np.ndarray] | None = None
     ) -> None:
         self.shape = shape
-        self.checkpoint = checkpoint
+        self.checkpoint = checkpoint and {_torchvision_name(key): array for key, array in checkpoint.items()}
         self.nodes: list[onnx.NodeProto] = []
         self.weights: list[onnx.TensorProto] = []
         self.channels: dict[str, Any] = {"x": shape[1]}

@@ -1,7 +1,6 @@
 """Pretrained models against ONNX Runtime, and the light models that come with the onnx package."""
 
 import math
-import re
 from pathlib import Path
 
 import numpy as np
@@ -24,17 +23,6 @@ def assert_all_native(model, shapes=None):
     ]
 
 
-def torchvision_name(name):
-    """The name that torchvision gives to a parameter of transformers' ResNet."""
-    name = re.sub(r"resnet.encoder.stages.(\d).layers", lambda found: f"layer{int(found[1]) + 1}", name)
-    name = re.sub(r"layer\.(\d)\.(\w+)", lambda found: f"{found[2]}{int(found[1]) + 1}", name)
-    name = re.sub(r"resnet.embedder.embedder.(\w+)", r"\g<1>1", name)
-    name = name.replace("shortcut.convolution", "downsample.0").replace(
-        "shortcut.normalization", "downsample.1"
-    )
-    return name.replace("convolution", "conv").replace("normalization", "bn").replace("classifier.1", "fc")
-
-
 @pytest.mark.parametrize(
     ("repository", "build"),
     [("timm/resnet18.a1_in1k", model_builders.resnet18), ("microsoft/resnet-50", model_builders.resnet50)],
@@ -43,7 +31,7 @@ def test_pretrained_resnets(repository, build):
     from skimage.data import chelsea
 
     checkpoint = load_file(download(repository, "model.safetensors"))
-    proto = build(("n", 3, "h", "w"), {torchvision_name(name): array for name, array in checkpoint.items()})
+    proto = build(("n", 3, "h", "w"), checkpoint)
     model, session = cd.load(proto), peer(proto)
     photo = (chelsea() / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     photo = photo.transpose(2, 0, 1).astype(np.float32)
