@@ -8,7 +8,7 @@ import numpy as np
 
 import cpudispatch as cd
 
-ERROR = 16  # epsilons of the type that is summed in; docs/attention.md states the bound
+ERROR = 16  # epsilons of the type that is summed in; docs/guarantees.md states both bounds
 ROUNDED_ERROR = 2**-12
 
 

@@ -91,6 +91,9 @@ def test_only_the_known_cases_fail(kind, at_least):
 
 def test_the_manual_lists_the_native_operators():
     page = (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
-    table = page.partition("| Kind | Native |")[2].partition("\n\n")[0]
-    listed = re.findall(r"\| ([\w, ]+) \|$", table, re.MULTILINE)
-    assert set(", ".join(listed).split(", ")) == OPERATORS.keys()
+    listed = set()
+    for heading, domain in (("Native", ""), ("In ONNX Runtime's `com.microsoft`", "com.microsoft.")):
+        table = page.partition(f"| Kind | {heading} |")[2].partition("\n\n")[0]
+        rows = re.findall(r"\| ([\w, ]+) \|$", table, re.MULTILINE)
+        listed |= {domain + name for name in ", ".join(rows).split(", ")}
+    assert listed == OPERATORS.keys()
