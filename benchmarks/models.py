@@ -41,7 +41,9 @@ AT_DEFAULTS = "BENCHMARK_PEERS_AT_DEFAULTS"  # tells the contenders' processes t
 HIGH_TOLERANCE = 2e-3  # of an output's norm
 TOKENS = 128
 BURST_SECONDS = 0.15
-FLOAT_TOLERANCE = 1e-4  # the largest difference, as a share of the largest output
+FLOAT_TOLERANCE = 1e-4  # of an output's norm
+# Of the largest output, for any one element. On Whisper's encoder, every library is some 1e-4 from float64.
+ELEMENT_TOLERANCE = 1e-3
 QUANTIZED_MARGIN = 1.1
 QUANTIZED_INPUTS = 12  # that a mean error is taken over
 
@@ -213,9 +215,10 @@ def check(
                 raise ValueError(f"{library} gives {result.shape} for {truth.shape}")
             difference = result - truth.astype(np.float64)
             largest = np.abs(difference).max() / np.abs(truth).max()
-            if not (is_quantized or os.environ.get(AT_DEFAULTS) or largest <= FLOAT_TOLERANCE):
-                raise ValueError(f"{library} differs from onnxruntime by {largest:.2g}")
             shares.append(float(np.linalg.norm(difference) / np.linalg.norm(truth)))
+            is_close = largest <= ELEMENT_TOLERANCE and shares[-1] <= FLOAT_TOLERANCE
+            if not (is_quantized or os.environ.get(AT_DEFAULTS) or is_close):
+                raise ValueError(f"{library} differs from onnxruntime by {largest:.2g}")
         errors[library] = statistics.mean(shares)
     # A peer's 8-bit kernels may saturate. That is not refused, since its error stands beside its time.
     ours, theirs = errors["cpudispatch"], errors["onnxruntime"]
