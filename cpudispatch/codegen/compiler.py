@@ -48,6 +48,7 @@ def _new_machine(isa: Isa) -> Any:
     else:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
     dialect = _dialect(isa)
     target = llvm.Target.from_triple(dialect.triple)
     features = ",".join(filter(None, [isa.llvm_features, dialect.features]))

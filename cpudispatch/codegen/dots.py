@@ -4,7 +4,6 @@ A *word* is the `group` neighbours along the depth that meet in one lane: one fl
 or four bytes. Products of integers are exact. `pmaddubsw` would saturate, so it serves only 4-bit weights.
 """
 
-import platform
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import ClassVar
@@ -13,7 +12,7 @@ import numpy as np
 from llvmlite import ir
 
 from ..base.dtypes import is_8bit, is_bfloat16
-from ..machine.isa import Isa
+from ..machine.isa import PROCESS_TRIPLE, Isa
 from .value import INT32, Value, element_type
 from .vector import Builder, Count
 
@@ -36,7 +35,7 @@ _QUADS = (
 
 # Without this LLVM splits `vpdpwssd` in two for its latency, which a tile's many sums hide anyway.
 _KEEP_FUSED = "+fast-dpwssd"
-_X86 = ("x86_64", "amd64")
+_X86 = "x86_64"
 # How inline assembly asks for a vector register.
 _REGISTERS = ((_X86, "v"), (("aarch64", "arm64"), "w"))
 
@@ -126,7 +125,7 @@ class Pairs(_Packed):
         if found := _instruction(k, _FUSED_PAIRS):
             return _vnni(k, found, x, w, total)
         if found := _instruction(k, _PAIRS):
-            return settled(k, total + k.intrinsic(found, k.vector, x, w), in_order=k.lanes == 16)
+            return _added_in_place(k, total, k.intrinsic(found, k.vector, x, w))
         return _add_products(k, x, "sext", w, total)
 
 
@@ -225,7 +224,7 @@ def _vnni(k: Builder, name: str, a: Value, b: Value, total: Value) -> Value:
 
 
 def _machine(isa: Isa) -> str:
-    return isa.triple or platform.machine().lower()
+    return isa.triple or PROCESS_TRIPLE
 
 
 def _instruction(k: Builder, choices: tuple[tuple[str, int, str], ...]) -> str | None:
@@ -243,6 +242,15 @@ def _add_products(k: Builder, a: Value, widen_a: str, b: Value, total: Value, wi
         x, w = (k.shuffle(words, words, range(first, count, group)) for words in (a, b))
         total += x.cast(widen_a, INT32) * w.cast(widen_b, INT32)
     return settled(k, total) if k.vector_bytes == 16 else total
+
+
+def _added_in_place(k: Builder, total: Value, term: Value) -> Value:
+    """AVX's addition may write any register. LLVM then lets a full tile's sums wander, and spills some."""
+    # SSE's is in place anyway, and LLVM assembles only for the host's architecture.
+    if k.vector_bytes == 16 or not PROCESS_TRIPLE.startswith(_X86):
+        return settled(k, total + term)
+    signature = ir.FunctionType(k.vector, [k.vector] * 2)
+    return k.wrap(k.ir.asm(signature, "vpaddd $2, $0, $0", "=v,0,v", [total.raw, term.raw], k.lanes == 16))
 
 
 def settled(k: Builder, total: Value, *, in_order: bool = False) -> Value:

@@ -79,17 +79,18 @@ def test_cpuid_registers_are_decoded():
     assert cpuid.cache_sizes(instruction) == {1: 32 << 10, 2: 1 << 20}
 
 
-def test_the_architecture_is_that_of_the_process():
+def test_the_architecture_is_that_of_the_process(tmp_path):
     code = f"""
-import platform
+import os, platform
+os.environ["CPUDISPATCH_CACHE_DIR"] = {str(tmp_path)!r}
 platform.machine = lambda: {"ARM64" if IS_X86 else "AMD64"!r}
-import cpudispatch as cd
-print(cd.detect_cpu().isa, cd.matmul([[2.0, 3.0]], [[4.0], [5.0]]).item())
+import numpy as np, cpudispatch as cd
+ones = np.ones((40, 40), "int8")
+bytes_sum = cd.matmul(ones, ones, impl="gemm_any")[0, 0]
+print(cd.detect_cpu().isa, cd.matmul([[2.0, 3.0]], [[4.0], [5.0]]).item(), bytes_sum)
 """
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == [
-        cpu.detect_cpu().isa,
-        "23.0",
-    ]
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert printed.split() == [cpu.detect_cpu().isa, "23.0", "40"]
 
 
 @pytest.mark.parametrize(
