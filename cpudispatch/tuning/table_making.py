@@ -46,6 +46,8 @@ def add_to_table(node: Node, budget: float, cold: bool, max_isa: str | None) -> 
         return outcome
     if not outcome.after.family.is_tuned:
         return f"{outcome.after.name} won, and another installation may have another BLAS"
+    if outcome.after.target.isa != outcome.before.target.isa:
+        return f"{outcome.after.name} won, but an entry must suit any activation"
     files.update(shipped.path_for(detect_cpu().hw_id), [entry_for(_key(node, max_isa), outcome)], provenance)
     return replace(outcome, after=replace(outcome.after, source="table"))
 
