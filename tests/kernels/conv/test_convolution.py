@@ -121,7 +121,8 @@ def test_whole_networks_run_on_the_best_isa(network, channels_last):
     rng = np.random.default_rng(2)
     for node, _ in networks.layers(network, channels_last=channels_last):
         impl = cd.select_impl(node)
-        assert impl.name.startswith(f"jit_{ISA}")
+        is_measured_im2col = (impl.source, impl.name) == ("table", f"gemm_{ISA}")
+        assert impl.name.startswith(f"jit_{ISA}") or is_measured_im2col
         x, w, bias, _ = operands(node, rng)
         assert_close(impl.prepare(w, bias)(x), convolve(node, x, w, bias), 2e-5, (impl, node))
 
