@@ -100,6 +100,7 @@ def test_views_give_what_their_copies_give():
         v[:, :, ::-1].repeat(2, axis=-1)[:, :, ::-1, ::2],
         np.broadcast_to(mask, (2, 4, 37, 110)),
     )
+    mask = views[3].copy()  # a mask of another shape is another node, which may have been tuned
     for name in names():
         expected = cd.attention(q, k, v, mask, impl=name)
         np.testing.assert_allclose(cd.attention(*views, impl=name), expected, atol=1e-6 * (name == "ref_any"))
