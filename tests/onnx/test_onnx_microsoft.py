@@ -14,6 +14,11 @@ def draw(s, dtype, *shape):
     return s.random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
 
 
+def weights(s, *shape):
+    """Seven bits, with which ONNX Runtime's sums cannot saturate on a CPU without VNNI."""
+    return draw(s, i8, *shape) // 2
+
+
 MASKS = {
     "none": lambda keys: None,
     "lengths": lambda keys: i32([keys, 2]),
@@ -167,7 +172,7 @@ def test_qlinear_operators(dtype):
     middle = 128 if dtype == u8 else 0
     a, b = ([s.input(draw(s, dtype, 2, 6, 5, 5)), f32(scale), dtype(middle + 3)] for scale in (0.031, 0.0173))
     grid, unit = [f32(0.0437), dtype(middle - 9)], [f32(1 / 256), dtype(middle - 128)]
-    conv = draw(s, i8, 4, 5, 3, 3), f32(0.00113), i8(0), *grid, i32([5, -700, 0, 90])
+    conv = weights(s, 4, 5, 3, 3), f32(0.00113), i8(0), *grid, i32([5, -700, 0, 90])
     check_steps(
         s,
         s.node(MS + "QLinearAdd", *a, *b, *grid),
@@ -185,7 +190,7 @@ def test_qlinear_operators(dtype):
             MS + "QGemm",
             s.input(draw(s, dtype, 9, 30)),
             *a[1:],
-            draw(s, i8, 4, 30),
+            weights(s, 4, 30),
             *conv[1:3],
             conv[-1],
             *grid,
@@ -197,7 +202,7 @@ def test_qlinear_operators(dtype):
 def test_quantised_products_with_float_results():
     s = Sketch()
     x, steps = s.input(s.normal(2, 5, 24)), s.input(draw(s, u8, 2, 5, 24))
-    w, scales, zeros = draw(s, i8, 24, 72), abs(s.normal(72)) / 300, np.zeros(72, i8)
+    w, scales, zeros = weights(s, 24, 72), abs(s.normal(72)) / 300, np.zeros(72, i8)
     report = s.check(
         s.node(MS + "DynamicQuantizeMatMul", x, w, scales, zeros, s.normal(72)),
         s.node(
@@ -234,8 +239,8 @@ def test_a_dynamically_quantised_lstm_is_within_its_peers_rounding():
     scales, zeros = f32([0.003, 0.002]), i8([0, 0])
     inputs = (
         s.input(s.normal(7, 3, 12)),
-        draw(s, i8, 2, 12, 80),
-        draw(s, i8, 2, 20, 80),
+        weights(s, 2, 12, 80),
+        weights(s, 2, 20, 80),
         s.normal(2, 160),
         *[""] * 4,
     )
