@@ -1,4 +1,4 @@
-"""Functions that more than one front end spells in the graph's operations. The passes fuse them again."""
+"""Functions that more than one operator or front end spells in the graph's operations."""
 
 from __future__ import annotations
 
@@ -25,3 +25,14 @@ def gelu_by_tanh(g: GraphBuilder, x: Tensor) -> Tensor:
     factor = 2 * math.sqrt(2 / math.pi)
     inner = g.apply("add", g.apply("mul", g.apply("mul", x, x), 0.044715 * factor), factor)
     return g.apply("mul", x, g.apply("sigmoid", g.apply("mul", x, inner)))
+
+
+def divided(g: GraphBuilder, x: Tensor, divisor: Tensor | int) -> tuple[Tensor, Tensor]:
+    """The quotient of integers, rounded towards zero, and the remainder."""
+    whole = g.apply("div", x, divisor)
+    return whole, g.apply("sub", x, g.apply("mul", whole, divisor))
+
+
+def in_order(g: GraphBuilder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """A transposition that adds no operation where the axes stay as they are."""
+    return x if list(axes) == sorted(axes) else g.transpose(x, axes)

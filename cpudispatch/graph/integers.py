@@ -84,6 +84,9 @@ def depth_of(layer: Layer) -> int:
 
 def can_join_sums(layer: Layer, bias: Tensor) -> bool:
     """Whether an int32 bias can be added to the layer's sums without a wrap or a rounding."""
-    if bias.constant is None or depth_of(layer) > MAX_DEPTH:
-        return False
-    return bool(np.abs(bias.array().astype(np.int64)).max(initial=0) <= MAX_SUM_BIAS)
+    return depth_of(layer) <= MAX_DEPTH and is_small_bias(bias)
+
+
+def is_small_bias(bias: Tensor) -> bool:
+    """Whether it is a constant within `MAX_SUM_BIAS`."""
+    return bool(bias.constant and np.abs(bias.array().astype(np.int64)).max(initial=0) <= MAX_SUM_BIAS)

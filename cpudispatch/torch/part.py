@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from ..graph.builder import GraphBuilder
+from ..graph.compositions import in_order
 from ..graph.options import Options
 from ..graph.resources import Resources
 from ..graph.session import Session
@@ -101,10 +102,10 @@ class Part:
         numbers = (x.array() if x.constant else x.formulas for x in inputs)
         translation = Translation(g, {symbol: next(numbers).item() for symbol in self._symbols}, dict(fixed))
         for node, x in zip(given, inputs[len(self._symbols) :], strict=True):
-            translation.values[node] = _transposed(g, x, _inverse(self._orders[node]))
+            translation.values[node] = in_order(g, x, _inverse(self._orders[node]))
         for node in self._nodes:
             translation.add(node)
-        return [_transposed(g, translation.values[node], self._orders[node]) for node in self._outputs]
+        return [in_order(g, translation.values[node], self._orders[node]) for node in self._outputs]
 
 
 def _forget(part: weakref.ref[Part], key: tuple[Any, ...]) -> None:
@@ -144,10 +145,6 @@ def _order(x: Any) -> tuple[int, ...]:
 
 def _inverse(order: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(map(order.index, range(len(order))))
-
-
-def _transposed(g: GraphBuilder, x: Tensor, order: tuple[int, ...]) -> Tensor:
-    return x if list(order) == sorted(order) else g.transpose(x, order)
 
 
 def _label(size: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import helper
 
 from ...graph.builder import GraphBuilder
-from ...graph.compositions import gelu_by_tanh
+from ...graph.compositions import divided, gelu_by_tanh
 from ...graph.tensors import Tensor
 from .registry import FLOAT32, FLOATS, INTEGERS, NUMBERS, STORABLE, Call, Declined, operator
 
@@ -71,7 +71,7 @@ def binary(g: GraphBuilder, call: Call) -> Tensor:
 @operator("Mod", types=INTEGERS)
 def remainder(g: GraphBuilder, call: Call) -> Tensor:
     a, b = call[0], call[1]
-    rest = g.apply("sub", a, g.apply("mul", g.apply("div", a, b), b))
+    _, rest = divided(g, a, b)
     if not call.attribute("fmod"):  # the sign of the divisor
         is_opposite = g.apply(
             "where", g.apply("less", b, 0), g.apply("less", 0, rest), g.apply("less", rest, 0)

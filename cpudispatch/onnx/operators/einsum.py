@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from ...graph.builder import GraphBuilder, broadcast
+from ...graph.compositions import in_order
 from ...graph.tensors import Tensor
 from .registry import Call, Declined, operator, same_type
 
@@ -51,8 +52,7 @@ def _arranged(g: GraphBuilder, operand: Labelled, wanted: list[str]) -> Tensor:
     x, labels = operand
     summed = [axis for axis, label in enumerate(labels) if label not in wanted]
     x = g.reduce(x, "sum", summed)
-    order = [*map(labels.index, wanted), *summed]
-    x = x if order == sorted(order) else g.transpose(x, order)
+    x = in_order(g, x, [*map(labels.index, wanted), *summed])
     return g.reshape(x, x.shape[: len(wanted)])
 
 

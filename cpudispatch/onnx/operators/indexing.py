@@ -11,6 +11,7 @@ from ...base.symbols import is_late, smaller
 from ...graph import ops
 from ...graph.builder import BOOL, INT64, GraphBuilder, Span
 from ...graph.choosing import Best, Suppress, positions, sort_keys
+from ...graph.compositions import divided
 from ...graph.tensors import Shape, Tensor, is_one, literal, resized
 from .registry import FLOAT32, NUMBERS, STORABLE, Call, Declined, check_shape, operator, same_type
 
@@ -103,9 +104,8 @@ def scatter_(g: GraphBuilder, call: Call) -> Tensor:
 def _unravelled(g: GraphBuilder, flat: Tensor, shape: Shape) -> list[Tensor]:
     indices = []
     for length in shape[:0:-1]:
-        rest = g.apply("div", flat, length)
-        indices.append(g.apply("sub", flat, g.apply("mul", rest, length)))
-        flat = rest
+        flat, index = divided(g, flat, length)
+        indices.append(index)
     return [flat, *indices[::-1]]
 
 

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from ...graph.builder import GraphBuilder
+from ...graph.compositions import divided
 from ...graph.taps import pool_taps
 from ...graph.tensors import Tensor
 from . import geometry
@@ -77,13 +78,8 @@ def reduction(g: GraphBuilder, call: Call) -> Tensor:
 def _mean_of_integers(g: GraphBuilder, x: Tensor, axes: list[int]) -> Tensor:
     """Rounded towards zero. Quotients and remainders are added up apart, since the sum could overflow."""
     count, wide = math.prod(x.shape[axis] for axis in axes), g.cast(x, np.dtype(f"{x.dtype.kind}8"))
-
-    def divided(values: Tensor) -> tuple[Tensor, Tensor]:
-        whole = g.apply("div", values, count)
-        return whole, g.apply("sub", values, g.apply("mul", whole, count))
-
-    wholes, rests = (g.reduce(part, "sum", axes) for part in divided(wide))
-    carry, rest = divided(rests)
+    wholes, rests = (g.reduce(part, "sum", axes) for part in divided(g, wide, count))
+    carry, rest = divided(g, rests, count)
     mean = g.apply("add", wholes, carry)
     for pair, step in (((rest, mean), "sub"), ((mean, rest), "add")):  # where their signs differ
         is_beyond = g.apply("min", g.apply("less", pair[0], 0), g.apply("less", 0, pair[1]))

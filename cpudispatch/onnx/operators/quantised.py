@@ -9,7 +9,7 @@ from onnx import helper
 
 from ...base.dtypes import is_8bit
 from ...graph.builder import INT64, GraphBuilder
-from ...graph.integers import MAX_DEPTH, MAX_SUM_BIAS, dequantize, quantize
+from ...graph.integers import MAX_DEPTH, dequantize, is_small_bias, quantize
 from ...graph.tensors import Tensor, literal, resized
 from .block_quantized import SUB_BYTE, dequantize_blocks
 from .layers import convolution
@@ -120,7 +120,7 @@ def requantised(
     g: GraphBuilder, sums: Tensor, bias: Tensor | None, scale: Tensor, zero: Tensor | None
 ) -> Tensor:
     """Exact sums with an int32 bias, scaled, and rounded to the zero point's type if there is one."""
-    if bias and not (bias.constant and np.abs(bias.array().astype(INT64)).max(initial=0) <= MAX_SUM_BIAS):
+    if bias and not is_small_bias(bias):
         sums, bias = g.cast(sums, INT64), g.cast(bias, INT64)  # int32 could wrap
     y = g.apply("mul", g.cast(g.apply("add", sums, bias) if bias else sums, FLOAT32), scale)
     if y.shape != sums.shape:

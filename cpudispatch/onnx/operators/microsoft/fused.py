@@ -7,6 +7,7 @@ from functools import reduce
 import numpy as np
 
 from ....graph.builder import GraphBuilder
+from ....graph.compositions import in_order
 from ....graph.tensors import Tensor, literal
 from ..arithmetic import gelu
 from ..layers import conv, gemm
@@ -74,7 +75,7 @@ def fused_matmul(g: GraphBuilder, call: Call) -> Tensor:
             axes = [*axes[1:-1], 0, axes[-1]]
         if call.attribute(f"trans{side}"):
             axes[-2:] = axes[-2:][::-1]
-        sides.append(x if axes == sorted(axes) else g.transpose(x, axes))
+        sides.append(in_order(g, x, axes))
     y, alpha = g.matmul(*sides), call.attribute("alpha", 1.0)
     return y if alpha == 1 else g.apply("mul", y, alpha)
 

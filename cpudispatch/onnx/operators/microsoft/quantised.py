@@ -10,7 +10,7 @@ from typing import Any
 from ....graph.builder import GraphBuilder
 from ....graph.integers import dequantize, quantize
 from ....graph.tensors import Tensor, literal
-from ..quantised import UINT8, matmul_integer, quantised_conv, quantize_dynamically, requantised
+from ..quantised import UINT8, matmul_integer, quantize_dynamically, requantised
 from ..registry import FLOAT32, OPERATORS, Call, operator
 
 BYTES = ("uint8", "int8")
@@ -67,11 +67,7 @@ def max_pool(g: GraphBuilder, call: Call) -> Tensor:
 
 @operator("com.microsoft.QLinearConv", types=BYTES)
 def conv(g: GraphBuilder, call: Call) -> Tensor:
-    return (
-        _run(g, call, "QLinearConv", call.x, *call.inputs[1:])
-        if call.attribute("channels_last")
-        else quantised_conv(g, call)
-    )
+    return _run(g, call, "QLinearConv", call.x, *call.inputs[1:])
 
 
 def integer_product(
