@@ -85,6 +85,10 @@ class Dot:
         is_sse = total.is_float and not self.is_fused and k.vector_bytes == 16
         return settled(k, total, in_order=True) if is_sse else total
 
+    def add_row(self, k: Builder, x: Value, weights: list[Value], totals: list[Value]) -> list[Value]:
+        """`add` for all vectors of a row."""
+        return [self.add(k, x, w, total) for w, total in zip(weights, totals, strict=True)]
+
 
 class _Packed(Dot):
     """Several small integers in a word. Their weights are always in panels, and so in whole vectors."""
@@ -125,8 +129,15 @@ class Pairs(_Packed):
         if found := _instruction(k, _FUSED_PAIRS):
             return _vnni(k, found, x, w, total)
         if found := _instruction(k, _PAIRS):
-            return _added_in_place(k, total, k.intrinsic(found, k.vector, x, w))
+            return _added_in_place(k, [total], [k.intrinsic(found, k.vector, x, w)])[0]
         return _add_products(k, x, "sext", w, total)
+
+    def add_row(self, k: Builder, x: Value, weights: list[Value], totals: list[Value]) -> list[Value]:
+        found = _instruction(k, _PAIRS)
+        if not found or len(totals) != 2 or _instruction(k, _FUSED_PAIRS):
+            return super().add_row(k, x, weights, totals)
+        # Both products and then both additions keep Zen's pipes 5% busier than one after the other.
+        return _added_in_place(k, totals, [k.intrinsic(found, k.vector, x, w) for w in weights])
 
 
 @dataclass(frozen=True)
@@ -244,13 +255,19 @@ def _add_products(k: Builder, a: Value, widen_a: str, b: Value, total: Value, wi
     return settled(k, total) if k.vector_bytes == 16 else total
 
 
-def _added_in_place(k: Builder, total: Value, term: Value) -> Value:
+def _added_in_place(k: Builder, totals: list[Value], terms: list[Value]) -> list[Value]:
     """AVX's addition may write any register. LLVM then lets a full tile's sums wander, and spills some."""
     # SSE's is in place anyway, and LLVM assembles only for the host's architecture.
     if k.vector_bytes == 16 or not PROCESS_TRIPLE.startswith(_X86):
-        return settled(k, total + term)
-    signature = ir.FunctionType(k.vector, [k.vector] * 2)
-    return k.wrap(k.ir.asm(signature, "vpaddd $2, $0, $0", "=v,0,v", [total.raw, term.raw], k.lanes == 16))
+        return [settled(k, total + term) for total, term in zip(totals, terms, strict=True)]
+    n, each = len(totals), range(len(totals))
+    text = "\n".join(f"vpaddd ${2 * n + i}, ${i}, ${i}" for i in each)
+    constraints = ",".join([*["=&v"] * n, *map(str, each), *"v" * n])
+    signature = ir.FunctionType(
+        ir.LiteralStructType([k.vector] * n) if n > 1 else k.vector, [k.vector] * 2 * n
+    )
+    sums = k.ir.asm(signature, text, constraints, [x.raw for x in totals + terms], k.lanes == 16 or n > 1)
+    return [k.wrap(k.ir.extract_value(sums, i) if n > 1 else sums) for i in each]
 
 
 def settled(k: Builder, total: Value, *, in_order: bool = False) -> Value:

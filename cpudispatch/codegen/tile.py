@@ -167,7 +167,7 @@ class ByRows(_Emitter):
         else:
             held = list(ws)
             for row, x in zip(sums, xs, strict=True):
-                row[:] = [dot.add(k, x, w, total) for w, total in zip(held, row, strict=True)]
+                row[:] = dot.add_row(k, x, held, row)
 
     def _add_band(self) -> None:
         """Do all columns of the usual call for a vector times a large B, which only adds BAND rows to C.
