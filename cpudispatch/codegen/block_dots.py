@@ -15,7 +15,7 @@ from llvmlite import ir
 
 from ..machine.isa import Isa
 from ..problem.block_format import PANEL, BlockFormat
-from .dots import Dot, Pairs, Quads, settled
+from .dots import Dot, Pairs, Quads, has_pmaddubsw, multiply_bytes, settled
 from .value import INT32, Value, element_type
 from .vector import Builder, typed
 
@@ -25,13 +25,6 @@ MAGIC, MAGIC_BITS = 1.5 * 2**23, 0x4B400000
 # Of an 8-bit row's spans, the one in so many with the largest values gets 8 more bits.
 SPANS_PER_REFINEMENT = 12
 RUN = 8  # operands of a span that are unrolled; as many results of `pmaddubsw` on 4-bit codes fit in 16 bits
-
-# By the bytes of a vector: the target feature and the intrinsic.
-_PMADDUBSW = {
-    64: ("+avx512bw", "llvm.x86.avx512.pmaddubs.w.512"),
-    32: ("+avx2", "llvm.x86.avx2.pmadd.ub.sw"),
-    16: ("+ssse3", "llvm.x86.ssse3.pmadd.ub.sw.128"),
-}
 
 
 @dataclass(frozen=True)
@@ -224,8 +217,7 @@ class NibbleBlocks(Int8Blocks):
         return "nibbles"
 
     def add(self, k: Builder, x: Value, w: Value, total: Value | None) -> Value:
-        shorts = ir.VectorType(ir.IntType(16), 2 * k.lanes)
-        part = k.intrinsic(_PMADDUBSW[k.vector_bytes][1], shorts, _as(k, w, np.int8), _as(k, x, np.int8))
+        part = multiply_bytes(k, _as(k, w, np.int8), _as(k, x, np.int8))
         part = part if total is None else part + _as(k, total, np.int16)
         return settled(typed(k, np.int32), _as(k, part, np.int32), in_order=True)
 
@@ -244,8 +236,7 @@ def block_dot(arithmetic: str, blocks: BlockFormat, isa: Isa) -> BlockDot | None
         return Int16Blocks(isa.has_vnni, blocks)
     if isa.has_vnni:
         return Int8Blocks(True, blocks)
-    has_pmaddubsw = _PMADDUBSW[isa.vector_bytes][0] in isa.llvm_features.split(",")
-    return NibbleBlocks(False, blocks) if blocks.bits == 4 and has_pmaddubsw else None
+    return NibbleBlocks(False, blocks) if blocks.bits == 4 and has_pmaddubsw(isa) else None
 
 
 def refinements(spans: Value | int) -> Value | int:

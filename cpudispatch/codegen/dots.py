@@ -1,7 +1,8 @@
 """The *dot* of a tile: how operands meet in a lane and are added to its sum. An instruction is one record.
 
 A *word* is the `group` neighbours along the depth that meet in one lane: one float, a pair of 16-bit numbers,
-or four bytes. Products of integers are exact. `pmaddubsw` would saturate, so it serves only 4-bit weights.
+or four bytes. Products of integers are exact. `pmaddubsw` can saturate, so it takes only
+4-bit weights or `sifted` inputs.
 """
 
 from dataclasses import dataclass, replace
@@ -27,6 +28,11 @@ _PAIRS = (
 _FUSED_PAIRS = (
     ("+avx512vnni", 16, "llvm.x86.avx512.vpdpwssd.512"),
     ("+avxvnni", 8, "llvm.x86.avx512.vpdpwssd.256"),
+)
+_BYTE_PAIRS = (
+    ("+avx512bw", 16, "llvm.x86.avx512.pmaddubs.w.512"),
+    ("+avx2", 8, "llvm.x86.avx2.pmadd.ub.sw"),
+    ("+ssse3", 4, "llvm.x86.ssse3.pmadd.ub.sw.128"),
 )
 _QUADS = (
     ("+avx512vnni", 16, "llvm.x86.avx512.vpdpbusd.512"),
@@ -126,15 +132,15 @@ class Pairs(_Packed):
         return elements
 
     def add(self, k: Builder, x: Value, w: Value, total: Value) -> Value:
-        if found := _instruction(k, _FUSED_PAIRS):
+        if found := _instruction(k.isa, _FUSED_PAIRS):
             return _vnni(k, found, x, w, total)
-        if found := _instruction(k, _PAIRS):
+        if found := _instruction(k.isa, _PAIRS):
             return _added_in_place(k, [total], [k.intrinsic(found, k.vector, x, w)])[0]
         return _add_products(k, x, "sext", w, total)
 
     def add_row(self, k: Builder, x: Value, weights: list[Value], totals: list[Value]) -> list[Value]:
-        found = _instruction(k, _PAIRS)
-        if not found or len(totals) != 2 or _instruction(k, _FUSED_PAIRS):
+        found = _instruction(k.isa, _PAIRS)
+        if not found or len(totals) != 2 or _instruction(k.isa, _FUSED_PAIRS):
             return super().add_row(k, x, weights, totals)
         # Both products and then both additions keep Zen's pipes 5% busier than one after the other.
         return _added_in_place(k, totals, [k.intrinsic(found, k.vector, x, w) for w in weights])
@@ -162,7 +168,7 @@ class Quads(_Packed):
 
     def add(self, k: Builder, x: Value, w: Value, total: Value) -> Value:
         unsigned, signed = (w, x) if self.is_input_signed else (x, w)
-        if found := _instruction(k, _QUADS):
+        if found := _instruction(k.isa, _QUADS):
             return _vnni(k, found, unsigned, signed, total)
         return _add_products(k, unsigned, "zext", signed, total)
 
@@ -230,6 +236,17 @@ def best_dot(
     return Pairs(False)
 
 
+def has_pmaddubsw(isa: Isa) -> bool:
+    return _instruction(isa, _BYTE_PAIRS) is not None
+
+
+def multiply_bytes(k: Builder, unsigned: Value, signed: Value) -> Value:
+    """`pmaddubsw`: each int16 is the sum of two products, which the caller must keep from saturating."""
+    return k.intrinsic(
+        str(_instruction(k.isa, _BYTE_PAIRS)), ir.VectorType(_INT16, 2 * k.lanes), unsigned, signed
+    )
+
+
 def _vnni(k: Builder, name: str, a: Value, b: Value, total: Value) -> Value:
     return k.intrinsic(name, k.vector, total, *(k.wrap(k.ir.bitcast(x.raw, k.vector)) for x in (a, b)))
 
@@ -238,11 +255,11 @@ def _machine(isa: Isa) -> str:
     return isa.triple or PROCESS_TRIPLE
 
 
-def _instruction(k: Builder, choices: tuple[tuple[str, int, str], ...]) -> str | None:
-    features = k.isa.llvm_features.split(",")
-    if _machine(k.isa).startswith(_X86):
+def _instruction(isa: Isa, choices: tuple[tuple[str, int, str], ...]) -> str | None:
+    features, own = isa.llvm_features.split(","), isa.lanes(np.int32)
+    if _machine(isa).startswith(_X86):
         features.append("+sse2")  # the baseline
-    return next((name for feature, lanes, name in choices if feature in features and lanes == k.lanes), None)
+    return next((name for feature, lanes, name in choices if feature in features and lanes == own), None)
 
 
 def _add_products(k: Builder, a: Value, widen_a: str, b: Value, total: Value, widen_b: str = "sext") -> Value:

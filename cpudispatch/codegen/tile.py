@@ -101,12 +101,15 @@ class ByRows(_Emitter):
             for addresses in self.finisher.addresses(region):
                 for at in addresses[:: max(1, CACHE_LINE // (k.lanes * tile.epilogue.output_dtype.itemsize))]:
                     k.prefetch(at)
-        state: list[Any] = [self.finisher.start(region), weights, ahead]
+        state: list[Any] = [self._start(region), weights, ahead]
         with self.walk.runs(rows, state) as sources:
             self._add_run(state, sources)
         # The places are worked out again, so that they hold no registers meanwhile.
         self.finisher.store(state[0], self.region(rows, column))
         return state[2]
+
+    def _start(self, region: Region) -> Sums:
+        return self.finisher.start(region)
 
     def _add_run(self, state: list[Any], sources: list[Value]) -> None:
         """`state` is the sums, where the weights go on, and where prefetching does."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..base.dtypes import is_8bit, is_half, sum_dtype
 from ..codegen.addressing import Tabled
+from ..codegen.compiler import Generator
 from ..codegen.dots import Dot, Pairs, best_dot, for_integers
 from ..codegen.epilogue import Epilogue
 from ..codegen.tile import UNROLL, Tile, by_rows
@@ -120,6 +121,7 @@ def panel_kernels(
     epilogue: Epilogue,
     input_dtype: np.dtype,
     dtype: np.dtype,
+    generate: Generator = by_rows,
     **options: Any,
 ) -> dict[str, Any]:
     """A driver's `kernel`, `last_kernel` for a group's last panel, and `ahead_step`, for `count` pixels.
@@ -135,7 +137,7 @@ def panel_kernels(
             "prefetch_lines": -(-2 * panels.row_bytes // CACHE_LINE),
         }
         parts = (Tabled, panels.dot, epilogue, input_dtype, panels.stored_dtype, panels.width)
-        return by_rows(panels.isa, dtype, Tile(rows, columns, *parts, **usual | options))
+        return generate(panels.isa, dtype, Tile(rows, columns, *parts, **usual | options))
 
     return {
         "kernel": kernel(min(panels.width, panels.outputs)),

@@ -18,6 +18,7 @@ from ...base.symbols import example, surely_equal
 from ...codegen.addressing import Tabled
 from ...codegen.dots import BrainPairs
 from ...codegen.epilogue import Epilogue
+from ...codegen.sifted import by_sifted_rows
 from ...codegen.tile import UNROLL, Tile, by_rows
 from ...impl_type import ImplDescType
 from ...machine.isa import Isa
@@ -28,6 +29,7 @@ from .. import cost
 from ..family import ALL_TYPES, Key, Operands, Strides, Target, balanced, is_given, table
 from ..finishing import Centring, Scratch
 from ..panels import Panels
+from ..sifting import may_sift, sifting
 from ..tiles import (
     TILE_BOUNDS,
     TILES_TO_WIDEN,
@@ -191,13 +193,14 @@ class Direct(BlockFamily):
         run, pixels = self._merged_taps(node, how), math.prod(block)
         if run > 1 and not surely_equal(patch.taps[1], node.weight_shape[1] * how.patch_dtype.itemsize):
             run = 1  # the pixels of a view do not lie end to end
-        passes = self._passes(node, how, panels, run, plan.reduction)
         wide: np.dtype | None = how.dot.operand_dtype(how.weight_dtype, how.sum_dtype)
         wide = wide if wide != how.weight_dtype and pixels >= TILES_TO_WIDEN * plan.rows else None
+        sifts = wide is not None and self._may_sift(node, how, min(panels.outputs, plan.chunk * panels.width))
+        run = 1 if sifts else run  # each pixel is sifted by itself
+        passes = self._passes(node, how, panels, run, plan.reduction)
         words = int((passes["tap_count"] * passes["depth"]).max())
-        args = panel_kernels(
-            panels, plan.rows, pixels, around.epilogue, how.patch_dtype, how.sum_dtype, wide_dtype=wide
-        ) | {
+        tile = (panels, plan.rows, pixels, around.epilogue, how.patch_dtype, how.sum_dtype)
+        args = panel_kernels(*tile, wide_dtype=wide) | {
             "blocks": around.record(patch.axes, block, patch.layout, sums, patch.pieces),
             "weights": operands.weights,
             "taps": table(patch.taps[::run]),
@@ -206,6 +209,7 @@ class Direct(BlockFamily):
             "clips": self._clips,
             "rows_offset": around.scratch.take(16 * pixels),
             "spare_offset": around.scratch.take(words * plan.vectors * how.isa.vector_bytes if wide else 0),
+            "verdict_offset": around.scratch.take(8),
             "channels": node.in_channels,
             "group_bytes": node.weight_shape[1] * how.patch_dtype.itemsize,
             "outputs": panels.outputs,
@@ -215,6 +219,11 @@ class Direct(BlockFamily):
             "chunk": plan.chunk,
             "panel_bytes": panels.panel_bytes,
         }
+        if sifts:
+            kernels = panel_kernels(*tile, by_sifted_rows, wide_dtype=wide)
+            args |= {"sifted_kernel": kernels["kernel"], "last_sifted_kernel": kernels["last_kernel"]}
+            offset = around.scratch.take(patch.layout.nbytes) - args["blocks"]["patch_offset"]
+            args["sifting"] = sifting(how.isa, node.dtype, operands, offset)
         if node.is_quantized and (panels.weight_shift or is_given(operands.quantization.weight_zero_point)):
             args |= _row_sums(how, panels, pixels, around.scratch)
         if _is_bound_by_stores(node, target) and not views.y:
@@ -236,6 +245,10 @@ class Direct(BlockFamily):
 
     def _is_one_piece(self, node: ConvNode) -> bool:
         return True
+
+    def _may_sift(self, node: ConvNode, how: Arithmetic, columns: int) -> bool:
+        is_plain = node.groups == 1 and self._is_one_piece(node) and not self._clips
+        return is_plain and may_sift(how.isa, how.dot, how.weight_dtype, node.in_channels, columns)
 
     def _share_computed(self, node: ConvNode) -> float:
         return 1

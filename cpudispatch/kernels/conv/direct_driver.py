@@ -4,7 +4,18 @@ import numpy as np
 
 from ...runtime.native import Record, call, ceil_div, fields, helper, pointer, record_at, task
 from ...runtime.program import is_new, resolve
-from .blocks import BLOCKS, Box, close_output, has_new_shape, locate, open_output, patch_address, stage
+from ..sifting import SIFTING, are_few
+from .blocks import (
+    BLOCKS,
+    Box,
+    close_output,
+    has_new_shape,
+    locate,
+    open_output,
+    patch_address,
+    stage,
+    window,
+)
 
 # One pass over part of the reduction: its taps, where it starts in a tap and in a panel, and its words.
 # Where passes are clipped, the last three say where in the window its one tap is.
@@ -59,6 +70,23 @@ def _sum_rows(args: Record, patch: int, part: Record, pixels: int, scratch: int)
 
 
 @helper
+def _sift(args: Record, frame: int, count: Box, scratch: int) -> bool:
+    """Sift the patch, a line at a time. Tells whether that has left few pairs aside."""
+    g, how, aside = args.blocks, args.sifting, 0
+    depth, height = window(g.d, 0, count[1], 0)[1], window(g.h, 0, count[2], 0)[1]
+    width, lines = window(g.w, 0, count[3], 0)[1], count[0] * depth * height
+    for line in range(lines):
+        n, d, h = line // (depth * height), line // height % depth, line % height
+        source = scratch + g.patch_offset + n * g.n.patch + d * g.d.patch + h * g.h.patch
+        aside += call(
+            how.kernel, source, source + how.offset, resolve(frame, how.zero), width, args.channels, g.w.patch
+        )
+        if not are_few(aside, lines * width * args.channels):
+            return False
+    return True
+
+
+@helper
 def _first_channel(args: Record, panel: int) -> int:
     return panel // args.per_group * args.outputs + panel % args.per_group * args.width
 
@@ -67,8 +95,9 @@ def _first_channel(args: Record, panel: int) -> int:
     fields(
         "weights kernel last_kernel taps passes pass_count clips rows_offset spare_offset channels "
         "group_bytes outputs width per_group panels chunk panel_bytes ahead_step next_sums "
-        "sum_kernel ones sum_rows_offset row_sums_offset",
+        "sum_kernel ones sum_rows_offset row_sums_offset sifted_kernel last_sifted_kernel verdict_offset",
         blocks=BLOCKS,
+        sifting=SIFTING,
     )
 )
 def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
@@ -78,8 +107,13 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     begin, end = chunk * args.chunk, min((chunk + 1) * args.chunk, args.panels)
     start, count = locate(g, block)
     rows, pixels = scratch + args.rows_offset, count[0] * count[1] * count[2] * count[3]
+    kernel, last_kernel, to_sifted = args.kernel, args.last_kernel, 0
+    is_sifted = pointer(scratch + args.verdict_offset, np.int64)
     if is_new(scratch, 0, block):
         stage(g, frame, start, count, 0, args.channels, scratch)
+        is_sifted[0] = 1 if args.sifting.kernel and _sift(args, frame, count, scratch) else 0
+    if is_sifted[0]:
+        kernel, last_kernel, to_sifted = args.sifted_kernel, args.last_sifted_kernel, args.sifting.offset
     if has_new_shape(count, scratch):
         list_rows(g, count, (g.n.patch, g.d.patch, g.h.patch, g.w.patch), rows)
 
@@ -110,8 +144,8 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
             epilogue.column = group * args.outputs + place * args.width
             column = (epilogue.column - first) * g.c.sums
             call(
-                args.kernel if place + 1 < args.per_group else args.last_kernel,
-                inputs,
+                kernel if place + 1 < args.per_group else last_kernel,
+                inputs + to_sifted,
                 weights + panel * args.panel_bytes + part.weight_offset,
                 sums + in_sums + column,
                 scratch,

@@ -10,13 +10,14 @@ from ...runtime.native import Record, address_of, call, ceil_div, fields, record
 from ...runtime.program import resolve
 from ..finishing import EPILOGUE, open_epilogue
 from ..panels import PACKING, pack_panels
+from ..sifting import SIFTING, are_few
 
 # One batch axis, fastest first: its extent, and each operand's stride in bytes.
 AXIS = fields("extent a b y column_sums")
 _AXIS_BYTES = AXIS.itemsize
 
 PRODUCT = fields(
-    "kernel tail_kernel a b y m n k matrices axes axis_count"
+    "kernel tail_kernel sifted_kernel sifted_tail_kernel a b y m n k matrices axes axis_count"
     " matrices_per_item rows_per_item columns_per_item row_parts column_parts"
     " row_chunk depth_chunk columns_per_call tile_rows panel_width group"
     " a_row a_step b_panel b_step y_row y_size sum_size ahead ahead_step"
@@ -25,6 +26,7 @@ PRODUCT = fields(
     " finish late_place",  # the kernel of the `late` part of the epilogue, or 0, and room for its record
     strides=fields(STRIDES),  # as the kernel sees the operands
     packing=PACKING,
+    sifting=SIFTING,
     early=EPILOGUE,
     late=EPILOGUE,
 )
@@ -83,13 +85,23 @@ def multiply(args: Record, frame: int, item: int, scratch: int) -> None:
                     of, to = (0, args.a_row, args.a_step), (0, args.strides.a_row, args.packed_a_step)
                     call(args.copy_a, inputs, scratch + args.packed_a, 1, rows, depth, *of, *to)
                     inputs = scratch + args.packed_a
+                whole_kernel, tail_kernel = args.kernel, args.tail_kernel
+                if args.sifting.kernel:
+                    sifted, zero = inputs + args.sifting.offset, resolve(frame, args.sifting.zero)
+                    aside = call(args.sifting.kernel, inputs, sifted, zero, rows, depth, args.strides.a_row)
+                    if are_few(aside, rows * depth):
+                        inputs, whole_kernel, tail_kernel = (
+                            sifted,
+                            args.sifted_kernel,
+                            args.sifted_tail_kernel,
+                        )
 
                 panel, column = weights, left
                 while column < right:
-                    kernel, columns = args.tail_kernel, min(args.columns_per_call, right - column)
+                    kernel, columns = tail_kernel, min(args.columns_per_call, right - column)
                     panels = columns // args.panel_width
                     if panels:
-                        kernel, columns = args.kernel, panels * args.panel_width
+                        kernel, columns = whole_kernel, panels * args.panel_width
                     place = y_start + row * args.y_row + column * args.y_size
                     y = sums = resolve(frame, args.y) + place
                     if args.sums_row:

@@ -9,7 +9,9 @@ import numpy as np
 from ...base.symbols import example, is_symbolic, upper
 from ...codegen import moves
 from ...codegen.addressing import Strided
+from ...codegen.compiler import Generator
 from ...codegen.epilogue import Epilogue, finish
+from ...codegen.sifted import by_sifted_rows
 from ...codegen.tile import UNROLL, Tile, by_columns, by_rows
 from ...machine.isa import CACHE_LINE
 from ...runtime.memory import odd_lines
@@ -18,6 +20,7 @@ from ...runtime.program import Step
 from ..family import Operands, Target, balanced, stretched, table
 from ..finishing import RECORD_BYTES, Centring, Finishing, Scratch
 from ..panels import Panels
+from ..sifting import may_sift, sifting
 from ..tiles import TILES_TO_WIDEN
 from .driver import multiply
 from .product import NATIVE, RESHAPED, GemmPlan, Product
@@ -89,7 +92,12 @@ class Blocks:
                 upper(args["columns_per_item"]) * stored.itemsize
             )
             args["sums"] = self.scratch.take(rows * args["sums_row"])
-        self._generate(early.epilogue, self._place_left(), self._place_right())
+        tile = self._tile(early.epilogue, self._place_left(), self._place_right())
+        self._generate(by_columns if plan.kernel == NATIVE and product.takes_dot_products else by_rows, tile)
+        if self._sifts(tile):
+            offset = self.scratch.take(args["row_chunk"] * self.strides["a_row"]) - args["packed_a"]
+            args["sifting"] = sifting(self.isa, product.a.dtype, operands, offset)
+            self._generate(by_sifted_rows, tile, "sifted_")
         self._describe_batch()
         return Step(multiply, args, items, self.seconds, self.scratch.size)
 
@@ -187,7 +195,7 @@ class Blocks:
         args["packed_b"] = self.scratch.take(upper(args["columns_per_item"]) // width * pitch)
         return panels.stored_dtype
 
-    def _generate(self, epilogue: Epilogue, a_type: np.dtype, b_type: np.dtype) -> None:
+    def _tile(self, epilogue: Epilogue, a_type: np.dtype, b_type: np.dtype) -> Tile:
         product, plan, width, args = self.product, self.plan, self.plan.tile_columns, self.args
         tile = Tile(plan.tile_rows, width, Strided, self.dot, epilogue, a_type, b_type)
         if plan.kernel != NATIVE:
@@ -206,13 +214,23 @@ class Blocks:
             if wide != b_type and tiles >= TILES_TO_WIDEN and plan.streams == 1:
                 tile = replace(tile, wide_dtype=wide)
                 args["wide_panel"] = self.scratch.take(plan.depth_chunk * width * wide.itemsize)
-        generate = by_columns if plan.kernel == NATIVE and product.takes_dot_products else by_rows
-        if upper(product.n) >= width:
-            args["kernel"] = generate(self.isa, product.sum_dtype, tile)
-        if is_symbolic(rest := product.n % width):
-            args["tail_kernel"] = generate(self.isa, product.sum_dtype, replace(tile, is_masked=True))
+        return tile
+
+    def _sifts(self, tile: Tile) -> bool:
+        columns = example(self.args["columns_per_item"])
+        return (self.plan.kernel == RESHAPED and tile.wide_dtype is not None) and all(
+            may_sift(self.isa, self.dot, tile.weight_dtype, depth, columns)
+            for depth in (self.product.k, self.plan.depth_chunk)
+        )
+
+    def _generate(self, generate: Generator, tile: Tile, prefix: str = "") -> None:
+        n, dtype = self.product.n, self.product.sum_dtype
+        if upper(n) >= tile.columns:
+            self.args[f"{prefix}kernel"] = generate(self.isa, dtype, tile)
+        if is_symbolic(rest := n % tile.columns):
+            self.args[f"{prefix}tail_kernel"] = generate(self.isa, dtype, replace(tile, is_masked=True))
         elif rest:
-            args["tail_kernel"] = generate(self.isa, product.sum_dtype, replace(tile, columns=rest))
+            self.args[f"{prefix}tail_kernel"] = generate(self.isa, dtype, replace(tile, columns=rest))
 
     def _describe_batch(self) -> None:
         """The table of `driver.AXIS`."""

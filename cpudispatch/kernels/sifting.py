@@ -1,0 +1,41 @@
+"""When 8-bit inputs are sifted for `pmaddubsw` (see `codegen.sifted`), and the drivers' record for that.
+
+A driver stages its input as int16 as usual, and sifts it. If too much is set aside, as with evenly spread
+random bytes, it multiplies the int16 after all. The sums are the same either way.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from ..base.symbols import surely_equal
+from ..codegen.dots import Dot, Pairs, has_pmaddubsw
+from ..codegen.sifted import UNIT, sift
+from ..machine.isa import Isa
+from ..runtime.native import fields, helper
+from .family import Operands, is_given
+
+# `kernel` is 0 if nothing is sifted. `offset` leads from the int16 to their sifted form.
+SIFTING = fields("kernel zero offset")
+
+_MIN_DEPTH = 32
+_MIN_COLUMNS = 64  # that share the cost of sifting
+_ELEMENTS_PER_PAIR_ASIDE = 48  # with fewer, int16 is faster
+_ZERO = np.zeros(1, np.uint8)
+
+
+def may_sift(isa: Isa, dot: Dot, weight_dtype: np.dtype, depth: int, columns: int) -> bool:
+    """Whether it can pay, for runs of this depth that meet so many columns of widened panels."""
+    suits = "avx2" in isa.requires and has_pmaddubsw(isa) and dot == Pairs(False) and weight_dtype == np.int8
+    return suits and surely_equal(depth % UNIT, 0) and depth >= _MIN_DEPTH and columns >= _MIN_COLUMNS
+
+
+def sifting(isa: Isa, dtype: np.dtype, operands: Operands, offset: int) -> dict[str, Any]:
+    """The `SIFTING` record for an input of this type."""
+    zero = operands.quantization.input_zero_point
+    return {"kernel": sift(isa, np.int32, dtype), "zero": zero if is_given(zero) else _ZERO, "offset": offset}
+
+
+@helper
+def are_few(pairs_aside: int, elements: int) -> bool:
+    return pairs_aside * _ELEMENTS_PER_PAIR_ASIDE <= elements
