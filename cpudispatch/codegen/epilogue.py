@@ -139,25 +139,29 @@ class Finisher:
     def _store_bytes(self, sums: Sums, region: Region) -> None:
         k, limits = self._work, np.iinfo(self._epilogue.output_dtype)
         factor, zero = self._requantization()[:2]
-        bounds = [limits.min - zero, limits.max - zero]
-        if "clip" in self._remaining:  # rounding keeps the order, so one clamp serves it and the saturation
-            with k.when(self.operands.index("constants").differs(0), carry=bounds):
-                ends = [
-                    k.broadcast(self.operands.pointer("constants") + at) * factor for at in (0, k.itemsize)
-                ]
-                bounds[:] = [k.at_most(k.at_least(end, bounds[0]), bounds[1]) for end in ends]
-        low, high = bounds
-        byte, offset = element_type(self._epilogue.output_dtype), zero.cast("fptosi", INT32)
+        with k.when(k.any(factor.differs(1)), carry=sums):  # a model mostly has it in the scale
+            sums[:] = [[x * factor for x in row] for row in sums]
+        if "clip" in self._remaining:
+            with k.when(self.operands.index("constants").differs(0), carry=sums):
+                constants = self.operands.pointer("constants")
+                low, high = (k.broadcast(constants + at) * factor for at in (0, k.itemsize))
+                sums[:] = [[k.at_most(k.select(x > low, x, low), high) for x in row] for row in sums]
+        byte = element_type(self._epilogue.output_dtype)
+        offset = (ROUNDER - zero).cast("bitcast", INT32)
+
+        def rounded(x: Value) -> Value:
+            """The bits of a positive float grow with it, so packing saturates what is too large to round."""
+            return (k.select(x > -ROUNDER / 2, x, -ROUNDER / 2) + ROUNDER).cast("bitcast", INT32) - offset
+
         for row, addresses in zip(sums, self.addresses(region), strict=True):
-            scaled = [x * factor for x in row]
-            clamped = [k.at_most(k.select(x > low, x, low), high) for x in scaled]
-            integers = [(x + ROUNDER).cast("bitcast", INT32) + offset for x in clamped]
+            integers = [rounded(x) for x in row]
             parts = list(zip(integers, addresses, region.counts, strict=True))
             while parts:
                 # Without AVX-512's narrowing stores, vectors share the shuffles that pack them.
                 sizes = [n for n in (4, 2) if n <= len(parts) and k.lanes < 16 and parts[n - 1][2] == k.lanes]
                 together, (_, at, count) = max(sizes, default=1), parts[0]
-                joined = k.join([x for x, _, _ in parts[:together]], k.lanes).cast("trunc", byte)
+                joined = k.join([x for x, _, _ in parts[:together]], k.lanes)
+                joined = k.at_most(k.at_least(joined, limits.min), limits.max).cast("trunc", byte)
                 typed(k.widened(together), self._epilogue.output_dtype).store(
                     joined, at, count if together == 1 else None
                 )

@@ -86,9 +86,10 @@ class Finishing(NamedTuple):
             operations += ["scale", *["round"] * is_given(given.bounds)]
         name, constants = activation_parts(activation, work)
         refs["constants"] = constants if name else 0
-        return Finishing(
-            Epilogue((*operations, "bias", "residual", name or "clip"), work, output_dtype, **details), refs
-        )
+        last = {"bias": "bias", "residual": "residual", name or "clip": "constants"}
+        # Bytes take so many steps that a branch between them spills sums.
+        operations += [step for step, ref in last.items() if is_given(refs[ref]) or not is_8bit(output_dtype)]
+        return Finishing(Epilogue(tuple(operations), work, output_dtype, **details), refs)
 
     def split(self, sum_dtype: np.dtype, *, is_cut: bool = False) -> "tuple[Finishing, Finishing | None]":
         """What a kernel does, and what is left to a pass over its results.

@@ -18,9 +18,9 @@ from .family import Operands, is_given
 # `kernel` is 0 if nothing is sifted. `offset` leads from the int16 to their sifted form.
 SIFTING = fields("kernel zero offset")
 
-_MIN_DEPTH = 32
+_MIN_DEPTH = 64
 _MIN_COLUMNS = 64  # that share the cost of sifting
-_ELEMENTS_PER_PAIR_ASIDE = 48  # with fewer, int16 is faster
+_ELEMENTS_PER_PAIR_ASIDE = 24  # with fewer, int16 is faster
 _ZERO = np.zeros(1, np.uint8)
 
 

@@ -76,7 +76,7 @@ def activate(x: np.ndarray, activation: Activation) -> np.ndarray:
 
 def activation_parts(activation: Activation, dtype: np.dtype) -> tuple[str | None, np.ndarray]:
     """The name by which generated code knows an activation, and its two constants."""
-    if bounds := clip_bounds(activation):
+    if activation is not None and (bounds := clip_bounds(activation)):
         if dtype.kind == "i":
             return "clip", np.clip(bounds, -(2**31), 2**31 - 1).astype(dtype)
         with np.errstate(over="ignore"):
