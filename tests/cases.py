@@ -81,6 +81,13 @@ def _draw(rng, shape, dtype):
     return (values + 1j * rng.standard_normal(shape) if dtype.kind == "c" else values).astype(dtype)
 
 
+def crowded(rng, shape, dtype, zero_point, outliers=0.01):
+    """8-bit activations as networks have them: near their zero point, but for a share of any value."""
+    limits = np.iinfo(dtype)
+    usual = np.clip(zero_point + rng.normal(0, 20, shape), limits.min, limits.max).astype(dtype)
+    return np.where(rng.random(shape) < outliers, _draw(rng, shape, dtype), usual)
+
+
 @dataclass(frozen=True, eq=False)
 class Case:
     node: object
@@ -96,6 +103,9 @@ class Case:
         has_bias = has_bias and not case.is_product
         bias_dtype = "float32" if node.is_requantized else case.dtype
         w = _draw(rng, node.weight_shape, node.weight_dtype)
+        if is_quantized(node) and rng.random() < 0.5:
+            zero_point = case.quantization.get("input_zero_point", 0)
+            case = replace(case, x=crowded(rng, node.input_shape, node.dtype, zero_point))
         return replace(
             case,
             w=quantized(w, node.blocks) if node.blocks else w,

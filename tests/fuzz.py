@@ -74,6 +74,11 @@ def extent(rng, most):
     return 0 if rng.random() < 0.01 else int((most + 1) ** rng.random())
 
 
+def is_for_sifting(layer, options):
+    """Such layers are deeper and wider than most here."""
+    return "8" in options["dtype"] and options["weight_dtype"] == "int8" and layer.random() < 0.3
+
+
 def random_convolution(layer, rng, options, kind):
     rank = pick(layer, [1, 2, 2, 2, 3])
     groups = pick(layer, [1, 1, 1, 1, 2, 3, 1 + extent(layer, 40), 1 + extent(layer, 40)])
@@ -91,6 +96,9 @@ def random_convolution(layer, rng, options, kind):
     elif rank == 2 and layer.random() < 0.04:  # likewise for input phases
         kernel, stride, dilation, groups = layer.integers(3, 6, 2), 2, 1, 1
         inputs, outputs = 64 + extent(rng, 4), 64 + extent(layer, 4)
+    if is_for_sifting(layer, options):
+        kernel, groups = np.minimum(kernel, 2), 1
+        inputs, outputs = pick(rng, [64, 80]), 64 + extent(layer, 20)
     padding = pick(rng, [0, 1, "same", rng.choice([0, 0, 1, 2, 3, 9 if rank < 3 else 4], (rank, 2))])
     size = [extent(rng, [400, 36, 9][rank - 1]) for _ in range(rank)]
     batch, channels_last = extent(rng, pick(rng, [1, 1, 3, 9])), rng.random() < 0.5
@@ -104,11 +112,14 @@ def random_convolution(layer, rng, options, kind):
 
 
 def random_gemm(layer, rng, options):
+    columns, depth = extent(layer, 150), extent(rng, 600)
+    if is_for_sifting(layer, options):
+        columns, depth = 64 + columns // 4, 144 + depth // 32 * 16
     options["rhs_dtype"] = options.pop("weight_dtype")
     options["is_rhs_constant"] = options.pop("constant_weights")
     options |= {name: layer.random() < 0.3 for name in ("transpose_a", "transpose_b", "residual")}
     batch = [extent(rng, 3) for _ in range(pick(rng, [0, 0, 1, 2]))]
-    return cd.GemmNode(extent(rng, 100), extent(layer, 150), extent(rng, 600), batch=batch, **options)
+    return cd.GemmNode(extent(rng, 100), columns, depth, batch=batch, **options)
 
 
 def random_fully_connected(layer, rng, options):

@@ -1,9 +1,9 @@
-"""8-bit products by `pmaddubsw`, kept exact, for x86 CPUs without VNNI. It is a third faster than int16 pairs.
+"""8-bit products by `pmaddubsw`, kept exact, for x86 CPUs without VNNI. It is a quarter faster than int16.
 
-That instruction adds two products of an unsigned byte and a signed one, and saturates. It cannot, whatever the
-weights, if the two inputs are together at most 256. Real activations crowd around their zero point, so nearly
-all pairs are like that once the zero point has been *shifted* low enough. `sift` sets the other pairs aside,
-and the tile multiplies those few as int16.
+That instruction adds two products of an unsigned byte and a signed one, and saturates. It cannot, whatever
+the weights, if the two inputs are together at most 256. Real activations crowd around their zero point, so
+nearly all pairs are like that once the zero point has been *shifted* low enough. `sift` sets the other pairs
+aside, and the tile multiplies those few as int16.
 
 A sifted run takes the room of the int16 run that it was made from: its bytes, with zeros for what was set
 aside; a header of two int32, the count and the shift; and for each pair aside, its number and its two int16.
@@ -33,7 +33,7 @@ _PAIRS = Pairs(False)
 
 @Generator
 def sift(k: Builder, dtype: np.dtype) -> None:
-    """Sift `runs` runs of `depth` int16, which were `dtype` like the zero point. Returns the pairs set aside."""
+    """Sift `runs` runs of `depth` int16, which were `dtype` like the zero point. Counts the pairs aside."""
     source, target, zero, runs, depth, pitch = k.arguments(3, 3, returns=True)
     zero = k.read(zero, element_type(dtype)).cast("sext" if dtype.kind == "i" else "zext", INT32)
     shift, total = k.at_least(zero - _CENTRE, int(np.iinfo(dtype).min)), [k.index(0)]

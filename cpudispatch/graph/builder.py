@@ -197,6 +197,12 @@ class GraphBuilder:
         shape = resized(x.shape, dict.fromkeys(axes, 1))
         return self.add(ops.Reduce, shape, x.dtype, x=x, combine=combine, axes=axes) if axes else x
 
+    def extremes(self, x: Tensor) -> list[Tensor]:
+        """The lowest and the highest element of a tensor that is not empty, as scalars."""
+        require_early(x.shape)
+        both = self.add(ops.Extremes, (2,), x.dtype, x=x)
+        return [self.reshape(self.slice(both, {0: Span(i, 1, 1)}), ()) for i in range(2)]
+
     def locate(self, x: Tensor, combine: str, axis: int, *, last: bool) -> Tensor:
         shape = resized(x.shape, {axis: 1})
         return self.add(ops.Locate, shape, INT64, x=x, combine=combine, axis=axis, last=last)

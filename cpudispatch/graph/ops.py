@@ -237,6 +237,11 @@ class Reduce(Unary):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Extremes(Unary):
+    """The lowest and the highest of all elements, which are floats. The lowest is NaN if any is."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Locate(Unary):
     """Where along `axis` the first, or the last, "max" or "min" is. That axis stays, with length 1."""
 
@@ -265,10 +270,15 @@ class LayerNorm(Op):
     centres: bool = True
     scale: Tensor | None = None
     bias: Tensor | None = None
+    extremes: Tensor | None = None  # a second result: the `Extremes` of each row of the first
 
     @property
     def inputs(self) -> Sequence[Tensor]:
         return [item for item in (self.x, self.scale, self.bias) if item is not None]
+
+    @property
+    def outputs(self) -> Sequence[Tensor]:
+        return (self.y, self.extremes) if self.extremes else (self.y,)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

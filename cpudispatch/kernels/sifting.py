@@ -26,7 +26,7 @@ _ZERO = np.zeros(1, np.uint8)
 
 def may_sift(isa: Isa, dot: Dot, weight_dtype: np.dtype, depth: int, columns: int) -> bool:
     """Whether it can pay, for runs of this depth that meet so many columns of widened panels."""
-    suits = "avx2" in isa.requires and has_pmaddubsw(isa) and dot == Pairs(False) and weight_dtype == np.int8
+    suits = isa.has_fma and has_pmaddubsw(isa) and dot == Pairs(False) and weight_dtype == np.int8
     return suits and surely_equal(depth % UNIT, 0) and depth >= _MIN_DEPTH and columns >= _MIN_COLUMNS
 
 

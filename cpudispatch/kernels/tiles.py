@@ -153,7 +153,7 @@ def int16_kernels(
     """`panel_kernels` for panels of int16 that are as wide as these."""
     pairs = replace(plain, dot=how.dot, stored_dtype=np.dtype(np.int16))
     # Each weight is used once by so few rows, and hardware prefetches them best.
-    options = {"streams": streams, "prefetch_lines": 0} if count <= 2 else {}
+    options: dict[str, Any] = {"streams": streams, "prefetch_lines": 0} if count <= 2 else {}
     return panel_kernels(pairs, rows, count, epilogue, pairs.stored_dtype, np.dtype(np.int32), **options)
 
 

@@ -5,7 +5,7 @@ import math
 import fences
 import numpy as np
 import pytest
-from onnx_support import Sketch, computing
+from onnx_support import Sketch, assert_close, computing, peer
 
 import cpudispatch as cd
 
@@ -207,6 +207,25 @@ def test_a_dynamically_quantised_layer_takes_its_scale_bias_and_activation(s, co
     y = s.node("Mul", s.node("Cast", sums, to=1), s.node("Mul", scale, s.normal(*columns) / np.float32(100)))
     report = s.check(s.node("Relu", s.node("Add", y, s.normal(24))), native=not priority, priority=priority)
     assert computing(report)[-1] == "MatMulInteger Cast Mul Add Relu"
+
+
+@pytest.mark.parametrize("shape", [(2, 7, 400), (5, 3), (6, 1), (40,)])
+def test_a_layer_norm_finds_the_range_for_the_dynamic_quantisation_after_it(shape):
+    s = Sketch(opset=17)
+    y = s.node("LayerNormalization", s.input(s.normal(*shape)), s.normal(shape[-1]), s.normal(shape[-1]))
+    quantisers = [s.node("DynamicQuantizeLinear", y, outputs=3) for _ in range(2)]
+    floats, *results = cd.load(s.model(y, *quantisers[0], *quantisers[1])).run(None, s.feed)
+    alone = Sketch()
+    outputs = alone.node("DynamicQuantizeLinear", alone.input(floats), outputs=3)
+    assert_close(results, peer(alone.model(*outputs)).run(None, alone.feed) * 2, 0)
+
+
+@pytest.mark.parametrize("place", [0, 700, -1])
+def test_a_nan_anywhere_reaches_the_scale_of_a_dynamic_quantisation(s, place):
+    x = s.normal(5, 401)
+    x.flat[place] = np.nan
+    _, scale, _ = s.node("DynamicQuantizeLinear", s.input(x), outputs=3)
+    assert np.isnan(cd.load(s.model(scale)).run(None, s.feed)[0])
 
 
 def test_a_spelt_layer_norm_is_one_operation():

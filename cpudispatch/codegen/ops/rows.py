@@ -31,6 +31,21 @@ def reduce_rows(k: Builder, width: int, combine: str, is_long: bool) -> None:
         k.store(narrowed(k, total / _length(wide, rows) if combine == "mean" else total), y, 1)
 
 
+def _store_extremes(rows: Rows, x: Value, y: Value) -> None:
+    k = rows.k
+    for place, (combine, neutral) in enumerate([combiner(k, "min"), (k.at_least, k.splat(-math.inf))]):
+        extreme = rows.fold(lambda at: rows.load(k, x + at * k.itemsize), combine, neutral)
+        k.store(extreme, y + place * k.itemsize, 1)
+
+
+@Generator
+def extremes_rows(k: Builder, width: int) -> None:
+    """Two floats from each row: the lowest, which is NaN if any is, and the highest."""
+    rows = Rows(k, 2, width)
+    with rows.each_row() as (y, x):
+        _store_extremes(rows, x, y)
+
+
 @Generator
 def locate_rows(k: Builder, width: int, combine: str, last: bool) -> None:
     """The int64 position of each row's extreme. As in NumPy, a NaN counts as one."""
@@ -117,12 +132,14 @@ def layer_norm_rows(
 ) -> None:
     """`kinds` names each further operand, "scale" or "bias", and says whether it is uniform along a row.
 
+    One that is named "extremes" gets those of the result, as from `extremes_rows`.
     The parameter is epsilon, as the bits of a float64. Unless it `centres`, the mean counts as 0.
     """
     rows = Rows(k, 2 + len(kinds), width)
     epsilon = narrowed(k, typed(k, "float64").broadcast(rows.parameters))
     share = 1 / _length(k, rows)
-    with rows.each_row() as (y, x, *affine):
+    with rows.each_row() as (y, x, *others):
+        places = {name: address for (name, _), address in zip(kinds, others, strict=True)}
         rough_mean = (
             _total(rows, lambda at: rows.load(k, x + at * k.itemsize), is_long) * share if centres else 0
         )
@@ -136,8 +153,13 @@ def layer_norm_rows(
         factor = 1 / k.unary("sqrt", k.at_least(variance, 0) + epsilon)
         with rows.each_vector() as at:
             given = {
-                name: k.broadcast(address) if is_uniform else rows.load(k, address + at * k.itemsize)
-                for (name, is_uniform), address in zip(kinds, affine, strict=True)
+                name: k.broadcast(places[name])
+                if is_uniform
+                else rows.load(k, places[name] + at * k.itemsize)
+                for name, is_uniform in kinds
+                if name != "extremes"
             }
             result = k.fma((centred(at) - drift) * factor, given.get("scale", 1), given.get("bias", 0))
             rows.store(result, y + at * k.itemsize)
+        if "extremes" in places:
+            _store_extremes(rows, y, places["extremes"])

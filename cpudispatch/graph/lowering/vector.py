@@ -14,6 +14,7 @@ from ...base.symbols import example, lower, surely_equal, upper
 from ...codegen.ops.formula import formula_cost, formula_rows
 from ...codegen.ops.gather import look_up_rows
 from ...codegen.ops.rows import (
+    extremes_rows,
     layer_norm_rows,
     locate_rows,
     log_softmax_rows,
@@ -37,6 +38,8 @@ MAX_JOINT_TAPS = 9
 LONG_SUM = 4096
 # A longer row is reduced in pieces, so that all threads take part.
 LONG_ROW = 16384
+# A row of this length outweighs combining its lanes.
+EXTREMES_ROW = 384
 # A formula of this cost is one long chain of dependent steps. Vectors of several registers hide its latency.
 LONG_CHAIN = 3
 CHAINS = 4
@@ -184,6 +187,25 @@ def _reduce(lowering: Lowering, op: ops.Reduce) -> View:
     return x
 
 
+@lowers(ops.Extremes)
+def _extremes(lowering: Lowering, op: ops.Extremes) -> View:
+    """Those of rows that stay in L1, and then those of their results."""
+    x = lowering.view(op.x)
+    x = lowering.dense(x, x.order).transposed(x.order)
+    inner = range(len(x.shape), 0, -1)
+    split = next((axis for axis in inner if example(math.prod(x.shape[axis:])) >= EXTREMES_ROW), 0)
+    count, length = math.prod(x.shape[:split]), math.prod(x.shape[split:])
+    for _ in range(2 if split else 1):
+        y, size = View.allocate((count, 2), x.dtype), x.dtype.itemsize
+        views = [
+            y.restrided((count, length), (2 * size, 0)),
+            x.restrided((count, length), (length * size, size)),
+        ]
+        lowering.sweep(extremes_rows, x.dtype, (), views, whole_rows=True)
+        x, count, length = y, 1, 2 * count
+    return x.restrided((2,), (x.dtype.itemsize,))
+
+
 def _with_dense_rows(lowering: Lowering, x: View, axis: int) -> tuple[View, Order]:
     """The tensor with `axis` innermost, and that order."""
     order = (*(other for other in x.order if other != axis), axis)
@@ -225,11 +247,15 @@ def _softmax(lowering: Lowering, op: ops.Softmax) -> View:
 
 
 @lowers(ops.LayerNorm)
-def _layer_norm(lowering: Lowering, op: ops.LayerNorm) -> View:
-    affine = {name: item for name, item in (("scale", op.scale), ("bias", op.bias)) if item is not None}
-    y, views = _rows(lowering, lowering.view(op.x), op.x.ndim - 1, [*map(lowering.view, affine.values())])
-    kinds = tuple((name, view.is_uniform_along(-1)) for name, view in zip(affine, views[2:], strict=True))
+def _layer_norm(lowering: Lowering, op: ops.LayerNorm) -> list[View]:
+    given = (("scale", op.scale), ("bias", op.bias))
+    others = {name: lowering.view(item) for name, item in given if item is not None}
+    extremes = [View.allocate(op.extremes.shape, op.extremes.dtype)] if op.extremes else []
+    for view in extremes:
+        others["extremes"] = view.restrided((*view.shape[:-1], 1), view.strides)
+    y, views = _rows(lowering, lowering.view(op.x), op.x.ndim - 1, [*others.values()])
+    kinds = tuple((name, view.is_uniform_along(-1)) for name, view in zip(others, views[2:], strict=True))
     (epsilon_bits,) = struct.unpack("q", struct.pack("d", op.epsilon))
     details = (op.centres, upper(op.x.shape[-1]) > LONG_SUM, kinds)
     lowering.sweep(layer_norm_rows, y.dtype, details, views, (epsilon_bits,), cost=3, whole_rows=True)
-    return y
+    return [y, *extremes]

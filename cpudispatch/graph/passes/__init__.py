@@ -9,6 +9,7 @@ from .affine import fold_affine
 from .dequantise import fuse_dequantisation
 from .elementwise import fuse_elementwise
 from .epilogue import fuse_activations, fuse_residuals
+from .extremes import fuse_extremes
 from .integer_layers import make_layers_integer
 from .keep_bytes import move_bytes
 from .layer_norm import recognise_layer_norms
@@ -35,6 +36,7 @@ def optimise(graph: Graph, options: Options) -> None:
     fuse_residuals(graph)
     fuse_activations(graph)
     fuse_requantisation(graph)
+    fuse_extremes(graph)
     # What the layers could not absorb.
     tabulate(graph)
     fuse_elementwise(graph)

@@ -195,12 +195,12 @@ class Direct(BlockFamily):
             run = 1  # the pixels of a view do not lie end to end
         wide: np.dtype | None = how.dot.operand_dtype(how.weight_dtype, how.sum_dtype)
         wide = wide if wide != how.weight_dtype and pixels >= TILES_TO_WIDEN * plan.rows else None
-        sifts = wide is not None and self._may_sift(node, how, min(panels.outputs, plan.chunk * panels.width))
+        sifts = wide is not None and self._may_sift(node, how)
         run = 1 if sifts else run  # each pixel is sifted by itself
         passes = self._passes(node, how, panels, run, plan.reduction)
         words = int((passes["tap_count"] * passes["depth"]).max())
         tile = (panels, plan.rows, pixels, around.epilogue, how.patch_dtype, how.sum_dtype)
-        args = panel_kernels(*tile, wide_dtype=wide) | {
+        args: dict[str, Any] = panel_kernels(*tile, wide_dtype=wide) | {
             "blocks": around.record(patch.axes, block, patch.layout, sums, patch.pieces),
             "weights": operands.weights,
             "taps": table(patch.taps[::run]),
@@ -246,9 +246,9 @@ class Direct(BlockFamily):
     def _is_one_piece(self, node: ConvNode) -> bool:
         return True
 
-    def _may_sift(self, node: ConvNode, how: Arithmetic, columns: int) -> bool:
+    def _may_sift(self, node: ConvNode, how: Arithmetic) -> bool:
         is_plain = node.groups == 1 and self._is_one_piece(node) and not self._clips
-        return is_plain and may_sift(how.isa, how.dot, how.weight_dtype, node.in_channels, columns)
+        return is_plain and may_sift(how.isa, how.dot, how.weight_dtype, node.in_channels, node.out_channels)
 
     def _share_computed(self, node: ConvNode) -> float:
         return 1

@@ -16,6 +16,7 @@ from ...codegen.addressing import Strided
 from ...codegen.block_dots import SPANS_PER_REFINEMENT, BlockDot, Int8Blocks, block_dot
 from ...codegen.block_inputs import MAX_SPANS, row_bytes, stage_rows
 from ...codegen.block_tile import by_blocks
+from ...codegen.compiler import Generator
 from ...codegen.epilogue import Epilogue
 from ...codegen.tile import Tile
 from ...machine.isa import CACHE_LINE, Isa
@@ -292,7 +293,7 @@ class _Spans(Blocks):
         self.args |= {"b_panel": self.strides["b_panel"], "b_step": record, "group": 1}
         return np.dtype(np.uint8)
 
-    def _generate(self, epilogue: Epilogue, a_type: np.dtype, b_type: np.dtype) -> None:
+    def _tile(self, epilogue: Epilogue, a_type: np.dtype, b_type: np.dtype) -> Tile:
         plan, args, dot, width = self.plan, self.args, self.block_dot, self.plan.tile_columns
         rows = balanced(example(args["rows_per_item"]), args["row_chunk"], plan.tile_rows)
         is_wide = self.own.decode == "panel"
@@ -304,7 +305,7 @@ class _Spans(Blocks):
         if is_wide:
             tile = replace(tile, wide_dtype=dot.input_dtype)
             args["wide_panel"] = self.scratch.take(_wide_bytes(dot, plan.depth_chunk, width))
-        if self.product.n >= width:
-            args["kernel"] = by_blocks(self.isa, _FLOAT32, tile)
-        if rest := self.product.n % width:
-            args["tail_kernel"] = by_blocks(self.isa, _FLOAT32, replace(tile, columns=rest))
+        return tile
+
+    def _generator(self) -> Generator:
+        return by_blocks

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from math import prod
 
 from ...base.symbols import example
+from ...codegen.sifted import UNIT
 from ...codegen.tile import BAND
 from ...machine.isa import Isa
 from ...runtime.native import ceil_div
@@ -184,7 +185,7 @@ def plan_for(product: Product, kernel: str, target: Target, tile: tuple[int, int
         tile_columns=width,
         row_chunk=balanced(m, min(height, 1008), rows),
         column_chunk=balanced(n, min(columns, 8192), width),
-        depth_chunk=balanced(k, depth, 4),
+        depth_chunk=balanced(k, depth, UNIT if product.is_quantized and kernel == RESHAPED else 4),
         prefetch=prefetch,
         streams=streams,
     )

@@ -93,7 +93,7 @@ class Blocks:
             )
             args["sums"] = self.scratch.take(rows * args["sums_row"])
         tile = self._tile(early.epilogue, self._place_left(), self._place_right())
-        self._generate(by_columns if plan.kernel == NATIVE and product.takes_dot_products else by_rows, tile)
+        self._generate(self._generator(), tile)
         if self._sifts(tile):
             offset = self.scratch.take(args["row_chunk"] * self.strides["a_row"]) - args["packed_a"]
             args["sifting"] = sifting(self.isa, product.a.dtype, operands, offset)
@@ -215,6 +215,9 @@ class Blocks:
                 tile = replace(tile, wide_dtype=wide)
                 args["wide_panel"] = self.scratch.take(plan.depth_chunk * width * wide.itemsize)
         return tile
+
+    def _generator(self) -> Generator:
+        return by_columns if self.plan.kernel == NATIVE and self.product.takes_dot_products else by_rows
 
     def _sifts(self, tile: Tile) -> bool:
         columns = example(self.args["columns_per_item"])

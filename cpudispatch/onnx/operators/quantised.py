@@ -68,7 +68,7 @@ def quantize_dynamically(g: GraphBuilder, call: Call) -> list[Tensor]:
     x = call.x
     if x.size == 0:
         raise Declined
-    low, high = (g.apply(end, g.reshape(g.reduce(x, end, range(x.ndim)), ()), 0) for end in ("min", "max"))
+    low, high = (g.apply(end, value, 0) for end, value in zip(("min", "max"), g.extremes(x), strict=True))
     # An input of zeros has no range, and gets the scale that ONNX Runtime gives it.
     scale = g.apply("where", g.apply("equal", low, high), 1, g.apply("div", g.apply("sub", high, low), 255))
     zero = g.apply("round", g.apply("clip", g.apply("div", g.apply("neg", low), scale), 0, 255))
