@@ -34,7 +34,9 @@ class Tile:
     epilogue: Epilogue
     input_dtype: np.dtype
     weight_dtype: np.dtype
-    panel_width: int = 0  # of packed B, whose A is dense along the depth; 0 if both have any step
+    # Of packed B, whose A is dense along the depth; 0 if both have any step. A wider tile reads several
+    # panels side by side, and `ahead_step` leads from one to the next.
+    panel_width: int = 0
     prefetch_lines: int = 0  # for every UNROLL words
     streams: int = 1  # parts of a packed panel's depth that are read side by side; then each is prefetched
     # What a packed panel is widened to before its first tile, where so many use it that this pays.
@@ -153,7 +155,9 @@ class ByRows(_Emitter):
         """A row of words of B. Each vector is loaded when it is asked for."""
         k, tile = self.k, self.tile
         for j, count in enumerate(self.counts):
-            at = weights + j * k.lanes * tile.dot.group * tile.weight_dtype.itemsize
+            panel, column = divmod(j * k.lanes, tile.panel_width or tile.columns)
+            at = weights + column * tile.dot.group * tile.weight_dtype.itemsize
+            at += self.walk.ahead_step * panel if panel else 0
             # A packed panel is padded to whole vectors.
             yield tile.dot.load(k, at, tile.weight_dtype, k.lanes if tile.panel_width else count)
 

@@ -148,20 +148,24 @@ def panel_kernels(
 
 
 def int16_kernels(
-    plain: Panels, how: Arithmetic, rows: int, count: int, epilogue: Epilogue, streams: int = 4
+    plain: Panels, how: Arithmetic, rows: int, count: int, epilogue: Epilogue
 ) -> dict[str, Any]:
     """`panel_kernels` for panels of int16 that are as wide as these."""
     pairs = replace(plain, dot=how.dot, stored_dtype=np.dtype(np.int16))
     # Each weight is used once by so few rows, and hardware prefetches them best.
-    options: dict[str, Any] = {"streams": streams, "prefetch_lines": 0} if count <= 2 else {}
+    options: dict[str, Any] = {"prefetch_lines": 0} if count <= 2 else {}
     return panel_kernels(pairs, rows, count, epilogue, pairs.stored_dtype, np.dtype(np.int32), **options)
 
 
+def scaled(epilogue: Epilogue) -> Epilogue:
+    """For sums of rounded operands."""
+    return replace(epilogue, operations=("scale", "row_scale", *epilogue.operations))
+
+
 def rounded_kernels(
-    plain: Panels, how: Arithmetic, rows: int, count: int, epilogue: Epilogue, streams: int = 4
+    plain: Panels, how: Arithmetic, rows: int, count: int, epilogue: Epilogue
 ) -> dict[str, Any]:
     """`int16_kernels` that scale their sums first, and two small ones that redo rows in floats."""
-    scaled = replace(epilogue, operations=("scale", "row_scale", *epilogue.operations))
     floats = panel_kernels(plain, 3, 3, epilogue, how.sum_dtype, how.sum_dtype, is_small=True)
     redoing = {"redo_kernel": floats["kernel"], "last_redo_kernel": floats["last_kernel"]}
-    return int16_kernels(plain, how, rows, count, scaled, streams) | redoing
+    return int16_kernels(plain, how, rows, count, scaled(epilogue)) | redoing

@@ -1,6 +1,7 @@
 """`precision=`: what it permits, who knows of it, and what rounding to int16 must not change."""
 
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import oracle
@@ -105,3 +106,20 @@ def test_parallel_operands_reach_the_limit_of_int32_and_do_not_pass_it(depth):
     x[:, 0] *= np.linspace(0.5, 3, 40)
     for impl in rounding(node):
         np.testing.assert_allclose(impl.prepare(np.abs(x).T)(x), x @ np.abs(x).T, rtol=2**-10)
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "gelu"])
+def test_one_row_reads_panels_side_by_side_for_the_same_bits(activation):
+    node = replace(PRODUCT, m=1, n=300, activation=activation, residual=True)
+    impl = rounding(node)[0]
+    target = replace(impl.target, costs=replace(impl.target.costs, streams=4))
+    (plan,) = impl.family.plans(node, target)
+    assert plan.chunk == 4
+    (x, w), bias, residual = operands(node), np.arange(300, dtype="f4"), np.ones((1, 300), "f4")
+    w[7, 20] = 1e30  # its panel is redone in floats
+    together, singly = (
+        replace(impl, target=target, plan=replace(plan, chunk=chunk)).prepare(w, bias)(x, residual=residual)
+        for chunk in (4, 1)
+    )
+    np.testing.assert_array_equal(together, singly)
+    np.testing.assert_allclose(together, node.reference(x, w, bias, residual), rtol=1e-3, atol=0.05)

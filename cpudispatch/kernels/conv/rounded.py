@@ -10,7 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from ...base.symbols import surely_equal
+from ...codegen.addressing import Tabled
+from ...codegen.epilogue import Epilogue, finish
 from ...codegen.rounding import round_rows
+from ...codegen.tile import Tile, by_rows
 from ...impl_type import ImplDescType
 from ...machine.isa import Isa
 from ...problem import ConvNode, Node
@@ -21,7 +25,7 @@ from .. import cost
 from ..family import FEATURES, Key, Operands, Target, after, table
 from ..panels import Panels
 from ..rounded_panels import RoundedPanels, Slices
-from ..tiles import Arithmetic, rounded_arithmetic, rounded_kernels
+from ..tiles import Arithmetic, rounded_arithmetic, rounded_kernels, scaled
 from . import staging
 from .direct import Direct, DirectPlan
 from .geometry import Extents, axes_of, count_blocks, dense_strides, patch_pixels
@@ -59,13 +63,11 @@ class RoundedDirect(Direct):
         return cannot_round(node, node.in_channels) or super().decline(node, target)
 
     def plans(self, node: ConvNode, target: Target) -> list[DirectPlan]:
-        """A few pixels share nothing between panels, so each panel is read from end to end."""
-        plans = super().plans(node, target)
-        return (
-            [replace(plan, chunk=1) for plan in plans]
-            if math.prod(node.output_shape) <= 2 * node.out_channels
-            else plans
-        )
+        """A few pixels share nothing between panels, so an item's are read from end to end."""
+        plans, pixels = super().plans(node, target), math.prod(node.output_shape) // max(1, node.out_channels)
+        if pixels > 2:
+            return plans
+        return [replace(plan, chunk=_side_by_side(plan, target) if pixels == 1 else 1) for plan in plans]
 
     def variants(self, node: ConvNode, target: Target) -> list[DirectPlan]:
         return list(dict.fromkeys(self._plans(node, target, [0.1, 0.2, 0.4, 0.8], [1], is_thorough=True)))
@@ -116,9 +118,7 @@ class RoundedDirect(Direct):
         extents = [axis.patch(size) for axis, size in zip(axes, block, strict=True)]
         strides = dense_strides(extents, odd_lines(scales_offset + 4 * slices.count))
         passes = list(_passes(plain, staging.tap_offsets(axes, strides), scales_offset))
-        args: dict[str, Any] = rounded_kernels(
-            plain, how, plan.rows, pixels, around.epilogue, target.costs.streams
-        ) | {
+        args: dict[str, Any] = rounded_kernels(plain, how, plan.rows, pixels, around.epilogue) | {
             "blocks": around.record(axes, block, patch.layout, sums),
             "weights": operands.weights,
             "rounded_weights": after(operands.weights, weights.offset),
@@ -145,6 +145,8 @@ class RoundedDirect(Direct):
             "redo_offset": scratch.take(16 * pixels),
             "flag_offset": scratch.take(8),
         }
+        if surely_equal(pixels, 1) and plan.chunk == _side_by_side(plan, target) > 1:
+            args |= _all_at_once(plain, how, plan.chunk, around)
         items = count_blocks(axes, block) * ceil_div(plain.per_group, plan.chunk)
         return [Step(convolve, args, items, self.seconds(node, plan, target), scratch.size)]
 
@@ -154,6 +156,22 @@ class RoundedDirect(Direct):
     def _patch_bytes(self, node: ConvNode, how: Arithmetic, block: Extents) -> int:
         size = 2 if self._reads_in_place(node, how) else 6
         return patch_pixels(axes_of(node), block) * (node.in_channels * size + 64)
+
+
+def _side_by_side(plan: DirectPlan, target: Target) -> int:
+    """How many panels one pixel reads at once. Parts of one panel would be too short as streams."""
+    return min(target.costs.streams, target.isa.registers // 2 // plan.vectors)
+
+
+def _all_at_once(plain: Panels, how: Arithmetic, panels: int, around: staging.Staging) -> dict[str, Any]:
+    """The driver's fields for one pixel times a whole chunk of panels."""
+    int16, int32, width = np.dtype(np.int16), np.dtype(np.int32), plain.width
+    tile = Tile(1, panels * width, Tabled, how.dot, Epilogue((), int32, int32), int16, int16, width)
+    return {
+        "chunk_kernel": by_rows(how.isa, int32, tile),
+        "finish": finish(how.isa, int32, scaled(around.epilogue)),
+        "integers_offset": around.scratch.take(4 * tile.columns),
+    }
 
 
 def _passes(plain: Panels, taps: list[int], scales_offset: int) -> Iterator[tuple[int, ...]]:

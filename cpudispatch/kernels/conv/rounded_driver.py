@@ -74,7 +74,7 @@ def _list_bad_rows(args: Record, count: Box, all_are_bad: bool, scratch: int) ->
         "weights rounded_weights kernel last_kernel round redo_kernel last_redo_kernel passes pass_count "
         "taps tap_count first_tap channels slice outputs width panels chunk row_bytes panel_bytes "
         "plain_bytes ahead_step rounded_offset scales_offset rows_offset row_scales_offset "
-        "redo_offset flag_offset",
+        "redo_offset flag_offset chunk_kernel finish integers_offset",
         rounded=fields("n d h w"),  # strides
         blocks=BLOCKS,
     )
@@ -101,16 +101,26 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     epilogue = open_output(g, frame, start, count, first, channels, scratch)
     sums, bias, residual, constants = epilogue.target, epilogue.bias, epilogue.residual, epilogue.constants
     epilogue.row_scales = scratch + args.row_scales_offset
+    integers = scratch + args.integers_offset
+    is_at_once = args.chunk_kernel != 0 and channels == args.chunk * args.width
     for index in range(args.pass_count):
         part, is_last = record_at(args.passes + index * _PASS_BYTES, PASS), index == args.pass_count - 1
         epilogue.constants = constants if is_last else 0
         for pixel in range(pixels):
             scale = rounded + pointer(rows, np.int64)[2 * pixel] + part.scale_offset
             pointer(epilogue.row_scales, np.int32)[pixel] = pointer(scale, np.int32)[0]
+        if is_at_once:
+            words = weights + begin * args.panel_bytes + part.weight_offset
+            pointers = (rounded + part.input_offset, words, integers, scratch, words, 0)
+            call(args.chunk_kernel, *pointers, rows, args.first_tap, 1, part.words, args.panel_bytes, 1)
         for panel in range(begin, end):
             words = weights + panel * args.panel_bytes + part.weight_offset
             epilogue.column = panel * args.width
             epilogue.scale = words + part.words * args.row_bytes - 4 * epilogue.column
+            if is_at_once:
+                offset = 4 * (epilogue.column - first)
+                call(args.finish, integers + offset, sums + offset, scratch, 1, args.width, 0, 0)
+                continue
             ahead = words + args.panel_bytes
             if panel + 1 == end:
                 following = (begin - panel) * args.panel_bytes + (part.words + 1) * args.row_bytes
