@@ -5,7 +5,7 @@ the weights, if the two inputs are together at most 256. Real activations crowd 
 nearly all pairs are like that once the zero point has been *shifted* low enough. `sift` sets the other pairs
 aside, and the tile multiplies those few as int16.
 
-A sifted run takes the room of the int16 run that it was made from: its bytes, with zeros for what was set
+A sifted run takes as much room as in int16: its bytes, with zeros for what was set
 aside; a header of two int32, the count and the shift; and for each pair aside, its number and its two int16.
 """
 
@@ -20,7 +20,7 @@ from .dots import Pairs, Quads, multiply_bytes
 from .epilogue import Region, Sums
 from .tile import ByRows, Tile
 from .value import INDEX, INT32, Value, element_type
-from .vector import Builder
+from .vector import Builder, typed
 
 UNIT = 16  # a run is a multiple of so many elements
 TOO_MANY = 1 << 40  # what `sift` returns at once when a run has no room for its pairs
@@ -32,16 +32,19 @@ _PAIRS = Pairs(False)
 
 
 @Generator
-def sift(k: Builder, dtype: np.dtype) -> None:
-    """Sift `runs` runs of `depth` int16, which were `dtype` like the zero point. Counts the pairs aside."""
-    source, target, zero, runs, depth, pitch = k.arguments(3, 3, returns=True)
+def sift(k: Builder, dtype: np.dtype, stored: np.dtype) -> None:
+    """Sift `runs` runs of `depth` elements, and count the pairs aside. They may be `stored` as int16."""
+    source, target, zero, runs, depth, source_pitch, pitch = k.arguments(3, 4, returns=True)
     zero = k.read(zero, element_type(dtype)).cast("sext" if dtype.kind == "i" else "zext", INT32)
     shift, total = k.at_least(zero - _CENTRE, int(np.iinfo(dtype).min)), [k.index(0)]
 
+    def shifted(start: Value, at: Value, count: int) -> Value:
+        shorts = typed(k.with_lanes(count), _INT16)
+        x = shorts.load(start + at * stored.itemsize, dtype=stored)
+        return x - shorts.spread(shift.cast("trunc", element_type(_INT16)))
+
     def some(count: int, at: Value, start: Value, place: Value, end: list[Value]) -> None:
-        half = k.with_lanes(count // 2)
-        x = k.read(start + 2 * at, ir.VectorType(element_type(_INT16), count))
-        x -= k.with_lanes(count).spread(shift.cast("trunc", element_type(_INT16)))
+        half, x = k.with_lanes(count // 2), shifted(start, at, count)
         pairs = k.wrap(k.ir.bitcast(x.raw, half.vector))
         # As unsigned numbers, negative elements are too large.
         is_aside = (pairs & 0xFFFF) + (pairs >> 16 & 0xFFFF) > _MAX_PAIR
@@ -55,15 +58,13 @@ def sift(k: Builder, dtype: np.dtype) -> None:
                 k.ir.position_at_end(k.ir.append_basic_block())
             with k.loop(last, start=end[0], step=_ENTRY, carry=bits) as entry:
                 number = (at >> 1) + k.wrap(k.ir.cttz(bits[0].raw, ir.IntType(1)(1)))
-                pair = k.read(start + 4 * number, ir.VectorType(element_type(_INT16), 2))
-                pair -= k.with_lanes(2).spread(shift.cast("trunc", element_type(_INT16)))
                 k.write(number.cast("trunc", INT32), place + entry)
-                k.write(pair, place + entry + 4)
+                k.write(shifted(start, 2 * number, 2), place + entry + 4)
                 bits[0] &= bits[0] - 1
             end[0] = last
 
     with k.loop(runs, carry=total) as run:
-        start, place, end = source + run * pitch, target + run * pitch, [depth + _ENTRY]
+        start, place, end = source + run * source_pitch, target + run * pitch, [depth + _ENTRY]
         bulk = depth & -(2 * UNIT)
         with k.loop(bulk, step=2 * UNIT, carry=end) as at:
             some(2 * UNIT, at, start, place, end)

@@ -1,7 +1,7 @@
 """When 8-bit inputs are sifted for `pmaddubsw` (see `codegen.sifted`), and the drivers' record for that.
 
-A driver stages its input as int16 as usual, and sifts it. If too much is set aside, as with evenly spread
-random bytes, it multiplies the int16 after all. The sums are the same either way.
+A driver sifts a block of its input. If too much is set aside, as with evenly spread random bytes, it
+multiplies that block as int16 after all. The sums are the same either way.
 """
 
 from typing import Any
@@ -15,8 +15,8 @@ from ..machine.isa import Isa
 from ..runtime.native import fields, helper
 from .family import Operands, is_given
 
-# `kernel` is 0 if nothing is sifted. `offset` leads from the int16 to their sifted form.
-SIFTING = fields("kernel zero offset")
+# `kernel` is 0 if nothing is sifted.
+SIFTING = fields("kernel zero")
 
 _MIN_DEPTH = 64
 _MIN_COLUMNS = 64  # that share the cost of sifting
@@ -30,10 +30,10 @@ def may_sift(isa: Isa, dot: Dot, weight_dtype: np.dtype, depth: int, columns: in
     return suits and surely_equal(depth % UNIT, 0) and depth >= _MIN_DEPTH and columns >= _MIN_COLUMNS
 
 
-def sifting(isa: Isa, dtype: np.dtype, operands: Operands, offset: int) -> dict[str, Any]:
-    """The `SIFTING` record for an input of this type."""
+def sifting(isa: Isa, dtype: np.dtype, stored: np.dtype, operands: Operands) -> dict[str, Any]:
+    """The `SIFTING` record for an input of this type, which may have been widened."""
     zero = operands.quantization.input_zero_point
-    return {"kernel": sift(isa, np.int32, dtype), "zero": zero if is_given(zero) else _ZERO, "offset": offset}
+    return {"kernel": sift(isa, np.int32, dtype, stored), "zero": zero if is_given(zero) else _ZERO}
 
 
 @helper

@@ -59,10 +59,11 @@ def check(node, x, w=None, isa=AVX2, **quantization):
 
 
 def sift(runs, zero_point):
-    source, zero = runs.astype(np.int16), np.array(zero_point, runs.dtype)
-    target, code = np.zeros_like(source), sifted.sift(AVX2, np.int32, runs.dtype)
-    function = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 7)(code.address)
-    return function(*(array.ctypes.data for array in (source, target, zero)), *runs.shape, source.strides[0])
+    zero, target = np.array(zero_point, runs.dtype), np.zeros_like(runs, np.int16)
+    code = sifted.sift(AVX2, np.int32, runs.dtype, runs.dtype)
+    function = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 8)(code.address)
+    places = (array.ctypes.data for array in (runs, target, zero))
+    return function(*places, *runs.shape, runs.strides[0], target.strides[0])
 
 
 @pytest.mark.parametrize("name", NODES)

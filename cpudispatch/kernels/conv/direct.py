@@ -222,8 +222,8 @@ class Direct(BlockFamily):
         if sifts:
             kernels = panel_kernels(*tile, by_sifted_rows, wide_dtype=wide)
             args |= {"sifted_kernel": kernels["kernel"], "last_sifted_kernel": kernels["last_kernel"]}
-            offset = around.scratch.take(patch.layout.nbytes) - args["blocks"]["patch_offset"]
-            args["sifting"] = sifting(how.isa, node.dtype, operands, offset)
+            args["to_sifted"] = around.scratch.take(patch.layout.nbytes) - args["blocks"]["patch_offset"]
+            args["sifting"] = sifting(how.isa, node.dtype, how.patch_dtype, operands)
         if node.is_quantized and (panels.weight_shift or is_given(operands.quantization.weight_zero_point)):
             args |= _row_sums(how, panels, pixels, around.scratch)
         if _is_bound_by_stores(node, target) and not views.y:

@@ -78,9 +78,8 @@ def _sift(args: Record, frame: int, count: Box, scratch: int) -> bool:
     for line in range(lines):
         n, d, h = line // (depth * height), line // height % depth, line % height
         source = scratch + g.patch_offset + n * g.n.patch + d * g.d.patch + h * g.h.patch
-        aside += call(
-            how.kernel, source, source + how.offset, resolve(frame, how.zero), width, args.channels, g.w.patch
-        )
+        places = (source, source + args.to_sifted, resolve(frame, how.zero))
+        aside += call(how.kernel, *places, width, args.channels, g.w.patch, g.w.patch)
         if not are_few(aside, lines * width * args.channels):
             return False
     return True
@@ -95,7 +94,8 @@ def _first_channel(args: Record, panel: int) -> int:
     fields(
         "weights kernel last_kernel taps passes pass_count clips rows_offset spare_offset channels "
         "group_bytes outputs width per_group panels chunk panel_bytes ahead_step next_sums "
-        "sum_kernel ones sum_rows_offset row_sums_offset sifted_kernel last_sifted_kernel verdict_offset",
+        "sum_kernel ones sum_rows_offset row_sums_offset sifted_kernel last_sifted_kernel to_sifted "
+        "verdict_offset",
         blocks=BLOCKS,
         sifting=SIFTING,
     )
@@ -113,7 +113,7 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
         stage(g, frame, start, count, 0, args.channels, scratch)
         is_sifted[0] = 1 if args.sifting.kernel and _sift(args, frame, count, scratch) else 0
     if is_sifted[0]:
-        kernel, last_kernel, to_sifted = args.sifted_kernel, args.last_sifted_kernel, args.sifting.offset
+        kernel, last_kernel, to_sifted = args.sifted_kernel, args.last_sifted_kernel, args.to_sifted
     if has_new_shape(count, scratch):
         list_rows(g, count, (g.n.patch, g.d.patch, g.h.patch, g.w.patch), rows)
 

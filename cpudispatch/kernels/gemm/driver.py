@@ -81,20 +81,17 @@ def multiply(args: Record, frame: int, item: int, scratch: int) -> None:
                 rows = min(row_chunk, bottom - row)
                 early.row = late.row = matrix * args.m + row
                 inputs = a + row * args.a_row + front * args.a_step
-                if args.copy_a:
-                    of, to = (0, args.a_row, args.a_step), (0, args.strides.a_row, args.packed_a_step)
-                    call(args.copy_a, inputs, scratch + args.packed_a, 1, rows, depth, *of, *to)
-                    inputs = scratch + args.packed_a
-                whole_kernel, tail_kernel = args.kernel, args.tail_kernel
+                packed, is_sifted = scratch + args.packed_a, False
                 if args.sifting.kernel:
-                    sifted, zero = inputs + args.sifting.offset, resolve(frame, args.sifting.zero)
-                    aside = call(args.sifting.kernel, inputs, sifted, zero, rows, depth, args.strides.a_row)
-                    if are_few(aside, rows * depth):
-                        inputs, whole_kernel, tail_kernel = (
-                            sifted,
-                            args.sifted_kernel,
-                            args.sifted_tail_kernel,
-                        )
+                    places = (inputs, packed, resolve(frame, args.sifting.zero))
+                    aside = call(args.sifting.kernel, *places, rows, depth, args.a_row, args.strides.a_row)
+                    is_sifted = are_few(aside, rows * depth)
+                if args.copy_a and not is_sifted:
+                    of, to = (0, args.a_row, args.a_step), (0, args.strides.a_row, args.packed_a_step)
+                    call(args.copy_a, inputs, packed, 1, rows, depth, *of, *to)
+                inputs = packed if args.copy_a else inputs
+                whole_kernel = args.sifted_kernel if is_sifted else args.kernel
+                tail_kernel = args.sifted_tail_kernel if is_sifted else args.tail_kernel
 
                 panel, column = weights, left
                 while column < right:

@@ -95,8 +95,7 @@ class Blocks:
         tile = self._tile(early.epilogue, self._place_left(), self._place_right())
         self._generate(self._generator(), tile)
         if self._sifts(tile):
-            offset = self.scratch.take(args["row_chunk"] * self.strides["a_row"]) - args["packed_a"]
-            args["sifting"] = sifting(self.isa, product.a.dtype, operands, offset)
+            args["sifting"] = sifting(self.isa, product.a.dtype, product.a.dtype, operands)
             self._generate(by_sifted_rows, tile, "sifted_")
         self._describe_batch()
         return Step(multiply, args, items, self.seconds, self.scratch.size)
@@ -221,7 +220,8 @@ class Blocks:
 
     def _sifts(self, tile: Tile) -> bool:
         columns = example(self.args["columns_per_item"])
-        return (self.plan.kernel == RESHAPED and tile.wide_dtype is not None) and all(
+        is_widened = self.plan.kernel == RESHAPED and tile.wide_dtype is not None
+        return (is_widened and self.product.a.has_dense_rows) and all(
             may_sift(self.isa, self.dot, tile.weight_dtype, depth, columns)
             for depth in (self.product.k, self.plan.depth_chunk)
         )
