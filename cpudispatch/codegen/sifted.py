@@ -1,15 +1,17 @@
 """8-bit products by `pmaddubsw`, kept exact, for x86 CPUs without VNNI. It is a quarter faster than int16.
 
 That instruction adds two products of an unsigned byte and a signed one, and saturates. It cannot, whatever
-the weights, if the two inputs are together at most 256. Real activations crowd around their zero point, so
+the weights, if the two inputs are together at most 255. Real activations crowd around their zero point, so
 nearly all pairs are like that once the zero point has been *shifted* low enough. `sift` sets the other pairs
-aside, and the tile multiplies those few as int16.
+aside, and the tile multiplies those few as int16. Where a panel's weights have seven bits, as quantisers
+make them with `reduce_range`, two results are added in int16 before they are widened, which gains a tenth.
 
-A sifted run takes as much room as in int16: its bytes, with zeros for what was set
-aside; a header of two int32, the count and the shift; and for each pair aside, its number and its two int16.
+A sifted run takes as much room as in int16. It has its bytes, with zeros for what was set aside; a header of
+two int32, the count and the shift; and for each pair aside, its number and its two int16.
 """
 
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -18,14 +20,15 @@ from llvmlite import ir
 from .compiler import Generator
 from .dots import Pairs, Quads, multiply_bytes
 from .epilogue import Region, Sums
-from .tile import ByRows, Tile
+from .tile import UNROLL, ByRows, Tile
 from .value import INDEX, INT32, Value, element_type
 from .vector import Builder, typed
 
 UNIT = 16  # a run is a multiple of so many elements
 TOO_MANY = 1 << 40  # what `sift` returns at once when a run has no room for its pairs
-_MAX_PAIR = 256  # times -128 it is the lowest int16
-_CENTRE = 80  # the highest zero point after the shift: 80 steps fit below it, and 96 for a pair above
+_MAX_PAIR = 255
+_NARROW = 64  # the largest size of weights with which two results fit in int16
+_CENTRE = 80  # the highest zero point after the shift: 80 steps fit below it, and 95 for a pair above
 _ENTRY = 8  # bytes of the header, and of a pair that is aside
 _UINT8, _INT8, _INT16 = map(np.dtype, (np.uint8, np.int8, np.int16))
 _PAIRS = Pairs(False)
@@ -85,41 +88,67 @@ class _Bytes(Quads):
         return self.add_row(k, x, [w], [total])[0]
 
     def add_row(self, k: Builder, x: Value, weights: list[Value], totals: list[Value]) -> list[Value]:
-        products = [multiply_bytes(k, x, w) for w in weights]
-        return _PAIRS.add_row(k, products[0].like(1), products, totals)
+        return _widened(k, [multiply_bytes(k, x, w) for w in weights], totals)
+
+
+def _widened(k: Builder, shorts: list[Value], totals: list[Value]) -> list[Value]:
+    """Each total plus the two int16 in its lane."""
+    return _PAIRS.add_row(k, shorts[0].like(1), shorts, totals)
 
 
 class _Sifted(ByRows):
     def __init__(self, k: Builder, tile: Tile) -> None:
-        vectors = len(k.counts(tile.columns))
-        # Beside the sums go a row of weights, an input, a product, and the ones by which that is widened.
-        rows = min(tile.rows, (k.isa.registers - vectors - 3) // vectors)
         quads: dict[str, Any] = {"dot": _Bytes(False, False), "input_dtype": _UINT8, "wide_dtype": _INT8}
-        super().__init__(k, replace(tile, rows=rows, prefetch_lines=2 * tile.prefetch_lines, **quads))
+        super().__init__(k, replace(tile, prefetch_lines=2 * tile.prefetch_lines, **quads))
+        self.together = 1  # words whose results are added in int16
         walk = self.walk
         walk.depth, walk.words, walk.ahead_step = walk.depth >> 1, walk.words >> 1, 2 * walk.ahead_step
         self.pair_row = 2 * tile.panel_width  # bytes
         self.offsets = walk.spare + walk.words * (2 * self.pair_row)
 
     def _widen(self, panel: Value) -> Value:
-        """Weave the rows of pairs into rows of quads. After them go the sums that undo the shift."""
-        k, walk, vectors = self.k, self.walk, range(len(self.counts))
+        """Weave the rows of pairs into rows of quads, and see whether the weights are narrow."""
+        k, walk, width = self.k, self.walk, self.tile.panel_width
         self.to_pairs = panel.cast("ptrtoint", INDEX) - walk.spare.cast("ptrtoint", INDEX)
-        halves = ir.VectorType(element_type(_INT16), k.lanes)
-        weave = [lane + side for lane in range(k.lanes) for side in (0, k.lanes)]
-        with k.loop(walk.words * (2 * self.pair_row), step=2 * self.pair_row) as at:
-            for j in vectors:
-                first, second = (
-                    k.read(panel + at + (row + 2 * j * k.lanes), halves) for row in (0, self.pair_row)
-                )
-                k.write(k.shuffle(first, second, weave), walk.spare + at + j * k.vector_bytes)
+        pairs, octets = typed(k.with_lanes(width), _INT16), typed(k.with_lanes(2 * width), _INT8)
+        weave, ends = [column + side for column in range(width) for side in (0, width)], [octets.splat(0)] * 2
+        with k.loop(walk.words * (2 * self.pair_row), step=2 * self.pair_row, carry=ends) as at:
+            places = panel + at, panel + at + self.pair_row
+            for x in map(octets.load, places):
+                ends[:] = k.at_most(ends[0], x), k.at_least(ends[1], x)
+            k.write(k.shuffle(pairs.load(places[0]), pairs.load(places[1]), weave), walk.spare + at)
+        self.is_narrow = ~octets.any((ends[0] < -_NARROW) | (ends[1] > _NARROW))
+        self._store_offsets()
+        return walk.spare
+
+    def _store_offsets(self) -> None:
+        """After the quads goes what the shift takes from each column's sums."""
+        k, walk, vectors = self.k, self.walk, range(len(self.counts))
         shift, sums = k.read(walk.a + 4 * walk.depth + 4, INT32), [k.splat(0) for _ in vectors]
         with k.when(shift.differs(0), carry=sums), k.loop(walk.words, carry=sums) as word:
             weights = list(self._load_row(walk.spare + word * (2 * self.pair_row)))
             sums[:] = self.tile.dot.add_row(k, weights[0].like(1), weights, sums)
         for j in vectors:
             k.store(sums[j] * k.spread(shift), self.offsets + j * k.vector_bytes)
-        return walk.spare
+
+    def _down_panel(self, column: Value | int, weights: Value, ahead: list[Value]) -> None:
+        k, tile, vectors = self.k, self.tile, len(self.counts)
+        for together, is_chosen in ((1, ~self.is_narrow), (2, self.is_narrow)):
+            # Beside the sums go each word's weights and input, the ones, and products that replace no input.
+            room = k.isa.registers - together * (vectors + 1) - 1 - (vectors + together - 2)
+            self.tile, self.together = replace(tile, rows=min(tile.rows, room // vectors)), together
+            with k.when(is_chosen):
+                super()._down_panel(column, weights, list(ahead))
+
+    def _add_words(self, sums: Sums, sources: list[Value], start: Value, weights: Value) -> None:
+        k, dot, (_, b_step) = self.k, self.tile.dot, self._steps()
+        for first in range(0, UNROLL, self.together):
+            words = range(first, first + self.together)
+            columns = list(zip(*(self._load_row(weights + word * b_step) for word in words), strict=True))
+            for row, source in zip(sums, sources, strict=True):
+                xs = [dot.broadcast(k, source + (start + 4 * word), _UINT8) for word in words]
+                shorts = [reduce(Value.__add__, map(partial(multiply_bytes, k), xs, ws)) for ws in columns]
+                row[:] = _widened(k, shorts, row)
 
     def _start(self, region: Region) -> Sums:
         k = self.k

@@ -52,11 +52,15 @@ class _Emitter:
         self.k, self.tile = k, tile
         self.walk: Any = tile.addressing(k)
         self.finisher = Finisher(k, tile.epilogue, self.walk.operands)
-        self.heights = (tile.rows,) if tile.is_small or tile.rows == 1 else (tile.rows, tile.rows - 1)
         self.counts: list[Count] = list(k.counts(tile.columns))
         if tile.is_masked:
             walk: Any = self.walk
             self.counts = [walk.columns - first for first in range(0, tile.columns, k.lanes)]
+
+    @property
+    def heights(self) -> tuple[int, ...]:
+        rows = self.tile.rows
+        return (rows,) if self.tile.is_small or rows == 1 else (rows, rows - 1)
 
     def region(self, rows: list[Value], column: Value | int) -> Region:
         offset = column * self.tile.epilogue.output_dtype.itemsize
@@ -72,15 +76,17 @@ class ByRows(_Emitter):
         if tile.rows == 1 and is_plain and not (tile.panel_width or tile.is_masked):
             self._add_band()
         with walk.panels(tile.columns) as (column, offset):
-            weights, ahead = walk.b + offset, [walk.ahead + offset]
+            weights = walk.b + offset
             if tile.wide_dtype is not None:
                 weights = self._widen(weights)
                 self.tile = replace(tile, weight_dtype=tile.wide_dtype)
+            self._down_panel(column, weights, [walk.ahead + offset])
 
-            def next_tile(rows: list[Value]) -> None:
-                ahead[0] = self._one_tile(rows, column, weights, ahead[0])
+    def _down_panel(self, column: Value | int, weights: Value, ahead: list[Value]) -> None:
+        def next_tile(rows: list[Value]) -> None:
+            ahead[0] = self._one_tile(rows, column, weights, ahead[0])
 
-            walk.down_rows(self.heights, next_tile, ahead)
+        self.walk.down_rows(self.heights, next_tile, ahead)
 
     def _steps(self) -> tuple[Value | int, Value | int]:
         """From one word to the next in A, and in B."""
@@ -130,11 +136,16 @@ class ByRows(_Emitter):
             sums, weights, ahead = state
             for line in range(self.tile.prefetch_lines):
                 k.prefetch(ahead + line * CACHE_LINE, level=2)
-            for u in range(UNROLL):
-                offset = word * a_step + u * a_step
-                self._add_word(sums, [source + offset for source in sources], weights + u * b_step)
+            self._add_words(sums, sources, word * a_step, weights)
             state[1:] = weights + UNROLL * b_step, ahead + self.walk.ahead_step
         return words
+
+    def _add_words(self, sums: Sums, sources: list[Value], start: Value, weights: Value) -> None:
+        """UNROLL of them, `start` bytes into the run."""
+        a_step, b_step = self._steps()
+        for u in range(UNROLL):
+            offset = start + u * a_step
+            self._add_word(sums, [source + offset for source in sources], weights + u * b_step)
 
     def _in_streams(self, state: list[Any], sources: list[Value]) -> Value:
         """One core draws more from memory by several streams than by one, however far that is prefetched."""

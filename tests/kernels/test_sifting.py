@@ -76,14 +76,22 @@ def test_sums_are_exact_with_no_pair_aside_with_few_and_with_too_many(name, dtyp
     check(node, crowded(rng, node.input_shape, dtype, 255 if dtype == "uint8" else 127), weight_zero_point=5)
 
 
-@pytest.mark.parametrize("weight", [-128, 127])
-def test_pairs_at_the_edge_of_the_proof(weight):
-    x = np.tile(np.uint8([128, 128, 255, 1]), (30, 40))
+@pytest.mark.parametrize("weight", [-128, 127, -65, -64, 64, 65])
+def test_pairs_and_weights_at_the_edge_of_the_proof(weight):
+    x = np.tile(np.uint8([128, 127, 255, 0]), (30, 40))
     assert sift(x, 0) == 0
-    x[np.arange(30), np.arange(30)] = [129, 129, 255, 2] * 7 + [129, 129]
+    x[np.arange(30), np.arange(30)] = [129, 128, 255, 1] * 7 + [129, 128]
     assert sift(x, 0) == 23
     node = cd.GemmNode(30, 64, 160, dtype="uint8", rhs_dtype="int8", is_rhs_constant=True)
     check(node, x, np.full((160, 64), weight, np.int8))
+
+
+@pytest.mark.parametrize("name", NODES)
+def test_panels_of_seven_bits_mix_with_others(name):
+    node, rng = NODES[name](dtype="uint8", weight_dtype="int8"), np.random.default_rng(4)
+    w = rng.integers(-64, 65, node.weight_shape, np.int8)
+    w.flat[-1] = 127
+    check(node, crowded(rng, node.input_shape, "uint8", 90), w, input_zero_point=90)
 
 
 def test_usual_activations_leave_few_pairs_aside_and_evenly_spread_ones_too_many():
@@ -121,6 +129,8 @@ def test_each_width_is_exact_and_keeps_its_sums_in_registers(name):
     ):
         tile = check(node, x, isa=stand_in, input_zero_point=100)[0]
     blocks = re.split(r"\n(?=\.?LBB)", sifted.by_sifted_rows.assembly(real, "int32", tile))
-    loop = max(blocks, key=lambda block: block.count("vpmaddubsw"))
-    assert len(re.findall(rf"vpmaddubsw.*%{'y' if name == 'avx2' else 'z'}mm", loop)) >= 32
-    assert not re.search(r"mm\d+, -?\d*\(%rsp\)", loop)
+    loops = [block for block in blocks if block.count("vpmaddubsw") >= 16]
+    assert {"vpaddw" in loop for loop in loops} == {False, True}
+    for loop in loops:
+        assert re.search(rf"vpmaddubsw.*%{'y' if name == 'avx2' else 'z'}mm", loop)
+        assert not re.search(r"mm\d+, -?\d*\(%rsp\)", loop)
