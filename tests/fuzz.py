@@ -228,7 +228,9 @@ def random_isa(rng):
     isas = usable_isas()
     if rng.random() < 0.85:
         return pick(rng, [isas[0], pick(rng, isas)])
-    return replace(isas[0], vector_bytes=pick(rng, [16, 64, 64]), registers=32, has_vnni=False)
+    wide = replace(isas[0], vector_bytes=64, registers=32, has_vnni=False, has_dotprod=False, has_mmla=False)
+    arm = replace(wide, vector_bytes=16, has_dotprod=rng.random() < 0.5, has_mmla=rng.random() < 0.5)
+    return pick(rng, [arm, wide, wide])
 
 
 def mutated(plan, rng):

@@ -1,13 +1,14 @@
 """The *dot* of a tile: how operands meet in a lane and are added to its sum. An instruction is one record.
 
 A *word* is the `group` neighbours along the depth that meet in one lane: one float, a pair of 16-bit numbers,
-or four bytes. Products of integers are exact. `pmaddubsw` can saturate, so it takes only
+or four or eight bytes. Products of integers are exact. `pmaddubsw` can saturate, so it takes only
 4-bit weights or `sifted` inputs.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 from llvmlite import ir
@@ -18,6 +19,7 @@ from .value import INT32, Value, element_type
 from .vector import Builder, Count
 
 _INT16 = ir.IntType(16)
+_Row = TypeVar("_Row")
 
 # Widest first: (target feature, lanes, intrinsic).
 _PAIRS = (
@@ -94,6 +96,24 @@ class Dot:
     def add_row(self, k: Builder, x: Value, weights: list[Value], totals: list[Value]) -> list[Value]:
         """`add` for all vectors of a row."""
         return [self.add(k, x, w, total) for w, total in zip(weights, totals, strict=True)]
+
+    def add_word(
+        self, k: Builder, xs: Iterator[Value], weights: Iterator[Value], sums: list[list[Value]]
+    ) -> None:
+        """`add` for a whole tile. Its shorter side waits in registers while the longer one passes."""
+        if len(sums) < len(sums[0]):
+            held = list(xs)
+            for j, w in enumerate(weights):
+                for row, x in zip(sums, held, strict=True):
+                    row[j] = self.add(k, x, w, row[j])
+        else:
+            held = list(weights)
+            for row, x in zip(sums, xs, strict=True):
+                row[:] = self.add_row(k, x, held, row)
+
+    def arranged(self, k: Builder, sums: list[list[Value]]) -> list[list[Value]]:
+        """A tile's rows of sums as `add_word` keeps them, or those as rows again."""
+        return sums
 
 
 class _Packed(Dot):
@@ -190,6 +210,60 @@ class ArmQuads(Quads):
         return k.intrinsic(name, k.vector, total, w, x)
 
 
+@dataclass(frozen=True)
+class Octets(_Packed):
+    """Eight products of bytes, for two rows times two columns at once: `smmla` or `usmmla`.
+
+    So the sums of two rows lie in such squares, and an odd last row is paired with itself.
+    """
+
+    is_input_signed: bool
+
+    group = 8
+
+    @property
+    def name(self) -> str:
+        return "octets"
+
+    def operand_dtype(self, stored: np.dtype, sum_dtype: np.dtype) -> np.dtype:
+        return stored
+
+    def weight_shift(self, weight_dtype: np.dtype) -> int:
+        return 0 if weight_dtype.kind == "i" else -128
+
+    def broadcast(self, k: Builder, address: Value, dtype: np.dtype) -> Value:
+        return k.read(address, ir.VectorType(element_type(dtype), self.group))
+
+    def arranged(self, k: Builder, sums: list[list[Value]]) -> list[list[Value]]:
+        return [
+            [k.shuffle(a, b, picks) for a, b in zip(*rows, strict=True)]
+            for rows in _in_twos(sums)
+            for picks in ([0, 1, 4, 5], [2, 3, 6, 7])
+        ]
+
+    def add_word(
+        self, k: Builder, xs: Iterator[Value], weights: Iterator[Value], sums: list[list[Value]]
+    ) -> None:
+        held = [k.shuffle(a, b, range(16)) for a, b in _in_twos(list(xs))]
+        for j, w in enumerate(weights):
+            halves = [k.shuffle(w, w, range(at, at + 16)) for at in (0, 16)]
+            for i, row in enumerate(sums):
+                row[j] = self.add(k, held[i // 2], halves[i % 2], row[j])
+        # Or LLVM loads the next words' operands so early that it spills sums.
+        sums[-1][-1] = settled(k, sums[-1][-1], in_order=True)
+
+    def add(self, k: Builder, x: Value, w: Value, total: Value) -> Value:
+        if "+i8mm" in k.isa.llvm_features:
+            name = f"llvm.aarch64.neon.{'s' if self.is_input_signed else 'us'}mmla.v4i32.v16i8"
+            return k.intrinsic(name, k.vector, total, x, w)
+        rows = k.shuffle(x, x, [8 * row + i for row in (0, 0, 1, 1) for i in range(8)])
+        return _add_products(k, rows, "sext" if self.is_input_signed else "zext", k.join([w, w], 16), total)
+
+
+def _in_twos(rows: list[_Row]) -> Iterator[tuple[_Row, _Row]]:
+    return zip(rows[::2], [*rows[1::2], rows[-1]], strict=False)
+
+
 class _Bfloat16(ir.Type):
     def _to_string(self) -> str:
         return "bfloat"
@@ -231,6 +305,8 @@ def best_dot(
             and is_bfloat16(weight_dtype)
         )
         return BrainPairs(True) if pairs else Dot(isa.has_fma)
+    if isa.has_mmla:
+        return Octets(True, input_dtype.kind == "i")
     if isa.has_vnni or isa.has_dotprod:
         return (Quads if isa.has_vnni else ArmQuads)(True, input_dtype.kind == "i")
     return Pairs(False)

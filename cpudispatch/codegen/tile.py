@@ -109,11 +109,11 @@ class ByRows(_Emitter):
             for addresses in self.finisher.addresses(region):
                 for at in addresses[:: max(1, CACHE_LINE // (k.lanes * tile.epilogue.output_dtype.itemsize))]:
                     k.prefetch(at)
-        state: list[Any] = [self._start(region), weights, ahead]
+        state: list[Any] = [tile.dot.arranged(k, self._start(region)), weights, ahead]
         with self.walk.runs(rows, state) as sources:
             self._add_run(state, sources)
         # The places are worked out again, so that they hold no registers meanwhile.
-        self.finisher.store(state[0], self.region(rows, column))
+        self.finisher.store(tile.dot.arranged(k, state[0])[: len(rows)], self.region(rows, column))
         return state[2]
 
     def _start(self, region: Region) -> Sums:
@@ -175,17 +175,8 @@ class ByRows(_Emitter):
     def _add_word(self, sums: Sums, inputs: list[Value], weights: Value) -> None:
         """Add the word at each of `inputs` times the row at `weights`."""
         k, dot = self.k, self.tile.dot
-        xs, ws = (dot.broadcast(k, at, self.tile.input_dtype) for at in inputs), self._load_row(weights)
-        # The shorter side of the tile waits in registers while the longer one passes.
-        if len(sums) < len(sums[0]):
-            held = list(xs)
-            for j, w in enumerate(ws):
-                for row, x in zip(sums, held, strict=True):
-                    row[j] = dot.add(k, x, w, row[j])
-        else:
-            held = list(ws)
-            for row, x in zip(sums, xs, strict=True):
-                row[:] = dot.add_row(k, x, held, row)
+        xs = (dot.broadcast(k, at, self.tile.input_dtype) for at in inputs)
+        dot.add_word(k, xs, self._load_row(weights), sums)
 
     def _add_band(self) -> None:
         """Do all columns of the usual call for a vector times a large B, which only adds BAND rows to C.

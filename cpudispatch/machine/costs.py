@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from .isa import IS_ARM
 
 _RATES = {"fused": 1.0, "unfused": 0.5, "pairs": 1.5, "fused pairs": 2.0, "nibbles": 2.6, "quads": 4.0}
-_RATES["brain pairs"] = 1.9
+_RATES |= {"brain pairs": 1.9, "octets": 8.0}
 
 
 @dataclass(frozen=True, eq=False)

@@ -30,6 +30,7 @@ class Isa:
     has_f16c: bool = False  # converts between float16 and float32 in one instruction
     has_vnni: bool = False
     has_dotprod: bool = False  # Arm's `sdot` and `udot`
+    has_mmla: bool = False  # Arm's `smmla` and `usmmla`, where they are faster than those
     has_bfloat16_dot: bool = False  # one that is faster than FMA
     multiplies_by_lane: bool = False  # an FMA takes its multiplier from one lane of a register
     requires: frozenset[str] = frozenset()  # LLVM's names for the features that the CPU must have
@@ -110,10 +111,11 @@ ISAS: dict[str, Isa] = {
 
 # What an instruction set may gain: the field that says so, its feature, and others that the CPU must have.
 # `vdpbf16ps` has a quarter of the rate on Intel that it has on AMD, and only AMD has SSE4a.
+# Apple's `smmla` does no more in a cycle than its `sdot`, and Apple has no SVE.
 EXTENSIONS = {
     "avx512": (("has_vnni", "avx512vnni"), ("has_bfloat16_dot", "avx512bf16", "sse4a")),
     "avx2": (("has_vnni", "avxvnni"),),
-    "asimd": (("has_dotprod", "dotprod"),),
+    "asimd": (("has_dotprod", "dotprod"), ("has_mmla", "i8mm", "sve")),
 }
 
 

@@ -18,7 +18,7 @@ import pytest
 
 import cpudispatch as cd
 from cpudispatch.codegen.compiler import Generator
-from cpudispatch.codegen.dots import ArmQuads
+from cpudispatch.codegen.dots import ArmQuads, Octets
 from cpudispatch.codegen.tile import by_rows
 from cpudispatch.dispatch.registry import FAMILIES
 from cpudispatch.machine.cpu import usable_isas
@@ -141,9 +141,10 @@ def test_hot_loops_keep_their_sums_in_registers(name):
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
 @pytest.mark.parametrize("weight_dtype", ["uint8", "int8"])
-def test_arms_dot_products_are_exact_and_reach_their_instruction(dtype, weight_dtype):
+@pytest.mark.parametrize("features", [{"dotprod", "i8mm"}, {"dotprod", "i8mm", "sve"}], ids=["dot", "mmla"])
+def test_arms_dot_products_are_exact_and_reach_their_instruction(dtype, weight_dtype, features):
     """The portable form of the dot stands in for it on the host."""
-    real, host = extended(ISAS["asimd"], {"dotprod"}), usable_isas()[0]
+    real, host = extended(ISAS["asimd"], features), usable_isas()[0]
     of_host = {fact: getattr(host, fact) for fact in ("requires", "triple", "llvm_cpu", "llvm_features")}
     stand_in, tiles, generate = replace(real, **of_host), [], Generator.__call__
     nodes = [
@@ -156,11 +157,20 @@ def test_arms_dot_products_are_exact_and_reach_their_instruction(dtype, weight_d
             weight_dtype=weight_dtype,
         ),
         cd.GemmNode(20, 70, 64, dtype=dtype, rhs_dtype=weight_dtype, is_rhs_constant=True),
+        cd.GemmNode(1, 30, 45, dtype=dtype, rhs_dtype=weight_dtype, is_rhs_constant=True),
+        cd.GemmNode(23, 30, 1540, dtype=dtype, rhs_dtype=weight_dtype),
     ]
     with (
         mock.patch("cpudispatch.dispatch.ranking.usable_isas", return_value=(stand_in,)),
         mock.patch.object(Generator, "__call__", lambda *call: tiles.append(call[-1]) or generate(*call)),
     ):
         assert all(isa_cases.check(node, stand_in) for node in nodes)
-    tile = next(tile for tile in tiles if isinstance(getattr(tile, "dot", None), ArmQuads))
-    assert f"\t{'u' if dtype == 'uint8' else 's'}dot\t" in by_rows.assembly(real, "int32", tile)
+    instruction = (
+        {"uint8": "usmmla", "int8": "smmla"} if "sve" in features else {"uint8": "udot", "int8": "sdot"}
+    )
+    for tile in {tile for tile in tiles if isinstance(getattr(tile, "dot", None), ArmQuads | Octets)} or [
+        None
+    ]:
+        blocks = re.split(r"\n(?=\.?LBB)", by_rows.assembly(real, "int32", tile))
+        loop = max(blocks, key=lambda block: block.count(instruction[dtype]))
+        assert f"\t{instruction[dtype]}\t" in loop and not SPILL.search(loop), tile

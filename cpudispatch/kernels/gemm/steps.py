@@ -48,10 +48,11 @@ class Blocks:
         self.dot = product.dot(plan.kernel, self.isa)
         self.seconds = seconds_on_one_thread(product, target)
         # A chunk that holds all of a symbolic extent's example holds all of its sizes.
-        whole_depth = max(4, ceil_div(upper(product.k), 4) * 4)
+        depth = upper(product.k) if plan.depth_chunk >= example(product.k) else plan.depth_chunk
+        unit = max(4, self.dot.group)
         self.plan = replace(
             plan,
-            depth_chunk=whole_depth if plan.depth_chunk >= example(product.k) else plan.depth_chunk,
+            depth_chunk=max(1, ceil_div(depth, unit)) * unit,
             row_chunk=balanced(stretched(plan.row_chunk, product.m), 1 << 30, plan.tile_rows),
             column_chunk=max(plan.column_chunk, stretched(plan.column_chunk, product.n)),
         )

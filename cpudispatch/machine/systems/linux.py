@@ -15,6 +15,7 @@ _HWCAP, _HWCAP2 = 16, 26
 _ARM_FEATURES = {
     "fullfp16": (_HWCAP, 10),
     "dotprod": (_HWCAP, 20),
+    "sve": (_HWCAP, 22),
     "i8mm": (_HWCAP2, 13),
     "bf16": (_HWCAP2, 14),
 }

@@ -12,7 +12,7 @@ _CORE, _CACHE, _ALL_RELATIONS = 0, 2, 0xFFFF
 _INSTRUCTION_CACHE = 1
 _CORE_RECORD = struct.Struct("<9xB22xQH")  # efficiency class, mask of CPUs, their group
 _CACHE_RECORD = struct.Struct("<8xB3xII20xQH")  # level, bytes, type, mask of CPUs, their group
-_ARM_FEATURES = {"dotprod": 43, "i8mm": 66, "fullfp16": 67, "bf16": 68}
+_ARM_FEATURES = {"dotprod": 43, "sve": 46, "i8mm": 66, "fullfp16": 67, "bf16": 68}
 
 
 def _kernel32() -> Any:
