@@ -29,7 +29,7 @@ class GemmPlan(Plan):
     column_chunk: int
     depth_chunk: int
     prefetch: int  # bytes ahead in the packed weights; 0 is the next panel, or with streams none
-    streams: int = 1  # places in a packed panel that are read side by side
+    streams: int = 1  # panels, or places in one, that are read side by side
 
     ALLOWED: ClassVar[dict[str, range | tuple[Any, ...]]] = {
         "kernel": KERNEL_TYPES,

@@ -13,7 +13,7 @@ from ...codegen.compiler import Generator
 from ...codegen.epilogue import Epilogue, finish
 from ...codegen.sifted import by_sifted_rows
 from ...codegen.tile import UNROLL, Tile, by_columns, by_rows
-from ...machine.isa import CACHE_LINE
+from ...machine.isa import CACHE_LINE, Isa
 from ...runtime.memory import odd_lines
 from ...runtime.native import ceil_div
 from ...runtime.program import Step
@@ -36,6 +36,15 @@ _MAX_PARTIAL_SUMS = 1 << 20  # that wait in the scratch for the next chunk of th
 _FINISH_BYTES = 128 << 10  # of sums that are finished at a time, while they are still in L2
 
 
+def _abreast(plan: GemmPlan, isa: Isa, product: Product) -> int:
+    """How many of a plan's streams are whole panels, with sums of their own. Parts of a panel are short."""
+    sums = plan.tile_rows * ceil_div(plan.tile_columns, isa.lanes(product.sum_dtype))
+    fitting = [
+        n for n in range(2, plan.streams + 1) if plan.streams % n == 0 and n * sums <= isa.registers // 2
+    ]
+    return max(fitting, default=1) if plan.prefetch == 0 and product.is_rhs_constant else 1
+
+
 class Blocks:
     """The step that multiplies. `panels` is how the weights lie if they are packed already."""
 
@@ -47,11 +56,14 @@ class Blocks:
         self.isa = product.kernel_isa(target.isa)
         self.dot = product.dot(plan.kernel, self.isa)
         self.seconds = seconds_on_one_thread(product, target)
+        abreast = _abreast(plan, self.isa, product) if panels else 1
         # A chunk that holds all of a symbolic extent's example holds all of its sizes.
         depth = upper(product.k) if plan.depth_chunk >= example(product.k) else plan.depth_chunk
         unit = max(4, self.dot.group)
         self.plan = replace(
             plan,
+            tile_columns=abreast * plan.tile_columns,
+            streams=plan.streams // abreast,
             depth_chunk=max(1, ceil_div(depth, unit)) * unit,
             row_chunk=balanced(stretched(plan.row_chunk, product.m), 1 << 30, plan.tile_rows),
             column_chunk=max(plan.column_chunk, stretched(plan.column_chunk, product.n)),
@@ -180,8 +192,8 @@ class Blocks:
         """Say how the driver and the kernel walk B. Returns the type that the kernel reads."""
         b, width, args, panels = self.product.b, self.plan.tile_columns, self.args, self.panels
         if panels is not None:
-            args |= {"b_panel": panels.panel_bytes, "b_step": panels.row_bytes}
-            self.strides["b_panel"] = panels.panel_bytes
+            args |= {"b_panel": width // panels.width * panels.panel_bytes, "b_step": panels.row_bytes}
+            self.strides["b_panel"] = args["b_panel"]
             return panels.stored_dtype
         args |= {"b_panel": width * b.column, "b_step": self.dot.group * b.row}
         if self.plan.kernel == NATIVE:
@@ -198,6 +210,9 @@ class Blocks:
     def _tile(self, epilogue: Epilogue, a_type: np.dtype, b_type: np.dtype) -> Tile:
         product, plan, width, args = self.product, self.plan, self.plan.tile_columns, self.args
         tile = Tile(plan.tile_rows, width, Strided, self.dot, epilogue, a_type, b_type)
+        if self.panels and self.panels.width < width:
+            args["ahead_step"] = self.panels.panel_bytes
+            return replace(tile, panel_width=self.panels.width, streams=plan.streams)
         if plan.kernel != NATIVE:
             # The tiles down a panel share the prefetching of as many bytes as the panel has.
             row_bytes = width * self.dot.group * b_type.itemsize
