@@ -247,3 +247,10 @@ def test_a_dynamically_quantised_lstm_is_within_its_peers_rounding():
     options = {"outputs": 3, "hidden_size": 20, "direction": "bidirectional"}
     proto = s.model(*s.node(MS + "DynamicQuantizeLSTM", *inputs, scales, zeros, scales, zeros, **options))
     assert_close(cd.load(proto).run(None, s.feed), peer(proto).run(None, s.feed), 0.02)
+
+
+@pytest.mark.parametrize("causal", [0, 1])
+def test_many_queries_share_the_gathering_of_keys_that_lie_between_other_heads(causal):
+    s = Sketch()
+    q, k, v = (s.input(s.normal(2, 290, 6 * 20)) for _ in range(3))
+    s.check(s.node(MS + "MultiHeadAttention", q, k, v, num_heads=6, unidirectional=causal))

@@ -72,7 +72,8 @@ def _row(args: Record, side: Record, origin: int, row: int) -> int:
 @helper
 def _ahead(args: Record, side: Record, address: int) -> tuple[int, int]:
     """How a tile prefetches the tokens from here on: where it starts, and its step."""
-    return address, args.ahead_step if side.token == side.size * side.element else side.token
+    is_dense = side.token == side.size * side.element
+    return address, args.ahead_step if is_dense or not args.ahead_step else side.token
 
 
 @helper

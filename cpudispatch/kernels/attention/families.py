@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...base.symbols import example, lower, upper
+from ...base.symbols import example, is_symbolic, lower, upper
 from ...codegen import moves, softmax
 from ...codegen.dots import Dot
 from ...codegen.tile import UNROLL, by_columns, by_rows
@@ -23,6 +23,8 @@ _MAX_KEYS = 2**30  # kernels count them in int32
 _MAX_SIZE = 1 << 14  # of a head, which bounds the scratch
 _WEIGHING = 9  # cycles for a vector of scores: some eighteen operations on two ports
 _LINES_AHEAD = 2  # for every few words of a tile; 1 and 4 were up to 10% slower on 128 tokens
+# Keys with other heads between them crowd into a few cache sets. Enough panels share gathering a block.
+_QUERIES_TO_GATHER, _PANELS_TO_GATHER = 256, 8
 _ITEMS_PER_THREAD = 6  # so that a thread that is held up, or has the longer causal rows, can be relieved
 
 
@@ -56,6 +58,10 @@ def keys_seen(node: AttentionNode, rows: int) -> float:
 def _kv_bytes(node: AttentionNode) -> int:
     """Of one token in one head."""
     return (node.k_shape[-1] + node.v_shape[-1]) * node.kv_dtype.itemsize
+
+
+def _lies_apart(side: dict[str, Any]) -> bool:
+    return not is_symbolic(side["token"]) and side["token"] > side["size"] * side["element"]
 
 
 @dataclass(frozen=True)
@@ -125,10 +131,13 @@ class ByQueries(_Attention):
         lanes, width, pitch = args["lanes"], args["width"], args["width"] * work.itemsize
         cycles, items = self._cycles(typical, plan, target)
         affordable = items // (_ITEMS_PER_THREAD * target.threads) if target.threads > 1 else items
-        panels = balanced(ceil_div(upper(rows), width), min(plan.panels, affordable))
+        panels = balanced(ceil_div(upper(rows), width), min(_QUERIES_TO_GATHER // width, affordable))
+        gathers = panels >= _PANELS_TO_GATHER and all(_lies_apart(args[name]) for name in "kv")
+        if not gathers:
+            panels = balanced(ceil_div(upper(rows), width), min(plan.panels, affordable))
         record.take(states=panels, blocks=1)
         for name in ("k", "v"):
-            if node.kv_dtype != work:
+            if gathers or node.kv_dtype != work:
                 record.stage(name)
 
         # A whole panel's tile, and the last panel's.
@@ -151,7 +160,7 @@ class ByQueries(_Attention):
             "end": softmax.divide(isa, work, plan.vectors),
             "score_strides": {"a_row": k["pitch"], "a_step": k_element, "b_step": pitch, "c_row": pitch},
             "value_strides": {"a_row": v_element, "a_step": v["pitch"], "b_step": pitch, "c_row": pitch},
-            "ahead_step": _LINES_AHEAD * CACHE_LINE,
+            "ahead_step": 0 if gathers else _LINES_AHEAD * CACHE_LINE,
         }
         count, seconds = matrices_of(node) * args["row_parts"], target.costs.seconds(cycles)
         return [Step(drivers.by_queries, args, count, seconds, record.scratch.size)]
