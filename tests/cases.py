@@ -177,6 +177,15 @@ class Case:
         return self._total(lambda array: np.nan_to_num(abs(array), posinf=0))
 
     @cached_property
+    def _largest_product(self):
+        """Winograd mixes all inputs and weights of a tile, also those that meet only zeros or padding."""
+        least = float(np.finfo("float32").smallest_normal) if self.node.may_round else 0
+        x, w = (
+            np.nan_to_num(abs(_widened(array)), posinf=0).max(initial=least) for array in (self.x, self.w)
+        )
+        return max(x * w, least)
+
+    @cached_property
     def _norms(self):
         x, w = (np.nan_to_num(_widened(array), posinf=0, neginf=0) ** 2 for array in (self.x, self.w))
         return np.sqrt(sums(self.node, x, np.ones_like(w)) * sums(self.node, np.ones_like(x), w))
@@ -196,13 +205,13 @@ class Case:
             return 0
         epsilon = np.finfo("float64" if self.dtype in (np.float64, np.complex128) else "float32").eps
         if impl.type & cd.ImplDescType.winograd:
-            error = WINOGRAD_ERROR * epsilon * self._magnitude.max(initial=0)
+            error = WINOGRAD_ERROR * epsilon * max(self._magnitude.max(initial=0), self._largest_product)
         else:
             error = PLAIN_ERROR * epsilon * self._magnitude
         if impl.arithmetic == "int16" and not (is_quantized(self.node) or self.node.blocks):
             is_winograd = impl.type & cd.ImplDescType.winograd
             norms = (
-                ROUNDED_WINOGRAD_ERROR * self._norms.max(initial=0)
+                ROUNDED_WINOGRAD_ERROR * max(self._norms.max(initial=0), self._largest_product)
                 if is_winograd
                 else ROUNDED_ERROR * self._norms
             )

@@ -136,7 +136,7 @@ class _Sifted(ByRows):
         for together, is_chosen in ((1, ~self.is_narrow), (2, self.is_narrow)):
             # Beside the sums go each word's weights and input, the ones, and products that replace no input.
             room = k.isa.registers - together * (vectors + 1) - 1 - (vectors + together - 2)
-            self.tile, self.together = replace(tile, rows=min(tile.rows, room // vectors)), together
+            self.tile, self.together = replace(tile, rows=min(tile.rows, max(1, room // vectors))), together
             with k.when(is_chosen):
                 super()._down_panel(column, weights, list(ahead))
 

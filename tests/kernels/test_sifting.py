@@ -43,7 +43,7 @@ def renamed(types):
     return {"dtype": types["dtype"], "rhs_dtype": types["weight_dtype"]}
 
 
-def check(node, x, w=None, isa=AVX2, **quantization):
+def check(node, x, w=None, isa=AVX2, tile=None, **quantization):
     """Returns the details of the tiles that take sifted input."""
     case = replace(Case.random(node, np.random.default_rng(0), quantization=quantization), x=x)
     case, generate = case if w is None else replace(case, w=w), Generator.__call__
@@ -52,6 +52,7 @@ def check(node, x, w=None, isa=AVX2, **quantization):
         mock.patch.object(Generator, "__call__", autospec=True, side_effect=generate) as calls,
     ):
         impl = cd.select_impl(node, priority=[f"{kind}_{isa}" for kind in ("jit", "gemm")])
+        impl = replace(impl, plan=replace(impl.plan, **tile or {}))
         case.check(impl, case.prepare(impl)())
     tiles = [call.args[-1] for call in calls.call_args_list if call.args[0] is sifted.by_sifted_rows]
     assert tiles, impl
@@ -134,3 +135,10 @@ def test_each_width_is_exact_and_keeps_its_sums_in_registers(name):
     for loop in loops:
         assert re.search(rf"vpmaddubsw.*%{'y' if name == 'avx2' else 'z'}mm", loop)
         assert not re.search(r"mm\d+, -?\d*\(%rsp\)", loop)
+
+
+@pytest.mark.parametrize(("rows", "vectors"), [(1, 1), (8, 1), (4, 3), (2, 4)])
+def test_any_tile_that_a_tuning_file_may_name_is_exact(rows, vectors):
+    node, rng = NODES["pointwise"](dtype="uint8", weight_dtype="int8"), np.random.default_rng(5)
+    x, w = crowded(rng, node.input_shape, "uint8", 0), rng.integers(-64, 65, node.weight_shape, np.int8)
+    check(node, x, w, tile={"rows": rows, "vectors": vectors})
