@@ -167,19 +167,24 @@ class Pairs(_Packed):
 
 
 @dataclass(frozen=True)
-class Quads(_Packed):
-    """Four products of an unsigned byte and a signed one: `vpdpbusd`."""
+class _OfBytes(_Packed):
+    """Bytes are multiplied as they are stored."""
 
     is_input_signed: bool
+
+    def operand_dtype(self, stored: np.dtype, sum_dtype: np.dtype) -> np.dtype:
+        return stored
+
+
+@dataclass(frozen=True)
+class Quads(_OfBytes):
+    """Four products of an unsigned byte and a signed one: `vpdpbusd`."""
 
     group = 4
 
     @property
     def name(self) -> str:
         return "quads"
-
-    def operand_dtype(self, stored: np.dtype, sum_dtype: np.dtype) -> np.dtype:
-        return stored
 
     def weight_shift(self, weight_dtype: np.dtype) -> int:
         if (weight_dtype.kind == "i") != self.is_input_signed:
@@ -211,22 +216,17 @@ class ArmQuads(Quads):
 
 
 @dataclass(frozen=True)
-class Octets(_Packed):
+class Octets(_OfBytes):
     """Eight products of bytes, for two rows times two columns at once: `smmla` or `usmmla`.
 
     So the sums of two rows lie in such squares, and an odd last row is paired with itself.
     """
-
-    is_input_signed: bool
 
     group = 8
 
     @property
     def name(self) -> str:
         return "octets"
-
-    def operand_dtype(self, stored: np.dtype, sum_dtype: np.dtype) -> np.dtype:
-        return stored
 
     def weight_shift(self, weight_dtype: np.dtype) -> int:
         return 0 if weight_dtype.kind == "i" else -128

@@ -56,9 +56,8 @@ def sift(k: Builder, dtype: np.dtype, stored: np.dtype) -> None:
         bits = [k.wrap(k.ir.bitcast(is_aside.raw, ir.IntType(half.lanes))).cast("zext", INDEX)]
         with k.when(bits[0].differs(0), carry=end):
             last = end[0] + _ENTRY * k.wrap(k.ir.ctpop(bits[0].raw))
-            with k.when(last > 2 * depth):
+            with k.ir.if_then((last > 2 * depth).raw):
                 k.give(k.index(TOO_MANY))
-                k.ir.position_at_end(k.ir.append_basic_block())
             with k.loop(last, start=end[0], step=_ENTRY, carry=bits) as entry:
                 number = (at >> 1) + k.wrap(k.ir.cttz(bits[0].raw, ir.IntType(1)(1)))
                 k.write(number.cast("trunc", INT32), place + entry)

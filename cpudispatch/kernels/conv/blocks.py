@@ -75,6 +75,12 @@ def window(axis: Record, start: int, count: int, shift: int) -> tuple[int, int, 
 
 
 @helper
+def patch_extents(g: Record, count: Box) -> tuple[int, int, int]:
+    """The depth, height and width of a block's patch."""
+    return window(g.d, 0, count[1], 0)[1], window(g.h, 0, count[2], 0)[1], window(g.w, 0, count[3], 0)[1]
+
+
+@helper
 def _move(
     how: Record, source: int, target: int, box: tuple[int, int, int], of: tuple[int, ...], to: tuple[int, ...]
 ) -> None:

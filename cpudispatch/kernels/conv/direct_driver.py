@@ -13,8 +13,8 @@ from .blocks import (
     locate,
     open_output,
     patch_address,
+    patch_extents,
     stage,
-    window,
 )
 
 # One pass over part of the reduction: its taps, where it starts in a tap and in a panel, and its words.
@@ -73,8 +73,8 @@ def _sum_rows(args: Record, patch: int, part: Record, pixels: int, scratch: int)
 def _sift(args: Record, frame: int, count: Box, scratch: int) -> bool:
     """Sift the patch, a line at a time. Tells whether that has left few pairs aside."""
     g, how, aside = args.blocks, args.sifting, 0
-    depth, height = window(g.d, 0, count[1], 0)[1], window(g.h, 0, count[2], 0)[1]
-    width, lines = window(g.w, 0, count[3], 0)[1], count[0] * depth * height
+    depth, height, width = patch_extents(g, count)
+    lines = count[0] * depth * height
     for line in range(lines):
         n, d, h = line // (depth * height), line // height % depth, line % height
         source = scratch + g.patch_offset + n * g.n.patch + d * g.d.patch + h * g.h.patch

@@ -17,8 +17,8 @@ from .blocks import (
     locate,
     open_output,
     patch_address,
+    patch_extents,
     stage,
-    window,
 )
 from .direct_driver import list_rows
 
@@ -29,11 +29,10 @@ _MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000  # in the bits of a float32
 
 
 @helper
-def _round_patch(args: Record, patch: int, start: Box, count: Box, scratch: int) -> int:
+def _round_patch(args: Record, patch: int, count: Box, scratch: int) -> int:
     """Tells whether a pixel would not round."""
     g, to, is_bad = args.blocks, args.rounded, 0
-    depth, height = window(g.d, start[1], count[1], 0)[1], window(g.h, start[2], count[2], 0)[1]
-    width = window(g.w, start[3], count[3], 0)[1]
+    depth, height, width = patch_extents(g, count)
     if g.h.patch == width * g.w.patch and to.h == width * to.w:
         height, width = 1, height * width
     for line in range(count[0] * depth * height):
@@ -92,7 +91,7 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     )
     if is_new(scratch, 0, block):
         stage(g, frame, start, count, 0, args.channels, scratch)
-        has_bad_pixel[0] = _round_patch(args, patch, start, count, scratch)
+        has_bad_pixel[0] = _round_patch(args, patch, count, scratch)
     if has_new_shape(count, scratch):
         list_rows(g, count, (to.n, to.d, to.h, to.w), rows)
 
