@@ -103,10 +103,6 @@ class Case:
         has_bias = has_bias and not case.is_product
         bias_dtype = "float32" if node.is_requantized else case.dtype
         w = _draw(rng, node.weight_shape, node.weight_dtype)
-        if is_quantized(node) and rng.random() < 0.5:
-            zero_point = case.quantization.get("input_zero_point", 0)
-            w //= int(rng.choice([1, 2]))  # as with a quantiser's reduced range
-            case = replace(case, x=crowded(rng, node.input_shape, node.dtype, zero_point))
         return replace(
             case,
             w=quantized(w, node.blocks) if node.blocks else w,

@@ -24,7 +24,7 @@ from unittest import mock
 import attention_cases
 import fences
 import numpy as np
-from cases import Case, channel_axis, is_quantized
+from cases import Case, channel_axis, crowded, is_quantized
 
 import cpudispatch as cd
 from cpudispatch.dispatch.impl import Impl
@@ -211,6 +211,9 @@ def random_case(node, rng):
     if isinstance(node, cd.AttentionNode):
         return attention_cases.AttentionCase.random(node, rng)
     case = Case.random(node, rng, has_bias=rng.random() < 0.7, quantization=random_quantization(node, rng))
+    if is_quantized(node) and rng.random() < 0.5:
+        x = crowded(rng, node.input_shape, node.dtype, case.quantization.get("input_zero_point", 0))
+        case = replace(case, x=x, w=case.w // pick(rng, [1, 2]))  # as with a quantiser's reduced range
     for array in (
         (case.x, case.w) if node.may_round and not node.blocks and node.activation not in CURVES else ()
     ):

@@ -168,9 +168,9 @@ def test_arms_dot_products_are_exact_and_reach_their_instruction(dtype, weight_d
     instruction = (
         {"uint8": "usmmla", "int8": "smmla"} if "sve" in features else {"uint8": "udot", "int8": "sdot"}
     )
-    for tile in {tile for tile in tiles if isinstance(getattr(tile, "dot", None), ArmQuads | Octets)} or [
-        None
-    ]:
+    own = {tile for tile in tiles if isinstance(getattr(tile, "dot", None), ArmQuads | Octets)}
+    assert own
+    for tile in own:
         blocks = re.split(r"\n(?=\.?LBB)", by_rows.assembly(real, "int32", tile))
         loop = max(blocks, key=lambda block: block.count(instruction[dtype]))
         assert f"\t{instruction[dtype]}\t" in loop and not SPILL.search(loop), tile
