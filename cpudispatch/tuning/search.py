@@ -11,10 +11,12 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from ..dispatch.impl import Impl
 from ..dispatch.primitive import Runner
 from ..dispatch.ranking import Ranking
+from ..errors import Error
 from ..kernels.family import LAST_RESORT
 from ..machine.topology import usable_cores
 from .workload import Workload
@@ -86,21 +88,29 @@ class Search:
         self._work = Workload(ranking.node)
         self._admitted: list[Candidate] = []
         self._wrong: list[Impl] = []
+        self._has_reference = False  # until then, outputs are checked against the incumbent's
         self._admission_seconds = 0.0  # what the latest candidate took to admit
 
-    def run(self) -> Outcome | None:
-        """Search. None means that no candidate gave the right output."""
+    def run(self) -> Outcome:
+        """Search. What is found wrong never wins, even if only NumPy is left."""
         before = self._begin()
         self._admit_all()
-        if not self._admitted:
-            return None
-        best = self._heats(list(self._admitted))
+        best = self._heats(list(self._admitted) or [self._any_right()])
         if before in self._admitted and not self._duel(before, best):
             best = before
         best = self._try_blas(best)
+        if best not in self._admitted:  # BLAS disagreed with it, and so did the reference
+            best = self._any_right()
         return Outcome(
             before.impl, best.impl, before.seconds, best.seconds, len(self._admitted), tuple(self._wrong)
         )
+
+    def _any_right(self) -> Candidate:
+        """The first in the whole ranking that passes the check, however long it takes."""
+        for candidate in chain(self._admitted, map(self._offer, self._ranking.in_order(None))):
+            if candidate:
+                return candidate
+        raise Error(f"every implementation gave a wrong output for {self._ranking.node!r}")
 
     def _has_time(self, seconds: float, phase_end: float) -> bool:
         return time.perf_counter() + seconds < self._start + phase_end * self._budget
@@ -113,7 +123,7 @@ class Search:
         first.times.append(self._work.time(first.runner, cold=self._cold))
         self._admission_seconds = 2 * first.seconds
         if _REFERENCE_SLOWDOWN * min(first.seconds, first.impl.estimate) < self._budget / 10:
-            self._work.expect_reference()
+            self._consult_reference()
             self._admit(first.impl)
             return self._admitted[0] if self._admitted else first
         self._work.expect(self._work.out.copy())
@@ -124,11 +134,26 @@ class Search:
         self._admitted.append(first)
         return first
 
+    def _is_right(self, candidate: Candidate) -> bool:
+        return self._work.check(candidate.runner) <= self._work.tolerance
+
+    def _consult_reference(self) -> None:
+        """Check against the reference from now on, and check again what has been admitted without it."""
+        self._work.expect_reference()
+        self._has_reference = True
+        for candidate in [candidate for candidate in self._admitted if not self._is_right(candidate)]:
+            self._admitted.remove(candidate)
+            self._wrong.append(candidate.impl)
+
     def _admit(self, impl: Impl) -> Candidate | None:
         """Prepare, check and time a candidate."""
         candidate = Candidate(impl, self._work.prepare(impl))
         start = time.perf_counter()
-        if self._work.check(candidate.runner) > self._work.tolerance:
+        is_right = self._is_right(candidate)
+        if not is_right and not self._has_reference:  # the fault may be the incumbent's
+            self._consult_reference()
+            is_right = self._is_right(candidate)
+        if not is_right:
             self._wrong.append(impl)
             return None
         candidate.times.append(self._work.time(candidate.runner, cold=self._cold))

@@ -43,7 +43,8 @@ def tune(
     For several nodes the result is a list. Each node gets at most `budget` seconds and is saved when it
     is done, so Ctrl-C loses only the one in hand. With `cold`, weights are out of the caches at each
     call, as they are in a network. A node that cannot be measured, such as one whose single call
-    exceeds the budget, keeps its present implementation.
+    exceeds the budget, keeps its present implementation. One that gives a wrong output is never
+    returned, and is replaced however fast it is.
 
     >>> import cpudispatch as cd
     >>> node = cd.ConvNode((1, 16, 14, 14), (16, 16, 3, 3), padding=1)
@@ -96,11 +97,11 @@ def measure(node: Node, budget: float, cold: bool = True, max_isa: str | None = 
     if (seconds := incumbent.estimate % LAST_RESORT) > budget:
         return f"one call takes about {seconds:.2g} s, which is more than the budget"
     outcome = Search(ranking, incumbent, budget, cold).run()
-    if outcome is None or outcome.wrong:
-        culprits = ", ".join(map(repr, outcome.wrong)) if outcome else "every plan"
+    if outcome.wrong:
+        culprits = ", ".join(map(repr, outcome.wrong))
         message = f"{culprits} gave a wrong output for {node!r} and was passed over. Please report this."
         warnings.warn(message, RuntimeWarning, stacklevel=4)
-    return outcome or "no plan gave the right output"
+    return outcome
 
 
 def _present_choice(node: Node, max_isa: str | None) -> Impl:

@@ -93,6 +93,42 @@ def test_a_wrong_candidate_never_wins(scripted, monkeypatch):
         assert signature(cd.tune(NODE, budget=0.1)) == default
 
 
+def spoil(monkeypatch, is_spoilt):
+    right = Workload.time
+
+    def time(workload, runner, *, cold):
+        seconds = right(workload, runner, cold=cold)
+        workload.out[0, -1, -1, -1] += 0.01 * is_spoilt(runner.impl)
+        return seconds
+
+    monkeypatch.setattr(Workload, "time", time)
+
+
+@pytest.mark.parametrize("slowdown", [1, 1e9], ids=["quick reference", "slow reference"])
+@pytest.mark.parametrize("wrong", ["the default", "all kernels"])
+def test_a_wrong_present_choice_is_replaced(scripted, monkeypatch, wrong, slowdown):
+    default = signature(cd.select_impl(NODE))
+    monkeypatch.setattr(search, "_REFERENCE_SLOWDOWN", slowdown)
+    scripted(lambda impl: 1e-4 if signature(impl) == default else 1e-3)
+
+    def is_spoilt(impl):
+        if wrong == "the default":
+            return signature(impl) == default
+        return impl.is_native * (1 + (signature(impl) == default))
+
+    spoil(monkeypatch, is_spoilt)
+    with pytest.warns(RuntimeWarning, match="wrong output"):
+        best = cd.tune(NODE, budget=0.05)
+    assert not is_spoilt(best)
+    assert signature(cd.select_impl(NODE)) == signature(best)
+
+
+def test_it_is_an_error_if_nothing_is_right(monkeypatch):
+    spoil(monkeypatch, lambda impl: True)
+    with pytest.raises(cd.Error, match="every implementation gave a wrong output"):
+        cd.tune(OTHER, budget=5, max_isa="uni")
+
+
 def test_ctrl_c_keeps_what_is_finished(scripted, tuning_file):
     def seconds(impl):
         if impl.node == OTHER:
