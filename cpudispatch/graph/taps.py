@@ -52,6 +52,24 @@ def _shares(*window: int) -> np.ndarray:
     return 1 / np.maximum(_runs_inside(*window)[:, 1], 1)
 
 
+def adaptive_taps(g: GraphBuilder, length: int, outputs: int, dtype: np.dtype) -> Taps:
+    """The means of `outputs` equal parts of the axis, each widened to whole elements."""
+    check_table_rows(outputs)
+    most = int(length // outputs) + (2 if length % outputs else 0)
+    runs = g.table(_adaptive_runs, (outputs, 2), INT64, length, outputs)
+    return Taps(runs, most, 1, g.table(_adaptive_shares, (outputs, 1), dtype, length, outputs))
+
+
+def _adaptive_runs(length: int, outputs: int) -> np.ndarray:
+    edges = np.arange(outputs + 1) * length
+    starts, ends = edges[:-1] // outputs, -(-edges[1:] // outputs)
+    return np.array([starts, ends - starts]).T
+
+
+def _adaptive_shares(length: int, outputs: int) -> np.ndarray:
+    return 1 / _adaptive_runs(length, outputs)[:, 1]
+
+
 class Filter(NamedTuple):
     """A triangle, or Keys' cubic with this `sharpness`. Widened by `stretch`, it shrinks without aliasing."""
 

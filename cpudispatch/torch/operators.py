@@ -12,7 +12,7 @@ from ..base.symbols import is_symbolic
 from ..graph.attention import attend
 from ..graph.builder import BOOL, GraphBuilder, Span
 from ..graph.compositions import gelu_by_tanh, standardised
-from ..graph.taps import pool_taps
+from ..graph.taps import adaptive_taps, pool_taps
 from ..graph.tensors import Shape, Tensor, literal
 
 
@@ -33,8 +33,11 @@ class Call(NamedTuple):
         dtype = dtype or self.dtype
         if isinstance(x, Tensor):
             return self.g.cast(x, dtype)
-        if not is_symbolic(x) and dtype.kind in "iu" and not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max:
-            raise Declined
+        # PyTorch wraps a number that the type cannot hold, or widens the type, or raises, by operator.
+        if dtype.kind in "iu" and not (is_symbolic(x) and dtype == np.int64):
+            _require(np.iinfo(dtype).min <= x <= np.iinfo(dtype).max)
+        elif dtype.kind == "f" and not is_symbolic(x):
+            _require(not isinstance(x, complex) and not float(np.finfo(dtype).max) < abs(x) < math.inf)
         return self.g.sizes(x, dtype) if is_symbolic(x) else literal(x, dtype)
 
     def apply(self, function: str, *operands: Any) -> Tensor:
@@ -176,12 +179,14 @@ def _gelu(call: Call, x: Tensor, approximate: str = "none") -> Tensor:
 
 @_operator("leaky_relu", "f")
 def _leaky_relu(call: Call, x: Tensor, negative_slope: float = 0.01) -> Tensor:
+    _require(is_symbolic(negative_slope) or math.isfinite(negative_slope))
     return call.apply("leaky_relu", x, negative_slope)
 
 
 @_operator("hardtanh clamp", "fi")
 def _clamp(call: Call, x: Tensor, *bounds: Any) -> Tensor:
     _require(not any(isinstance(bound, Tensor) for bound in bounds))
+    _require(not any(isinstance(bound, float) and math.isnan(bound) for bound in bounds))
     usual: list[Any] = [-1, 1] if call.name == "hardtanh" else [None, None]
     low, high = list(bounds) + usual[len(bounds) :]
     if call.dtype.kind == "f":
@@ -192,7 +197,8 @@ def _clamp(call: Call, x: Tensor, *bounds: Any) -> Tensor:
 
 @_operator("add sub mul maximum minimum", "fiu")
 @_operator("div", "f")
-def _binary(call: Call, a: Any, b: Any, alpha: float = 1) -> Tensor:
+def _binary(call: Call, a: Any, b: Any, alpha: float = 1, rounding_mode: str | None = None) -> Tensor:
+    _require(rounding_mode is None)
     return call.apply(call.name[:3], a, b if alpha == 1 else call.apply("mul", b, alpha))
 
 
@@ -228,7 +234,7 @@ def _where(call: Call, condition: Tensor, a: Any, b: Any) -> Tensor:
 
 @_operator("mean sum amax amin", "f")
 def _reduce(call: Call, x: Tensor, dim: Sequence[int] | None = None, *_: Any, **__: Any) -> Tensor:
-    _require(x.ndim and x.size)
+    _require(x.ndim)
     axes = [axis % x.ndim for axis in dim or range(x.ndim)]
     return call.g.reshape(call.g.reduce(call.typed(x), call.name.removeprefix("a"), axes), call.shape)
 
@@ -245,7 +251,6 @@ def _softmax(call: Call, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 @_operator("mm bmm", "f")
 def _product(call: Call, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """A linear layer flattens its input. On the tensor as it was, the product can take what follows it."""
-    _require(a.size and b.size)
     g, whole = call.g, call.g.unreshaped(a)
     is_flattened = b.ndim == 2 and whole.ndim > 2 and whole.shape[-1] == a.shape[-1]
     y = g.matmul(whole if is_flattened else a, b)
@@ -265,7 +270,6 @@ def _each(numbers: Any, rank: int) -> tuple[int, ...]:
 def _convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
     stride, padding, dilation, is_transposed, extra, groups = geometry
     rank = x.ndim - 2
-    _require(weight.size)
     return call.g.conv(
         x,
         weight,
@@ -347,10 +351,9 @@ def _average_pool(
 
 @_operator("_adaptive_avg_pool2d", "f")
 def _adaptive_pool(call: Call, x: Tensor, size: Sequence[int]) -> Tensor:
-    _require(all(length % count == 0 for length, count in zip(x.shape[-2:], size, strict=True)))
-    return _average_pool(
-        call, x, [int(length // count) for length, count in zip(x.shape[-2:], size, strict=True)]
-    )
+    axes = x.ndim - 2, x.ndim - 1
+    taps = {axis: adaptive_taps(call.g, x.shape[axis], int(call.shape[axis]), x.dtype) for axis in axes}
+    return call.g.window(x, "sum", taps)
 
 
 @_operator("_scaled_dot_product_flash_attention_for_cpu", "f")

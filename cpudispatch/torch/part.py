@@ -1,43 +1,38 @@
-"""Runs some nodes of PyTorch's graph as one session, and notices when their weights have changed."""
+"""Runs some nodes of PyTorch's graph as one session, or in PyTorch for a call that the session refuses."""
 
 from __future__ import annotations
 
-import weakref
-from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from torch._inductor import config as inductor
 
 from ..graph.builder import GraphBuilder
 from ..graph.compositions import in_order
+from ..graph.errors import ModelError
 from ..graph.options import Options
 from ..graph.resources import Resources
 from ..graph.session import Session
 from ..graph.signature import Port
 from ..graph.tensors import Tensor, constant
 from ..machine.threads import get_num_threads, using_threads
-from .translation import Translation
+from .arrays import as_array, memory_order
+from .operators import Declined
+from .reports import Report
+from .translation import REFUSALS, Translation, argument_values, shape_of
+from .weights import Sessions
 
-# A weight that has changed in so many calls in a row is a state, and is no longer packed.
-MAX_CHANGES = 3
-# PyTorch counts no change that is made through `.data`, so this many elements of each weight are watched too.
-WATCHED = 8
-
-
-class _Prepared(NamedTuple):
-    """A session for one set of weights."""
-
-    session: Session
-    states: list[int]  # the weights that it takes as inputs
-    watched: list[np.ndarray]
-    stamps: list[Any]
+# Finding out that a session refuses some sizes takes a trace, so they are remembered.
+MAX_REFUSED_SIZES = 1024
 
 
 class Part:
-    """PyTorch calls one compiled graph for all modules of a class, so each one's weights get a session."""
+    """`keywords` are the back end's options. The other arguments are nodes, and SymPy's symbols."""
 
     def __init__(
         self,
@@ -47,54 +42,79 @@ class Part:
         symbols: Sequence[Any],
         outputs: Sequence[Any],
         keywords: dict[str, Any],
+        report: Report,
     ) -> None:
         self._nodes, self._weights, self._inputs, self._symbols = nodes, weights, inputs, symbols
-        self._outputs, self._keywords = outputs, keywords
-        self._orders = {node: _order(node.meta["val"]) for node in (*weights, *inputs, *outputs)}
-        self._prepared: dict[tuple[Any, ...], _Prepared] = {}
-        self._changes: Counter[int] = Counter()
+        self._outputs, self._keywords, self._report = outputs, dict(keywords), report
+        self._freeze = self._keywords.pop("freeze")
+        self._orders = {node: memory_order(node.meta["val"]) for node in (*weights, *inputs, *outputs)}
+        self._sessions: dict[tuple[str | None, bool], Sessions] = {}
+        self._refused: WeakKeyDictionary[Session, set[tuple[int, ...]]] = WeakKeyDictionary()
 
     def run(self, weights: list[Any], inputs: list[Any], sizes: list[int]) -> list[Any]:
-        session, states, *_ = self._for(weights)
-        pairs = [
-            *zip(self._inputs, inputs, strict=True),
-            *((self._weights[at], weights[at]) for at in states),
-        ]
-        arrays = [_array(x.permute(self._orders[node]).contiguous()) for node, x in pairs]
-        with using_threads(min(torch.get_num_threads(), get_num_threads())):
-            results = session.run([*map(np.array, sizes), *arrays])
-        pairs = list(zip(self._outputs, results, strict=True))
-        return [torch.from_numpy(y).permute(_inverse(self._orders[node])) for node, y in pairs]
+        symbols = dict(zip(self._symbols, sizes, strict=True))
+        with suppress(*REFUSALS), using_threads(min(torch.get_num_threads(), get_num_threads())):
+            return self._in_a_session(weights, inputs, symbols)
+        self._report.refused_calls += 1
+        return self._in_pytorch(weights, inputs, symbols)
 
-    def _for(self, weights: list[Any]) -> _Prepared:
+    def _in_pytorch(self, weights: list[Any], inputs: list[Any], symbols: dict[Any, int]) -> list[Any]:
+        values = dict(zip((*self._weights, *self._inputs), (*weights, *inputs), strict=True))
+        last_readers = {x: node for node in self._nodes for x in node.all_input_nodes}
+        for node in self._nodes:
+            arguments, keywords = argument_values(node, values, symbols)
+            values[node] = node.target(*arguments, **keywords)
+            for x in node.all_input_nodes:
+                if last_readers[x] is node and x not in self._outputs:
+                    values.pop(x, None)
+        return [values[node] for node in self._outputs]
+
+    def _in_a_session(self, weights: list[Any], inputs: list[Any], symbols: dict[Any, int]) -> list[Any]:
+        # These are read in each call, since PyTorch keeps a compiled graph when they change.
         precision = self._keywords["precision"] or (None if self._keywords["strict"] else _precision())
-        key = (precision, *map(id, weights))
-        if (old := self._prepared.get(key)) is None:
-            for weight in weights:
-                weakref.finalize(weight, _forget, weakref.ref(self), key)
-        else:
-            pairs = zip(old.stamps, map(_stamp, weights, old.watched), strict=True)
-            changed = [at for at, (a, b) in enumerate(pairs) if a != b and at not in old.states]
-            self._changes = Counter({at: self._changes[at] + 1 for at in changed})
-            if not changed:
-                return old
-        states = [
-            *(old.states if old else ()),
-            *(at for at, count in self._changes.items() if count >= MAX_CHANGES),
-        ]
-        arrays = list(map(_array, weights))
-        fixed = {node: constant(arrays[at]) for at, node in enumerate(self._weights) if at not in states}
-        given = [*self._inputs, *(self._weights[at] for at in states)]
+        is_frozen = inductor.freezing if self._freeze is None else self._freeze
+        if (precision, is_frozen) not in self._sessions:
+            self._sessions[precision, is_frozen] = Sessions(is_frozen)
+        session, live = self._sessions[precision, is_frozen].find(weights, partial(self._session, precision))
+        sizes = tuple(symbols.values())
+        if sizes in self._refused.get(session, ()):
+            raise Declined
+
+        given = [*zip(self._inputs, inputs, strict=True), *((self._weights[at], weights[at]) for at in live)]
+        dense = [x.resolve_neg().permute(self._orders[node]).contiguous() for node, x in given]
+        # PyTorch allocates the results, so that they own their memory like any other tensor.
+        outputs = [self._empty(node, symbols) for node in self._outputs]
+        pairs = zip(self._outputs, outputs, strict=True)
+        targets = [as_array(y).transpose(self._orders[node]) for node, y in pairs]
+        try:
+            results = session.run([*map(np.array, sizes), *map(as_array, dense)], targets=targets)
+        except ModelError:  # from the data, such as an index out of range; PyTorch will raise its own error
+            raise
+        except REFUSALS:
+            if len(refused := self._refused.setdefault(session, set())) < MAX_REFUSED_SIZES:
+                refused.add(sizes)
+            raise
+        for result, target in zip(results, targets, strict=True):
+            if result is not target:
+                target[...] = result
+        return outputs
+
+    def _empty(self, node: Any, symbols: dict[Any, int]) -> Any:
+        like = node.meta["val"]
+        shape = shape_of(like, symbols)
+        return torch.empty_permuted(shape, self._orders[node], dtype=like.dtype, device="cpu")
+
+    def _session(self, precision: str | None, weights: Sequence[Any], live: Sequence[int]) -> Session:
+        fixed = {
+            node: constant(as_array(weights[at])) for at, node in enumerate(self._weights) if at not in live
+        }
+        given = [*self._inputs, *(self._weights[at] for at in live)]
         ports = [Port((), True, [str(symbol)]) for symbol in self._symbols]
         ports += [
             Port([_label(node.meta["val"].shape[axis]) for axis in self._orders[node]]) for node in given
         ]
         keywords: dict[str, Any] = self._keywords | {"precision": precision}
-        options = Options.checked(**keywords)
-        watched = [_some(array) for array in arrays]
-        session = Session(partial(self._build, fixed, given), ports, options, Resources())
-        self._prepared[key] = _Prepared(session, states, watched, list(map(_stamp, weights, watched)))
-        return self._prepared[key]
+        return Session(partial(self._build, fixed, given), ports, Options.checked(**keywords), Resources())
 
     def _build(
         self, fixed: dict[Any, Tensor], given: Sequence[Any], g: GraphBuilder, inputs: list[Any]
@@ -108,39 +128,10 @@ class Part:
         return [in_order(g, translation.values[node], self._orders[node]) for node in self._outputs]
 
 
-def _forget(part: weakref.ref[Part], key: tuple[Any, ...]) -> None:
-    if alive := part():
-        alive._prepared.pop(key, None)
-
-
 def _precision() -> str | None:
     """PyTorch's setting, or ours where that is the default."""
     word = torch.get_float32_matmul_precision()
     return None if word == "highest" else word
-
-
-def _array(x: Any) -> np.ndarray:
-    return x.numpy(force=True)
-
-
-def _some(array: np.ndarray) -> np.ndarray:
-    """A view of a few elements from all over it."""
-    flat = array.ravel("K")
-    return flat[:: max(flat.size // WATCHED, 1) | 1]
-
-
-def _stamp(weight: Any, watched: np.ndarray) -> tuple[Any, ...]:
-    return weight.data_ptr(), weight.is_inference() or weight._version, watched.tobytes()
-
-
-def _order(x: Any) -> tuple[int, ...]:
-    """In which a tensor's axes lie in memory, from the outermost. Tensors pass in that order, uncopied."""
-    strides = [n.node.hint if isinstance(n, torch.SymInt) else n for n in x.stride()]
-    return (
-        tuple(sorted(range(x.ndim), key=lambda axis: -strides[axis]))
-        if all(strides)
-        else tuple(range(x.ndim))
-    )
 
 
 def _inverse(order: tuple[int, ...]) -> tuple[int, ...]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
@@ -11,14 +10,21 @@ import torch
 from torch import fx
 
 from .part import Part
+from .reports import Report
 from .translation import can_translate, is_tensor, symbols_of, tensor_arguments
+
+# A weight up to this size may be folded into a layer, as BatchNorm's are, and is quick to check.
+SMALL_WEIGHT_BYTES = 64 << 10
+_LAYERS = {getattr(torch.ops.aten, name).default for name in ("convolution", "mm", "addmm", "bmm")}
 
 
 class Partition:
     """`module` does what the given one does. `weights` are the positions of the inputs that seldom change."""
 
-    def __init__(self, module: Any, weights: Collection[int], keywords: dict[str, Any]) -> None:
-        nodes, self._keywords = list(module.graph.nodes), keywords
+    def __init__(
+        self, module: Any, weights: Collection[int], keywords: dict[str, Any], report: Report
+    ) -> None:
+        nodes, self._keywords, self._report = list(module.graph.nodes), keywords, report
         given = [node for node in nodes if node.op == "placeholder"]
         self._weights = {given[at] for at in weights} | {node for node in nodes if node.op == "get_attr"}
         sizes = [node for node in given if isinstance(node.meta.get("val"), torch.SymInt)]
@@ -28,7 +34,6 @@ class Partition:
 
         self._graph, self._copies = fx.Graph(), dict[Any, Any]()
         self._open: dict[Any, None] = {}
-        self.parts, self.ours, self.in_pytorch = 0, Counter[str](), Counter[str]()
         for node in (node for node in nodes if node in self._needed):
             if node in self._native:
                 self._open[node] = None
@@ -39,7 +44,7 @@ class Partition:
             if isinstance(node.target, torch._ops.OperatorBase) and (
                 node in self._native or not _is_free(node)
             ):
-                (self.ours if node in self._native else self.in_pytorch)[str(node.target)] += 1
+                (report.ours if node in self._native else report.in_pytorch)[str(node.target)] += 1
         self.module = fx.GraphModule(module, self._graph)
 
     def _needed_nodes(self, nodes: list[Any]) -> set[Any]:
@@ -55,9 +60,10 @@ class Partition:
         nodes, is_inside = list(self._open), self._open.__contains__
         inputs = list(dict.fromkeys(x for node in nodes for x in tensor_arguments(node) if not is_inside(x)))
         outputs = [node for node in nodes if any(u in self._needed and not is_inside(u) for u in node.users)]
-        weights, others = ([x for x in inputs if (x in self._weights) == kind] for kind in (True, False))
+        packed = _worth_packing(nodes, self._weights.intersection(inputs))
+        weights, others = ([x for x in inputs if (x in packed) == kind] for kind in (True, False))
         symbols = sorted({symbol for node in nodes for symbol in symbols_of(node)}, key=str)
-        part = Part(nodes, weights, others, symbols, outputs, self._keywords)
+        part = Part(nodes, weights, others, symbols, outputs, self._keywords, self._report)
 
         def run_part(*arguments: Any) -> list[Any]:
             return part.run(*arguments)
@@ -68,7 +74,24 @@ class Partition:
         )
         for number, node in enumerate(outputs):
             self._copies[node] = self._graph.call_function(operator.getitem, (results, number))
-        self._open, self.parts = {}, self.parts + 1
+        self._open = {}
+        self._report.parts += 1
+
+
+def _worth_packing(nodes: list[Any], weights: set[Any]) -> set[Any]:
+    """The small weights, and those that a layer multiplies by. Others, such as embeddings, are inputs."""
+    weights = {x for x in weights if all(isinstance(length, int) for length in x.meta["val"].shape)}
+    weights = {x for x in weights if not x.meta["val"].is_neg()}
+    sources = {x: {x} for x in weights}  # for each node that depends on weights alone
+    found = {x for x in weights if x.meta["val"].nbytes <= SMALL_WEIGHT_BYTES}
+    for node in nodes:
+        arguments = tensor_arguments(node)
+        reached = {weight for x in arguments for weight in sources.get(x, ())}
+        if all(x in sources for x in arguments):
+            sources[node] = reached
+        if node.target in _LAYERS:
+            found |= reached
+    return found
 
 
 def _is_free(node: Any) -> bool:

@@ -16,12 +16,15 @@ from ..base.symbols import Scope, larger, smaller
 from ..graph.builder import GraphBuilder
 from ..graph.ops import Origin
 from ..graph.tensors import Tensor
+from .arrays import TYPES
 from .operators import OPERATORS, Call, Declined
 
-_TYPES = {
-    getattr(torch, name): np.dtype(name)
-    for name in "float32 float64 int8 int16 int32 int64 uint8 bool".split()
-}
+# What leaves a node or a call to PyTorch. The builder raises ValueError for shapes that it does not take.
+REFUSALS = (Declined, ValueError, ArithmeticError)
+# The overloads whose arguments our operators know. Others take names of axes, a type to view as, or `out`.
+_OVERLOADS = (
+    "default Tensor Scalar Tensor_mode Tensor_Scalar self int dim dims dim_IntList start start_step".split()
+)
 # By the names of SymPy's classes.
 _ON_SIZES: dict[str, Any] = {
     "Add": lambda *terms: sum(terms),
@@ -57,6 +60,27 @@ def symbols_of(node: Any) -> set[Any]:
     return {symbol for size in _symbolic_sizes(node) for symbol in size.expr.free_symbols}
 
 
+def _size(formula: Any, symbols: Mapping[Any, int]) -> int:
+    if formula.is_Integer or formula.is_Symbol:
+        return int(formula) if formula.is_Integer else symbols[formula]
+    operands = (_size(operand, symbols) for operand in formula.args)
+    return _ON_SIZES.get(type(formula).__name__, lambda *_: _decline())(*operands)
+
+
+def shape_of(like: Any, symbols: Mapping[Any, int]) -> tuple[int, ...]:
+    return tuple([n if isinstance(n, int) else _size(n.node.expr, symbols) for n in like.shape])
+
+
+def argument_values(node: Any, values: Mapping[Any, Any], symbols: Mapping[Any, int]) -> Any:
+    """A node's arguments and keywords, from the values of other nodes and of the symbols."""
+
+    def value(x: Any) -> Any:
+        like = x.meta.get("val")
+        return _size(like.node.expr, symbols) if isinstance(like, torch.SymInt) else values[x]
+
+    return fx.node.map_arg((node.args, node.kwargs), value)
+
+
 class Translation:
     """`symbols` has our size for each of PyTorch's symbols, and `values` our tensor for each node so far."""
 
@@ -70,7 +94,10 @@ class Translation:
         like = node.meta["val"] if is_tensor(node) else node.meta["val"][0]
         self._g.origin = Origin(node.name, str(node.target))
         call = Call(self._g, node.target.overloadpacket.__name__, *self.form(like))
-        arguments, keywords = fx.node.map_arg((node.args, node.kwargs), self._value)
+        arguments, keywords = argument_values(node, self.values, self._symbols)
+        shapes = [call.shape, *(self.values[x].shape for x in tensor_arguments(node) if call.name != "cat")]
+        if any(length <= 0 for shape in shapes for length in shape):
+            raise Declined  # each operator has rules of its own for empty tensors
         y = OPERATORS[call.name](call, *arguments, **keywords)
         if y.shape != call.shape or y.dtype != call.dtype:
             raise Declined
@@ -81,20 +108,9 @@ class Translation:
         is_plain = (
             isinstance(like, torch.Tensor) and like.layout == torch.strided and like.device.type == "cpu"
         )
-        if not is_plain or like.dtype not in _TYPES:
+        if not is_plain or like.dtype not in TYPES:
             raise Declined
-        return tuple(n if isinstance(n, int) else self._size(n.node.expr) for n in like.shape), _TYPES[
-            like.dtype
-        ]
-
-    def _value(self, node: Any) -> Any:
-        value = node.meta.get("val")
-        return self._size(value.node.expr) if isinstance(value, torch.SymInt) else self.values[node]
-
-    def _size(self, formula: Any) -> int:
-        if formula.is_Integer or formula.is_Symbol:
-            return int(formula) if formula.is_Integer else self._symbols[formula]
-        return _ON_SIZES.get(type(formula).__name__, lambda *_: _decline())(*map(self._size, formula.args))
+        return shape_of(like, self._symbols), TYPES[like.dtype]
 
 
 def can_translate(node: Any) -> bool:
@@ -103,6 +119,8 @@ def can_translate(node: Any) -> bool:
         return False
     name = node.target.overloadpacket.__name__
     if name not in OPERATORS or (node.target.namespace == "prims") != (name == "convert_element_type"):
+        return False
+    if node.target._overloadname not in _OVERLOADS:
         return False
     if not is_tensor(node) and any(u.target is not operator.getitem or u.args[1] for u in node.users):
         return False  # of several results we give the first
@@ -118,6 +136,6 @@ def can_translate(node: Any) -> bool:
                 x: Tensor(*translation.form(x.meta.get("val"))) for x in tensor_arguments(node)
             }
             translation.add(node)
-    except (Declined, ValueError, TypeError):  # the last is for arguments of another overload
+    except (*REFUSALS, TypeError):  # the last is for an argument that our operator does not take
         return False
     return True

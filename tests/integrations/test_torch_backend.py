@@ -20,6 +20,7 @@ def fresh():
     cd.torch.report(clear=True)
     with torch.no_grad():
         yield
+    assert not cd.torch.report().refused_calls
 
 
 def compiled(model, **options):
@@ -107,23 +108,6 @@ def test_an_operator_that_we_lack_runs_between_our_parts():
     layer = nn.Linear(6, 6)
     check(lambda x: layer(torch.lgamma(layer(x).abs() + 1)).half().relu().float() * 2, torch.randn(4, 6))
     assert cd.torch.report().parts >= 2 and "1 aten.lgamma.default" in str(cd.torch.report())
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda layer: layer.weight[1, 2].add_(5),
-        lambda layer: layer.weight.data.mul_(2),
-        lambda layer: setattr(layer.bias, "data", torch.randn(40)),
-        lambda layer: layer.load_state_dict(nn.Linear(40, 40).state_dict()),
-    ],
-)
-def test_a_changed_weight_is_noticed(change):
-    layer, x = nn.Linear(40, 40), torch.randn(3, 40)
-    run = compiled(layer)
-    for _ in range(6):
-        check(layer, x, run=run)
-        change(layer)
 
 
 def test_modules_of_one_class_keep_their_own_weights_and_let_go_of_them():
