@@ -15,3 +15,7 @@ class ArgumentError(Error, ValueError):
 
 class ArgumentTypeError(Error, TypeError):
     """An argument is of the wrong type."""
+
+
+class ModelError(Error, ValueError):
+    """The model is damaged or invalid, or cannot run on the inputs that it was given."""

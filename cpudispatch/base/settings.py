@@ -6,15 +6,24 @@ from pathlib import Path
 from ..errors import ArgumentError
 
 TUNING_MODES = ("off", "use", "tune")
+PLAN_CACHE_MIB = 4096
 
 
 def cache_dir() -> Path:
-    """The folder for generated code. It may not exist yet, and may not be writable."""
+    """The folder for generated code and stored plans. It may not exist yet, and may not be writable."""
     if folder := variable("CPUDISPATCH_CACHE_DIR"):
         return Path(os.path.expanduser(folder))
     import platformdirs
 
     return platformdirs.user_cache_path("cpudispatch", appauthor=False)
+
+
+def plan_cache_bytes() -> int:
+    """The most that stored plans may take. With 0 they are neither written nor read."""
+    size = variable("CPUDISPATCH_PLAN_CACHE_MIB") or str(PLAN_CACHE_MIB)
+    if not (size.isdecimal() and len(size) < 16):
+        raise ArgumentError(f"CPUDISPATCH_PLAN_CACHE_MIB must be a whole number, or 0 for none, got {size!r}")
+    return int(size) << 20
 
 
 def tuning_file() -> Path:

@@ -4,6 +4,7 @@ Trouble with the file never stops a computation. It gives one warning, the file 
 new results last as long as the process.
 """
 
+import hashlib
 import warnings
 from pathlib import Path
 
@@ -24,6 +25,7 @@ class Store:
             self._saved = {}
             self.problem = f"the tuning file {path} is ignored and left as it is: {error}"
         self._warned = False
+        self._digest: str | None = None
 
     def __len__(self) -> int:
         return len(self._saved | self._unsaved)
@@ -31,6 +33,13 @@ class Store:
     def get(self, key: Key) -> Entry | None:
         self._warn_once()
         return self._unsaved.get(key) or self._saved.get(key)
+
+    def digest(self) -> str:
+        """Of all results, for the keys of stored plans."""
+        if (digest := self._digest) is None:
+            entries = sorted((self._saved | self._unsaved).items(), key=repr)
+            digest = self._digest = hashlib.sha256(repr(entries).encode()).hexdigest()
+        return digest
 
     def put(self, entry: Entry) -> None:
         """Remember a result, and write it to the file if that is safe."""
@@ -41,6 +50,7 @@ class Store:
             self._unsaved.pop(key, None)
         except (TuningFileError, OSError) as error:
             self.problem = f"results cannot be saved in the tuning file {self.path}: {error}"
+        self._digest = None
         self._warn_once()
 
     def _warn_once(self) -> None:
