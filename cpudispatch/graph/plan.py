@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, repeat
 from typing import Any, NamedTuple
@@ -50,7 +51,8 @@ class Plan:
     ) -> None:
         self.schedule = schedule
         self.last_used = 0
-        self._scope, self._resources = scope, resources
+        self._scope = scope
+        self._resources: Resources = weakref.proxy(resources)  # they own the plan
         offsets, self.arena_bytes = arena
         linker = Linker(offsets, resources.store)
         launches = schedule.launches

@@ -8,6 +8,7 @@ inputs ──> signature ──> Trace (graph, passes) ──> Plan (kernels, ar
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -256,17 +257,10 @@ class Session:
             self._traces[signature] = (*self._traces.get(signature, ()), trace)
         key = trace.bucket_key(sizes)
         trace.plans[key] = (*trace.plans.get(key, ()), plan)
-        self._resources.add(plan, partial(self._forget, signature, trace, key, plan))
+        self._resources.add(plan, partial(_forget, weakref.ref(self), signature, weakref.ref(trace), key, plan))
         call = plan.call_for(sizes)
         assert call is not None
         return trace, plan, call
-
-    def _forget(self, signature: Hashable, trace: Trace, key: Hashable, plan: Plan) -> None:
-        """A trace goes with its last plan."""
-        self._remembered.clear()
-        _remove(trace.plans, key, plan)
-        if not trace.plans:
-            _remove(self._traces, signature, trace)
 
     def describe(self, values: Sequence[Any], log: Log) -> bool:
         """Report on the graph without making code or packing weights. False if a later stage follows."""
@@ -279,6 +273,17 @@ class Session:
         known = ((item, ends.upper if ends.value is None else ends.value) for item, ends in scope.ranges)
         _report(schedule, Valuation(known), None, log)
         return trace.rest is None
+
+
+def _forget(
+    owner: weakref.ref[Session], signature: Hashable, origin: weakref.ref[Trace], key: Hashable, plan: Plan
+) -> None:
+    """A trace goes with its last plan. Both references are weak, since both lead to the resources."""
+    if (session := owner()) and (trace := origin()):
+        session._remembered.clear()
+        _remove(trace.plans, key, plan)
+        if not trace.plans:
+            _remove(session._traces, signature, trace)
 
 
 def _remove(table: dict[Hashable, Any], key: Hashable, item: Any) -> None:

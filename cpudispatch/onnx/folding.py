@@ -54,28 +54,27 @@ class Folder:
             native = translate(GraphBuilder(), node, operands)
         if native and all(result.constant for result in native):
             return native
-        run, like = (Folder._natively, native) if native else (Folder._on_the_reference, None)
+        run, like = (_natively, native) if native else (Reference.run, None)
+        means: Any = self._options if native else self.reference  # a recipe must not hold its folder
         like = like or self.reference.infer(node, operands)
         if like and len(like) == 1 and not is_symbolic(like[0].shape) and like[0].nbytes > SMALL_BYTES:
             check_fits_memory(like[0].shape, like[0].dtype)
-            return [derived(_first, like[0].shape, like[0].dtype, run, self, node, *operands)]
-        arrays = run(self, node, [item.array() for item in operands])
+            return [derived(_first, like[0].shape, like[0].dtype, run, means, node, *operands)]
+        arrays = run(means, node, [item.array() for item in operands])
         return list(map(constant, arrays)) if all(map(is_plain, arrays)) else None
 
-    def _natively(self, node: SourceNode, arrays: Sequence[np.ndarray]) -> list[Any]:
-        def build(g: GraphBuilder, _: Any) -> Any:
-            return translate(g, node, list(map(constant, arrays)))
 
-        return Session(build, (), self._options, Resources()).run(())
+def _natively(options: Options, node: SourceNode, arrays: Sequence[np.ndarray]) -> list[Any]:
+    def build(g: GraphBuilder, _: Any) -> Any:
+        return translate(g, node, list(map(constant, arrays)))
 
-    def _on_the_reference(self, node: SourceNode, arrays: Sequence[np.ndarray]) -> list[Any]:
-        return self.reference.run(node, arrays)
+    return Session(build, (), options, Resources()).run(())
 
 
 def _first(
-    run: Callable[..., list[Any]], folder: Folder, node: SourceNode, *arrays: np.ndarray
+    run: Callable[..., list[Any]], means: Any, node: SourceNode, *arrays: np.ndarray
 ) -> np.ndarray:
-    return run(folder, node, arrays)[0]
+    return run(means, node, arrays)[0]
 
 
 def _named(name: str, array: np.ndarray) -> Tensor:

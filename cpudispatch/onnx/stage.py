@@ -10,7 +10,7 @@ from __future__ import annotations
 import time
 from collections import ChainMap, deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -39,7 +39,7 @@ MAX_BODIES = 4096
 
 @dataclass(frozen=True)
 class Context:
-    """What all stages of one model share."""
+    """What all stages of one model share. Each loop's body has its own `bodies`, so that none owns itself."""
 
     folder: Folder
     options: Options
@@ -211,7 +211,7 @@ class _Walk:
             script = Script(
                 sorted_nodes(nodes_of(node, "body"), [*given, *constants], wanted), constants, wanted
             )
-            context.bodies[key] = Remainder(context, script, given).session([Port()] * len(given))
+            context.bodies[key] = Remainder(replace(context, bodies={}), script, given).session([Port()] * len(given))
         reads = [*filter(None, node.inputs), *outer]
         return _InPython(node, reads, partial(_run_loop, node, context.bodies[key], outer))
 
