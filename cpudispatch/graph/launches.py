@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
+from ..base.python_share import charge_python
 from ..base.snapshots import release_pages
+from ..base.stopping import stop_if_asked
 from ..dispatch.impl import Impl
 from ..kernels.family import Operands, Quantization, Strides
 from ..problem import GemmNode
@@ -47,6 +50,7 @@ class Task:
     seconds: float = 0.0
     scratch: int = 0
     binds: bool = False
+    resumes: bool = False
 
     @property
     def views(self) -> list[View]:
@@ -54,7 +58,7 @@ class Task:
 
     def bind(self, linker: Linker) -> Bound:
         args = {name: linker.ref(v) if isinstance(v, View) else v for name, v in self.args.items()}
-        return [Step(self.driver, args, self.items, self.seconds, self.scratch)]
+        return [Step(self.driver, args, self.items, self.seconds, self.scratch, self.resumes)]
 
 
 @dataclass(frozen=True)
@@ -77,11 +81,14 @@ class PythonCall:
         name, function = self.name, self.function
 
         def run(frame: Frame) -> None:
+            stop_if_asked()
+            start = time.perf_counter()
             for get, found in zip(results, function([get(frame) for get in operands]), strict=True):
                 target = get(frame)
                 if np.shape(found) != target.shape:
                     raise ModelError(f"node {name!r} gave shape {np.shape(found)} instead of {target.shape}")
                 target[...] = found
+            charge_python(time.perf_counter() - start)
 
         return run
 

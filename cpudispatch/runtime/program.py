@@ -26,9 +26,11 @@ from .worksheet import Worksheet
 _SLOT_SHIFT = 50
 _MAX_SLOTS = (1 << 63 - _SLOT_SHIFT) - 2
 WORKSPACE = 1 << _SLOT_SHIFT
+# The words of a frame behind those of the slots, for steps that resume.
+_IS_RESUMED, _IS_SUSPENDED = _MAX_SLOTS + 2, _MAX_SLOTS + 3
 
 _SECONDS_PER_THREAD = 2e-6  # a smaller share of a step is done before another thread would have helped
-_SECONDS_PER_LAUNCH = 0.05  # between two chances for Python to see Ctrl-C
+SECONDS_PER_LAUNCH = 0.05  # between two chances for Python to see Ctrl-C
 # A step of more than some minutes gets longer launches, so that describing it stays quick.
 _MAX_LAUNCHES_PER_STEP = 4096
 # Threads' scratch lies at least this far apart, so that it is at the same place in most programs.
@@ -61,15 +63,31 @@ def is_new(scratch: int, memo: int, tag: int) -> bool:
     return previous != tag
 
 
+@helper
+def suspend(frame: int) -> None:
+    """Have the items of this launch called again, once Python has looked for a request to stop."""
+    pointer(frame, np.int64)[_IS_SUSPENDED] = 1
+
+
+@helper
+def is_resumed(frame: int) -> bool:
+    """Whether this item has been called before. It means something only in a step that `resumes`."""
+    return pointer(frame, np.int64)[_IS_RESUMED] != 0
+
+
 @dataclass(frozen=True)
 class Step:
-    """`items` independent calls of a task. The next step begins when all of them are done."""
+    """`items` independent calls of a task. The next step begins when all of them are done.
+
+    Where one item may outlast a launch, the step `resumes`: an item notes how far it is, and calls `suspend`.
+    """
 
     task: Driver
     args: dict[str, Any]  # the task's record by field; see `Program`
     items: int
     seconds: float  # estimated, for all items on one thread
     scratch: int = 0  # bytes for each thread, aligned to a cache line
+    resumes: bool = False
 
 
 class _Records:
@@ -154,9 +172,11 @@ class Program:
         scratch = max((upper(step.scratch) for step in self.steps), default=0) + scheduler.MEMO_BYTES
         self.scratch_stride = max(memory.aligned(scratch), _MIN_SCRATCH_STRIDE if self.is_shared else 0)
         # Room for every slot, which also keeps scratch in one place. Only the slots in use are ever touched.
-        self.frame_bytes = (_MAX_SLOTS + 2) * 8
+        self.frame_bytes = memory.aligned((_IS_SUSPENDED + 1) * 8)
         records = _Records(symbols)
-        self.launches = tuple(self._describe(rows, records) for rows in self._split(records))
+        groups = list(self._split(records))
+        self.launches = tuple(self._describe(rows, records) for rows, _ in groups)
+        self._resuming = {number for number, (_, resumes) in enumerate(groups) if resumes}
         # A daemon thread's call outlives the modules.
         self._keep = [scheduler.launch.code, pool, *records.keep]
         self.sheet = records.sheet if records.is_symbolic else None
@@ -173,8 +193,11 @@ class Program:
         }
         return records.record(scheduler.LAUNCH, launch)
 
-    def _split(self, records: _Records) -> Iterator[list[tuple[int, ...]]]:
-        """The steps' native records, in groups that each take about `_SECONDS_PER_LAUNCH`."""
+    def _split(self, records: _Records) -> Iterator[tuple[list[tuple[int, ...]], bool]]:
+        """The steps' native records, in groups that each take about `SECONDS_PER_LAUNCH`.
+
+        Each comes with whether it resumes. A step that does is a group of its own.
+        """
         threads = get_num_threads()
         rows: list[tuple[int, ...]] = []
         seconds = 0.0
@@ -182,20 +205,23 @@ class Program:
             layout = step.task.parameters[0]
             assert layout is not None
             args, items = records.record(layout, step.args), most(step.items, 0)
-            pieces = min(math.ceil(step.seconds / threads / _SECONDS_PER_LAUNCH), _MAX_LAUNCHES_PER_STEP)
+            pieces = min(math.ceil(step.seconds / threads / SECONDS_PER_LAUNCH), _MAX_LAUNCHES_PER_STEP)
             pieces = max(pieces, ceil_div(upper(items), scheduler.MAX_ITEMS - threads))
             size = items if pieces == 1 else threads * ceil_div(items, pieces * threads)
             for piece in range(pieces):
                 count = most(least(size, items - piece * size), 0) if pieces > 1 else items
                 if not upper(count):
                     break
-                if seconds >= _SECONDS_PER_LAUNCH / 2:
-                    yield rows
+                if rows and (step.resumes or seconds >= SECONDS_PER_LAUNCH / 2):
+                    yield rows, False
                     rows, seconds = [], 0.0
                 rows.append((step.task.code.address, args, piece * size, count, _max_threads(step)))
                 seconds += step.seconds / threads * example(count) / max(example(items), 1)
+                if step.resumes:
+                    yield rows, True
+                    rows, seconds = [], 0.0
         if rows:
-            yield rows
+            yield rows, False
 
     def memory_bytes(self, threads: int) -> int:
         """How much memory a call on this many threads needs beside its arrays and its worksheet."""
@@ -211,11 +237,25 @@ class Program:
         block = memory.borrow(nbytes + 8 * sheet.words if sheet else nbytes)
         if sheet:
             sheet.fill(block.address + nbytes, sizes)
-        for launch in self.launches:
+        for number, launch in enumerate(self.launches):
             stop_if_asked()
             address = block.address + nbytes + 8 * launch if type(launch) is _OnSheet else launch
-            self._launch(address, block.address, threads, arrays, count)
+            if number in self._resuming:
+                self._launch_until_done(address, block, threads, arrays)
+            else:
+                self._launch(address, block.address, threads, arrays, count)
         memory.give_back(block)
+
+    def _launch_until_done(self, address: int, block: memory.Block, threads: int, arrays: Any) -> None:
+        frame = block.array.data[: self.frame_bytes].cast("q")
+        frame[_IS_RESUMED] = 0
+        while True:
+            frame[_IS_SUSPENDED] = 0
+            self._launch(address, block.address, threads, arrays, len(arrays))
+            if not frame[_IS_SUSPENDED]:
+                return
+            frame[_IS_RESUMED] = 1
+            stop_if_asked()
 
 
 def _max_threads(step: Step) -> int:

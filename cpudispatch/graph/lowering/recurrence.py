@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
-from ...base.symbols import example
+from ...base.symbols import example, upper
 from ...codegen.ops.recurrent import recurrent_step
 from ...runtime.native import Record, call, ceil_div, fields, helper, pointer, task
-from ...runtime.program import resolve
+from ...runtime.program import SECONDS_PER_LAUNCH, is_resumed, resolve, suspend
 from ..launches import Task
 from ..recurrence import Recurrence
 from ..views import View
@@ -15,6 +17,7 @@ from .context import Lowering, lowers
 
 _TABLE_BYTES = 256  # four addresses for each of up to eight rows
 _SECONDS_PER_WEIGHT = 5e-11
+_SECONDS_PER_STEP = 5e-8  # the latency of the gates' functions
 
 
 @helper
@@ -27,11 +30,14 @@ def _fill(target: int, source: int, size: int) -> None:
 @task(
     fields(
         "kernel y shares weights bias initial lengths failed backwards "
-        "steps batch directions rows depth units gates"
+        "steps batch directions rows depth units gates progress budget"
     )
 )
 def recur(args: Record, frame: int, item: int, scratch: int) -> None:
-    """`units` counts a row's bytes. Rows that have ended, or that the batch lacks, work in the scratch."""
+    """`units` counts a row's bytes. Rows that have ended, or that the batch lacks, work in the scratch.
+
+    With a `budget` it suspends after that many steps. `progress` has each item's next step.
+    """
     direction, first = item % args.directions, item // args.directions * args.rows
     rows, units, plane = (
         min(args.rows, args.batch - first),
@@ -44,18 +50,22 @@ def recur(args: Record, frame: int, item: int, scratch: int) -> None:
     is_backwards, last, idle = args.backwards >> direction & 1, y + args.steps * plane, scratch + _TABLE_BYTES
     weights = resolve(frame, args.weights) + direction * args.gates * args.depth * units
 
-    longest = 0
+    progress = pointer(resolve(frame, args.progress) + 8 * item, np.int64)
+    start, longest = progress[0] if args.budget and is_resumed(frame) else 0, 0
     _fill(idle, 0, 6 * units)
     for row in range(rows):
         if lengths[row] < 0 or lengths[row] > args.steps:
             pointer(resolve(frame, args.failed), np.int64)[0] = 1
             return
         longest = max(longest, lengths[row])
-        _fill(last + plane + row * units, initial + plane + row * units if lengths[row] else 0, units)
-        for step in range(lengths[row], args.steps):
-            _fill(y + step * plane + row * units, 0, units)
+        if start == 0:
+            _fill(last + plane + row * units, initial + plane + row * units if lengths[row] else 0, units)
+            for step in range(lengths[row], args.steps):
+                _fill(y + step * plane + row * units, 0, units)
 
-    for step in range(longest):
+    end = min(longest, start + args.budget) if args.budget else longest
+    progress[0] = end
+    for step in range(start, end):
         for row in range(args.rows):
             shares, old, new, cell = idle, idle, idle + 4 * units, idle + 5 * units
             if row < rows and step < lengths[row]:
@@ -71,6 +81,9 @@ def recur(args: Record, frame: int, item: int, scratch: int) -> None:
                 cell,
             )
         call(args.kernel, scratch, weights, resolve(frame, args.bias) + direction * units, args.depth, units)
+    if end < longest:
+        suspend(frame)
+        return
 
     for row in range(rows):
         time = 0 if is_backwards else lengths[row] - 1
@@ -86,7 +99,10 @@ def _recurrence(lowering: Lowering, op: Recurrence) -> View:
         (directions, gates, units // lanes, lanes, depth)
     )
     assert weights is not None
-    y = View.allocate(op.y.shape, dtype)
+    y, items = View.allocate(op.y.shape, dtype), directions * ceil_div(batch, rows)
+    step_seconds = rows * (op.weights.size // directions * _SECONDS_PER_WEIGHT + _SECONDS_PER_STEP)
+    budget = math.ceil(SECONDS_PER_LAUNCH / step_seconds)
+    resumes = upper(steps) > budget
     args = {
         name: lowering.dense(lowering.view(getattr(op, name)))
         for name in ("shares", "bias", "initial", "lengths")
@@ -106,8 +122,10 @@ def _recurrence(lowering: Lowering, op: Recurrence) -> View:
         "depth": depth,
         "units": units * dtype.itemsize,
         "gates": gates,
+        "progress": View.allocate((items,), np.dtype(np.int64)),
+        "budget": budget if resumes else 0,
     }
-    seconds = example(steps * batch) * op.weights.size * _SECONDS_PER_WEIGHT
+    seconds = example(steps * batch) * directions * step_seconds / rows
     scratch = _TABLE_BYTES + 6 * units * dtype.itemsize
-    lowering.launch(Task(recur, args | numbers, directions * ceil_div(batch, rows), seconds, scratch))
+    lowering.launch(Task(recur, args | numbers, items, seconds, scratch, resumes=resumes))
     return y
