@@ -257,7 +257,9 @@ class Session:
             self._traces[signature] = (*self._traces.get(signature, ()), trace)
         key = trace.bucket_key(sizes)
         trace.plans[key] = (*trace.plans.get(key, ()), plan)
-        self._resources.add(plan, partial(_forget, weakref.ref(self), signature, weakref.ref(trace), key, plan))
+        self._resources.add(
+            plan, partial(_forget, weakref.ref(self), signature, weakref.ref(trace), key, plan)
+        )
         call = plan.call_for(sizes)
         assert call is not None
         return trace, plan, call

@@ -15,6 +15,7 @@ from ..base.capacity import contiguous
 from ..errors import ArgumentError, ArgumentTypeError
 from ..graph.errors import ModelError
 from ..graph.signature import Label
+from .rope import Rope
 from .source import Source, describe
 
 # What `explain` and `problems` assume for a symbolic size when they are given no shape.
@@ -51,12 +52,13 @@ class Input:
         return list(self.info.shape) if self.has_rank else None
 
     def checked(self, value: Any) -> Any:
-        """The value as a dense array of the declared type. A sequence is a list, and a map a dict."""
+        """The value as a dense array of the declared type. A sequence is a `Rope`, and a map a dict."""
         if self.dtype is None:
             return self._collection(value)
         if type(value) is not np.ndarray or value.dtype != self.dtype or self.dtype.kind == "O":
             value = self._converted(value)
-        self.check_shape(value.shape)
+        if self.info.shape or value.size != 1:  # as in ONNX Runtime, a scalar may come with axes
+            self.check_shape(value.shape)
         return value if value.flags.c_contiguous else contiguous(value, value.dtype, f"input {self.name!r}")
 
     def check_shape(self, shape: Sequence[int]) -> None:
@@ -90,7 +92,7 @@ class Input:
         if kind == "tensor_type":
             return self._part(self._type, value)
         if kind == "sequence_type" and isinstance(value, list | tuple):
-            return [self._part(self._type.sequence_type.elem_type, item) for item in value]
+            return Rope.of(self._part(self._type.sequence_type.elem_type, item) for item in value)
         if kind == "map_type" and isinstance(value, list) and len(value) == 1:
             (value,) = value  # as ONNX Runtime takes it
         if kind != "map_type" or not isinstance(value, Mapping):
@@ -159,13 +161,13 @@ class Inputs:
         self.required = [item for item in self.all.values() if not item.has_default]
 
     def checked(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        """The values to run on, in the model's order."""
+        """The values to run on, in the model's order. As in ONNX Runtime, None is as good as no entry."""
         self._check_names(feed, "input_feed")
         values = {}
         for name, declared in self.all.items():
-            if name in feed:
+            if name in feed and not (declared.has_default and feed[name] is None):
                 values[name] = declared.checked(feed[name])
-            elif declared.is_optional:
+            elif declared.is_optional and not declared.has_default:
                 values[name] = None
             elif not declared.has_default:
                 raise ArgumentError(f"input {name!r} is missing; the model needs {self._names()}")
@@ -178,6 +180,7 @@ class Inputs:
         sizes = {
             symbol: size
             for name, shape in shapes.items()
+            if name in self.all
             for symbol, size in zip(self.all[name].info.shape, as_shape(shape, "shapes"), strict=False)
             if isinstance(symbol, str)
         }
@@ -205,7 +208,7 @@ class Inputs:
         if not isinstance(given, Mapping):
             raise ArgumentTypeError(f"{argument} must be a dict by input name, got {type(given).__name__}")
         for name in given:
-            if name not in self.all:
+            if name not in self.all and given[name] is not None:
                 raise ArgumentError(f"the model has no input {name!r}; it needs {self._names()}")
 
     def _names(self) -> str:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import external_data_helper
 
@@ -19,6 +20,9 @@ _PATHS = {"model": {7: "graph"}, "graph": {1: "node", 5: "tensor"}, "node": {5: 
 _PATHS |= {"attribute": {5: "tensor"}, "tensor": {9: "data"}}
 _VARINT, _BYTES, _FIXED = 0, 2, {1: 8, 5: 4}
 
+Supplier = Callable[[Sequence[onnx.TensorProto]], dict[str, np.ndarray]]
+"""From the tensors with external data to the arrays of those that it has, by name."""
+
 
 class Files:
     """`path` is None for a model that came from memory."""
@@ -26,6 +30,12 @@ class Files:
     def __init__(self, path: Path | None = None) -> None:
         self.path = path
         self._contents: dict[Path | str, Any] = {}
+        self.supplied: dict[str, np.ndarray] = {}
+
+    def supply(self, supplier: Supplier, tensors: Sequence[onnx.TensorProto]) -> None:
+        external = filter(external_data_helper.uses_external_data, tensors)
+        if wanted := [t for t in external if all(entry.value != _OWN_FILE for entry in t.external_data)]:
+            self.supplied = supplier(wanted)
 
     def without_large_weights(self) -> bytes:
         """The model, with those as external data in its own file. Protobuf's parser would copy them all."""

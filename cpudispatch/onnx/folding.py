@@ -71,9 +71,7 @@ def _natively(options: Options, node: SourceNode, arrays: Sequence[np.ndarray]) 
     return Session(build, (), options, Resources()).run(())
 
 
-def _first(
-    run: Callable[..., list[Any]], means: Any, node: SourceNode, *arrays: np.ndarray
-) -> np.ndarray:
+def _first(run: Callable[..., list[Any]], means: Any, node: SourceNode, *arrays: np.ndarray) -> np.ndarray:
     return run(means, node, arrays)[0]
 
 

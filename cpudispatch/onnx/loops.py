@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
+from .rope import Rope
 from .source import SourceNode
 
 Turn = Callable[..., list[Any]]
@@ -15,11 +16,15 @@ Turn = Callable[..., list[Any]]
 
 
 def loop(node: SourceNode, turn: Turn, limit: Any = None, condition: Any = None, *state: Any) -> list[Any]:
-    goes_on = np.array(True) if condition is None else condition
+    """Without `condition` the body's own still ends the loop, as in ONNX Runtime. ONNX would ignore it."""
+    # A body may declare its count and its condition as lists of one.
+    declared = [(1,) * len(value.type.tensor_type.shape.dim) for value in node.attributes["body"].input[:2]]
+    count_shape, condition_shape = [*declared, (), ()][:2]
+    goes_on = np.array(True if condition is None else condition.item()).reshape(condition_shape)
     most = None if limit is None else limit.item()
     turns: list[list[np.ndarray]] = []
-    while (condition is None or goes_on.item()) and (most is None or len(turns) < most):
-        goes_on, *results = turn(np.array(len(turns), np.int64), goes_on, *state)
+    while goes_on.item() and (most is None or len(turns) < most):
+        goes_on, *results = turn(np.array(len(turns), np.int64, ndmin=len(count_shape)), goes_on, *state)
         state = tuple(results[: len(state)])
         turns.append(results[len(state) :])
     return [*state, *_stacked(node, turns, 1 + len(state))]
@@ -65,9 +70,9 @@ def _scan(node: SourceNode, turn: Turn, inputs: Sequence[Any], options: dict[str
 
 
 def sequence_map(node: SourceNode, turn: Turn, *inputs: Any) -> list[Any]:
-    columns = (x if isinstance(x, list) else [x] * len(inputs[0]) for x in inputs)
+    columns = (x if isinstance(x, Rope) else [x] * len(inputs[0]) for x in inputs)
     turns = [turn(*items) for items in zip(*columns, strict=True)]
-    return [[results[number] for results in turns] for number in range(len(node.outputs))]
+    return [Rope.of(results[number] for results in turns) for number in range(len(node.outputs))]
 
 
 def _stacked(node: SourceNode, turns: Sequence[Sequence[np.ndarray]], first: int) -> list[np.ndarray]:

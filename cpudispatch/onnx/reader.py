@@ -14,7 +14,7 @@ from onnx import external_data_helper, numpy_helper
 
 from ..errors import ArgumentTypeError, UnsupportedError
 from ..graph.errors import ModelError
-from .files import Files
+from .files import Files, Supplier
 from .functions import inline_functions
 from .source import Source, describe, nested_nodes, one_line, subgraphs
 
@@ -32,8 +32,8 @@ _CONSTANT_TYPES = {
 }
 
 
-def read(model: Any) -> Source:
-    """The caller's proto is left as it is."""
+def read(model: Any, supplier: Supplier | None = None) -> Source:
+    """The caller's proto is left as it is. A `supplier` is asked for external data before any file is."""
     files, label = Files(), "the model"
     if isinstance(model, str | os.PathLike):
         files = Files(Path(os.fsdecode(model)))
@@ -56,6 +56,8 @@ def read(model: Any) -> Source:
         _check_nesting(model, label)
         for value in (*model.graph.input, *model.graph.output):
             describe(value)
+        if supplier:
+            files.supply(supplier, [*model.graph.initializer, *_tensors_in(model.graph.node)])
         source = _split(model, files)
         _check_nesting(source.skeleton, label)  # with its functions inlined
         return source
@@ -76,6 +78,10 @@ def _check_nesting(model: onnx.ModelProto, label: str) -> None:
 def _parse(content: bytes, label: str) -> onnx.ModelProto:
     if content.startswith(b"version https://git-lfs"):
         raise ModelError(f"{label} is a Git LFS pointer, not a model; fetch it with `git lfs pull`")
+    if content[2:8] == b"\0\0ORTM":  # a FlatBuffer's small first offset, and its identifier
+        raise ModelError(
+            f"{label} is in ONNX Runtime's own .ort format; load the .onnx file that it came from"
+        )
     try:
         return onnx.ModelProto.FromString(content)
     except DecodeError as error:
@@ -146,6 +152,8 @@ def _array(tensor: onnx.TensorProto, files: Files) -> np.ndarray:
         if min(tensor.dims, default=0) < 0:
             raise ValueError(f"its shape is {tuple(tensor.dims)}")
         if external_data_helper.uses_external_data(tensor):
+            if (supplied := files.supplied.get(tensor.name)) is not None:
+                return supplied
             content = files.data_of(tensor)
             dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
             if dtype.kind in "biuf" and dtype.isbuiltin == 1:  # the others may be packed

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from ..base.python_share import charge_python
 from ..base.stopping import stop_if_asked
 from ..base.symbols import Undecided, is_symbolic
 from ..graph.builder import GraphBuilder
@@ -35,6 +36,7 @@ from .translator import Translator, run_on_arrays
 PATIENCE = 64
 # A body that captures constants made from sizes has a session for each of their values.
 MAX_BODIES = 4096
+SECONDS_PER_TURN = 1e-5  # the least that Python takes to call a planned body
 
 
 @dataclass(frozen=True)
@@ -211,7 +213,9 @@ class _Walk:
             script = Script(
                 sorted_nodes(nodes_of(node, "body"), [*given, *constants], wanted), constants, wanted
             )
-            context.bodies[key] = Remainder(replace(context, bodies={}), script, given).session([Port()] * len(given))
+            context.bodies[key] = Remainder(replace(context, bodies={}), script, given).session(
+                [Port()] * len(given)
+            )
         reads = [*filter(None, node.inputs), *outer]
         return _InPython(node, reads, partial(_run_loop, node, context.bodies[key], outer))
 
@@ -223,6 +227,7 @@ def _run_loop(
 
     def turn(*inputs: Any) -> list[Any]:
         stop_if_asked()
+        charge_python(SECONDS_PER_TURN)
         if len(inputs) != count:
             raise ValueError(f"its body has {count} inputs, but gets {len(inputs)}")
         return body.run_within([*inputs, *captured], log, is_body=True)
@@ -238,10 +243,13 @@ def _run_loop(
 def _on_the_reference(
     run: Callable[..., Any], node: SourceNode, values: dict[str, Any], log: Log | None
 ) -> Any:
+    stop_if_asked()
     start = time.perf_counter()
     results = run(node, [values[name] for name in node.reads])
+    charge_python(seconds := time.perf_counter() - start)
     if log is not None:
-        seconds = time.perf_counter() - start if log.is_timed else None
         shape = getattr(results[0], "shape", None)
-        log.add(node, Row(node.name, node.operator, "ref_any", shape, seconds=seconds))
+        log.add(
+            node, Row(node.name, node.operator, "ref_any", shape, seconds=seconds if log.is_timed else None)
+        )
     return results

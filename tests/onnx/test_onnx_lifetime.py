@@ -18,7 +18,8 @@ MODELS = {
     "stages": "a = MatMul(x, w)  u = Unique(a)  i = NonZero(u)  s = Shape(i)  y = ConstantOfShape(s)",
     "sequence": "s = SplitToSequence(x)  c = ConcatFromSequence <axis = 0> (s)  y = MatMul(c, w)",
     "branch": """t = ReduceSum <keepdims = 0> (x)  c = Cast <to = 9> (t)
-        y = If (c) <then_branch = a () => (p) { p = MatMul(x, w) }, else_branch = b () => (q) { q = Neg(x) }>""",
+        y = If (c) <then_branch = a () => (p) { p = MatMul(x, w) },
+            else_branch = b () => (q) { q = Neg(x) }>""",
     "loops": """y = Loop (two, "", x) <body = outer (i, c, v) => (d, r) {
         d = Identity(c)
         r = Loop (two, "", v) <body = inner (j, e, u) => (f, t) { f = Identity(e)  t = MatMul(u, w) }>

@@ -17,8 +17,7 @@ from cpudispatch.onnx.operators import OPERATORS
 # These expect the very numbers that the suite drew. They may pass by chance.
 RANDOM = {f"test_bernoulli{kind}{form}" for kind in ("", "_double", "_seed") for form in ("", "_expanded")}
 KNOWN_FAILURES = {
-    "test_if_opt",  # optional sequences
-    "test_loop16_seq_none",
+    "test_loop16_seq_none",  # the runner cannot compare a sequence that holds a scalar
     "test_gradient_of_add",  # training
     "test_gradient_of_add_and_mul",
     # These spell out a log-softmax, and expect more digits than that formula has.

@@ -70,7 +70,7 @@ class _Session(InferenceSession, onnxruntime.InferenceSession):  # type: ignore[
             except (TerminatedError, MemoryError):
                 raise
             except Exception as error:
-                reason = error
+                reason = UnsupportedError(one_line(error))
         self._real = self._real or real_session(self._given_model, self._sess_options, [CPU])
         # If it fails too, the inputs are at fault. The caller gets the error that it knows, and we stay.
         results = self._real.run(self._outputs, values, run_options)

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from ...base.stopping import stop_if_asked
 from ..operators.registry import Call, check_shape
 from .registry import choice, replaces
 
@@ -23,6 +24,7 @@ def roi_align(call: Call, x: np.ndarray, regions: np.ndarray, images: np.ndarray
 
     y = np.zeros((len(regions), x.shape[1], *bins), x.dtype)
     for result, region, image in zip(y, regions * call.attribute("spatial_scale", 1.0), images, strict=True):
+        stop_if_asked()
         starts, extents = region[1::-1] - 0.5 * is_shifted, region[:1:-1] - region[1::-1]
         extents = extents if is_shifted else np.maximum(extents, 1)
         axes = zip(starts, extents, bins, strict=True)
@@ -77,6 +79,7 @@ def max_roi_pool(call: Call, x: np.ndarray, regions: np.ndarray) -> np.ndarray:
     corners = np.trunc(scaled + np.copysign(0.5, scaled)).astype(int).tolist()
     y = np.zeros((len(regions), x.shape[1], height, width), x.dtype)
     for pooled, image, (left, top, right, bottom) in zip(y, regions[:, 0].astype(int), corners, strict=True):
+        stop_if_asked()
         if not 0 <= image < len(x):
             raise ValueError(f"a region is in image {image}, but there are {len(x)}")
         for row, rows in enumerate(_bins(top, bottom, height)):

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from ...base.stopping import stop_if_asked
 from ..operators.registry import Call, check_shape
 from .registry import choice, replaces
 
@@ -122,6 +123,7 @@ def recurrent(
         own_peepholes = None if peepholes is None else peepholes[side].reshape(3, hidden)
         cell = _Cell(call, weights, state_bias, own_peepholes, activations[side])
         for time in range(steps)[:: -1 if is_backwards else 1]:
+            stop_if_asked()
             after = step(cell, shares[time], *states[:, side])
             np.copyto(states[:, side], after, where=~is_padding[time, :, None])
             y[time, side] = after[0]
