@@ -1,26 +1,27 @@
 """From LLVM IR to an address that can be called, by way of the object cache."""
 
-import hashlib
+import os
+import re
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache as memoize
 from functools import lru_cache
 from typing import Any
 
-import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
 
 from ..base.locking import LOCK
 from ..errors import UnsupportedError
 from ..machine.isa import ISAS, PROCESS_TRIPLE, Isa
-from . import cache, objects, progress
-from .sources import source_digest
+from . import cache, keys, objects, progress
 from .vector import Builder
 
 # An engine costs 0.7 MB and never unloads code. So kernels share one, which goes with its last `Code`.
 _KERNELS_PER_ENGINE = 256
 _KERNELS_KEPT = 1024  # for each generator, after the last primitive that used them has gone
+
+Write = Callable[[Any, Isa, Any, str], str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +30,7 @@ class Code:
 
     address: int
     engine: Any
+    name: str  # its key in the cache, for `load_stored`
 
 
 @memoize
@@ -84,39 +86,58 @@ class _Linker:
                     self._loaded = {}
                 self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
                 self._engine.finalize_object()
-                self._loaded[name] = Code(self._engine.get_function_address(name), self._engine)
+                self._loaded[name] = Code(self._engine.get_function_address(name), self._engine, name)
             return self._loaded[name]
 
 
 _linker = _Linker()
 
 
-def load(origin: Callable[..., Any], isa: Isa, details: object, write: Callable[[str], str]) -> Code:
-    """Load a function from the cache, or compile the IR that `write(name)` gives for a function of that name.
+def load(origin: Callable[..., Any], isa: Isa, details: Any, write: Write) -> Code:
+    """Load a function from the cache, or compile the IR of `write(origin, isa, details, name)`.
 
-    The function `origin`, with the source that it reaches, and `repr(details)` must determine the IR.
+    The key covers all four arguments and whatever they reach, as `keys` describes. Nothing else, such as a
+    file or an environment variable, may shape the IR.
     """
-    key = repr(
-        (origin.__qualname__, source_digest(origin), llvmlite.__version__, PROCESS_TRIPLE, isa, details)
-    )
-    name = f"{origin.__name__.lstrip('_')}_{isa.name}_{hashlib.sha256(key.encode()).hexdigest()[:32]}"
-    code = cache.read(name)
-    if code is None:
-        with progress.compiling():
-            code = _emit(write(name), isa)
-        # Where the process lacks such a function, the engine would give it the address 0 and say nothing.
-        if missing := objects.imports(code):
-            raise UnsupportedError(
-                f"the {isa} code of {origin.__name__} needs {missing[0]}, but must stand alone"
-            )
+    recipe = (origin, isa, details, write, _emit)
+    with LOCK:  # a key may import modules
+        name = _name(origin, isa, keys.digest(recipe))
+    if stored := load_stored(name):
+        return stored
+    with progress.compiling(), LOCK:
+        # The IR follows today's values, even if somebody has patched one of our modules since the last key.
+        key = keys.digest(recipe, afresh=True)
+        name = _name(origin, isa, key)
+        code = _emit(write(origin, isa, details, name), isa)
+    # Where the process lacks such a function, the engine would give it the address 0 and say nothing.
+    if missing := objects.imports(code):
+        raise UnsupportedError(
+            f"the {isa} code of {origin.__name__} needs {missing[0]}, but must stand alone"
+        )
+    if key:
         cache.write(name, code)
     return _linker.link(name, code)
+
+
+def load_stored(name: str) -> Code | None:
+    """The code that had this `Code.name` in any process, or None if the cache does not hold it.
+
+    The caller must know that it comes from this package, interpreter and CPU: see `sources.fingerprint`.
+    """
+    code = cache.read(name)
+    return None if code is None else _linker.link(name, code)
+
+
+def _name(origin: Callable[..., Any], isa: Isa, key: str | None) -> str:
+    """A name for a symbol and a file. Code without a key gets one that nothing else has."""
+    label = re.sub(r"[^A-Za-z0-9_]", "", origin.__name__).lstrip("_")
+    return f"{label}_{isa.name}_{(key or os.urandom(16).hex())[:32]}"
 
 
 class Generator:
     """Decorates `write(k: Builder, *details)`. Calling it with `(isa, dtype, *details)` gives the `Code`.
 
-    The details are hashable, and their `repr` is part of the cache key.
+    The details are hashable, and part of the cache key.
     """
 
     def __init__(self, write: Callable[..., None]) -> None:
@@ -129,13 +150,19 @@ class Generator:
 
     def assembly(self, isa: Isa, dtype: Any, *details: Hashable) -> str:
         """The kernel as text. The host need not have `isa`."""
-        return str(_emit(self._ir(isa, np.dtype(dtype), details, "kernel"), isa, as_assembly=True))
+        text = _kernel_ir(self._write, isa, (np.dtype(dtype), *details), "kernel")
+        return str(_emit(text, isa, as_assembly=True))
 
-    def _load_anew(self, isa: Isa, dtype: np.dtype, *details: Hashable) -> Code:
-        return load(self._write, isa, (dtype, details), lambda name: self._ir(isa, dtype, details, name))
+    def _load_anew(self, isa: Isa, *details: Hashable) -> Code:
+        return load(self._write, isa, details, _kernel_ir)
 
-    def _ir(self, isa: Isa, dtype: np.dtype, details: tuple[Hashable, ...], name: str) -> str:
-        with LOCK:
-            k = Builder(isa, dtype, name)
-            self._write(k, *details)
-            return k.finish()
+    def key_parts(self) -> tuple[Any, ...]:
+        return (self._write,)
+
+
+def _kernel_ir(write: Callable[..., None], isa: Isa, details: tuple[Any, ...], name: str) -> str:
+    dtype, *others = details
+    with LOCK:
+        k = Builder(isa, dtype, name)
+        write(k, *others)
+        return k.finish()

@@ -6,15 +6,13 @@ kernels. It works on integers, tuples, records and raw addresses. It cannot allo
 """
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ..base.locking import LOCK
 from ..codegen import compiler
-from ..codegen.sources import file_digest
 from ..machine.isa import ISAS
+from . import lowering
 from .intrinsics import Record as Record
 from .intrinsics import address_of as address_of
 from .intrinsics import atomic_add as atomic_add
@@ -37,7 +35,8 @@ def fields(integers: str = "", **others: Any) -> np.dtype:
 
 def helper(function: _Function) -> _Function:
     """Let drivers call this function. Python can still call it too."""
-    function.__dict__["is_helper"] = True
+    lowering.keep_source(function)
+    function.__dict__["helper"] = function  # a mere flag would be copied to wrappers by `functools.wraps`
     return function
 
 
@@ -45,6 +44,7 @@ class Driver:
     """A Python function as a C function. Each parameter is a record type, or None for an integer."""
 
     def __init__(self, function: Callable[..., Any], *parameters: np.dtype | None) -> None:
+        lowering.keep_source(function)
         self.function = function
         self.parameters = parameters
         self._code: compiler.Code | None = None
@@ -53,14 +53,11 @@ class Driver:
     def code(self) -> compiler.Code:
         # Not functools.cached_property: on Python 3.11 that holds a lock, which a forked child would inherit.
         if self._code is None:
-            details = (self.parameters, file_digest(Path(__file__)))
-            self._code = compiler.load(self.function, ISAS["uni"], details, self._ir)
+            self._code = compiler.load(self.function, ISAS["uni"], self.parameters, lowering.to_ir)
         return self._code
 
-    def _ir(self, name: str) -> str:
-        with LOCK:
-            from . import lowering
-        return lowering.to_ir(self.function, self.parameters, name)
+    def key_parts(self) -> tuple[Any, ...]:
+        return self.function, self.parameters
 
 
 def task(arguments: np.dtype) -> Callable[[Callable[[Record, int, int, int], None]], Driver]:

@@ -20,7 +20,7 @@ ARM = ("aarch64-unknown-linux-gnu", "aarch64-pc-windows-msvc", "arm64-apple-darw
 
 @pytest.mark.parametrize("triple", X86 + ARM)
 def test_code_that_calls_a_function_is_refused(triple):
-    def write(name):
+    def write(origin, isa, details, name):
         return f"declare void @abort()\ndefine void @{name}() {{\n call void @abort()\n ret void\n}}"
 
     with pytest.raises(cd.UnsupportedError, match="needs abort,"):

@@ -10,7 +10,7 @@ from samples import finish, prepare_all, run_alone, start_python
 
 from cpudispatch.codegen import cache, compiler
 from cpudispatch.machine.isa import ISAS
-from cpudispatch.runtime import native
+from cpudispatch.runtime import lowering
 
 
 def list_objects():
@@ -18,7 +18,7 @@ def list_objects():
     link, load, drivers = compiler._linker.link, compiler.load, []
 
     def noting_load(origin, isa, details, write):
-        drivers.append(isinstance(getattr(write, "__self__", None), native.Driver))
+        drivers.append(write is lowering.to_ir)
         return load(origin, isa, details, write)
 
     compiler.load = noting_load

@@ -213,7 +213,7 @@ assert os.waitpid(child, 0)[1] == 0
         "platformdirs/api.py:<module>",
         ":emit_object",
         ":finalize_object",
-        "lowering/functions.py:<module>",
+        "lowering/syntax.py:_definitions",
         "lowering/functions.py:_loop",
         "numba/core/compiler.py:compile_extra",
     ],

@@ -14,12 +14,13 @@ from llvmlite import ir
 
 from ...base.locking import LOCK
 from ...codegen.compiler import target_machine
-from ...machine.isa import ISAS
+from ...machine.isa import Isa
 from .functions import inline
+from .syntax import keep_source as keep_source
 from .values import INT, View
 
 
-def to_ir(function: Callable[..., Any], parameters: tuple[np.dtype | None, ...], name: str) -> str:
+def to_ir(function: Callable[..., Any], isa: Isa, parameters: tuple[np.dtype | None, ...], name: str) -> str:
     """A module that defines `function` as the C function `name`, which returns nothing."""
     with LOCK:
         module = ir.Module()
@@ -29,11 +30,11 @@ def to_ir(function: Callable[..., Any], parameters: tuple[np.dtype | None, ...],
         inline(b, function, [word if layout is None else View(word, layout) for word, layout in pairs], {})
         b.ret_void()
         # Otherwise a loop could become a call of memset, which cached code cannot reach.
-        return _optimized(str(module).replace(")\n{", ') nounwind "no-builtins"\n{', 1))
+        return _optimized(str(module).replace(")\n{", ') nounwind "no-builtins"\n{', 1), isa)
 
 
-def _optimized(text: str) -> str:
-    machine = target_machine(ISAS["uni"])
+def _optimized(text: str, isa: Isa) -> str:
+    machine = target_machine(isa)
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:

@@ -3,34 +3,22 @@
 import ast
 import builtins
 import inspect
-import textwrap
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 from llvmlite import ir
 
-from ...errors import UnsupportedError
 from .operations import OPERATIONS
+from .syntax import definition_of
 from .values import INT, Variable, View, items, truth, word
 
 
 def inline(b: ir.IRBuilder, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """Write a call's code, and return its result."""
-    bound = inspect.signature(function).bind(*arguments, **keywords)
+    bound = inspect.signature(function, follow_wrapped=False).bind(*arguments, **keywords)
     bound.apply_defaults()
     return _Function(b, function).write(bound.arguments)
-
-
-@cache
-def _body(function: Any) -> list[ast.stmt]:
-    try:
-        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-    except OSError:
-        name = f"{function.__module__}.{function.__name__}"
-        raise UnsupportedError(f"compiling {name} needs its source file, which is missing") from None
-    return list(definition.body)
 
 
 class _Function:
@@ -46,7 +34,7 @@ class _Function:
     def write(self, arguments: dict[str, Any]) -> Any:
         for name, value in arguments.items():
             self._locals[name].store(value)
-        self._statements(_body(self._function))
+        self._statements(definition_of(self._function).body)
         self._go_on_at(self._exit)
         return self._result.load()
 
@@ -55,8 +43,7 @@ class _Function:
             try:
                 self._statement(statement)
             except TypeError as error:
-                line = self._function.__code__.co_firstlineno + statement.lineno - 1
-                error.add_note(f"in {self._function.__name__}, line {line}")
+                error.add_note(f"in {self._function.__name__}, line {statement.lineno}")
                 raise
 
     def _statement(self, statement: ast.stmt) -> None:
@@ -153,7 +140,7 @@ class _Function:
                 named = {str(keyword.arg): self._value(keyword.value) for keyword in keywords}
                 if function in OPERATIONS:
                     return OPERATIONS[function](self._b, *values, **named)
-                if getattr(function, "is_helper", False):
+                if getattr(function, "helper", None) is function:
                     return inline(self._b, function, values, named)
         raise TypeError(f"a driver cannot compute `{ast.unparse(expression)}`")
 
