@@ -34,7 +34,7 @@ class Handle:
     def __init__(self, runner: Runner, key: Sequence[int], *, swaps_inputs: bool = False) -> None:
         self.address = 0
         self._program = program = runner.program
-        if program is None or runner._is_verbose or runner.checks_addends:
+        if program is None or program.raises or runner._is_verbose or runner.checks_addends:
             return
         self._lists = [np.array(values, np.int64) for values in (program.launches, runner.shape, key)]
         self._record = record = np.zeros((), _HANDLE)

@@ -7,7 +7,7 @@ address. 0 stands for an operand that is absent.
 
 import ctypes
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,7 @@ _MAX_SLOTS = (1 << 63 - _SLOT_SHIFT) - 2
 WORKSPACE = 1 << _SLOT_SHIFT
 # The words of a frame behind those of the slots, for steps that resume.
 _IS_RESUMED, _IS_SUSPENDED = _MAX_SLOTS + 2, _MAX_SLOTS + 3
+FAILURE = _MAX_SLOTS + 4  # and for steps that raise
 
 _SECONDS_PER_THREAD = 2e-6  # a smaller share of a step is done before another thread would have helped
 SECONDS_PER_LAUNCH = 0.05  # between two chances for Python to see Ctrl-C
@@ -75,6 +76,18 @@ def is_resumed(frame: int) -> bool:
     return pointer(frame, np.int64)[_IS_RESUMED] != 0
 
 
+@helper
+def fail_with(frame: int, failure: int) -> None:
+    """In a step that `raises`: end the call after this launch, unless `failure` is 0."""
+    if failure:
+        pointer(frame, np.int64)[FAILURE] = failure
+
+
+@helper
+def has_failed(frame: int) -> bool:
+    return pointer(frame, np.int64)[FAILURE] != 0
+
+
 @dataclass(frozen=True)
 class Step:
     """`items` independent calls of a task. The next step begins when all of them are done.
@@ -88,6 +101,7 @@ class Step:
     seconds: float  # estimated, for all items on one thread
     scratch: int = 0  # bytes for each thread, aligned to a cache line
     resumes: bool = False
+    raises: Callable[[int], None] | None = None  # gets what the task gave to `fail_with`
 
 
 class _Records:
@@ -167,12 +181,13 @@ class Program:
         self.steps = tuple(step for step in steps if upper(step.items) > 0)
         self.workspace_bytes = memory.aligned(upper(workspace_bytes))
         self._launch = _LAUNCH(scheduler.launch.code.address)
+        self.raises = next((step.raises for step in self.steps if step.raises), None)
         self.is_shared = any(_max_threads(step) > 1 for step in self.steps)
 
         scratch = max((upper(step.scratch) for step in self.steps), default=0) + scheduler.MEMO_BYTES
         self.scratch_stride = max(memory.aligned(scratch), _MIN_SCRATCH_STRIDE if self.is_shared else 0)
         # Room for every slot, which also keeps scratch in one place. Only the slots in use are ever touched.
-        self.frame_bytes = memory.aligned((_IS_SUSPENDED + 1) * 8)
+        self.frame_bytes = memory.aligned((FAILURE + 1) * 8)
         records = _Records(symbols)
         groups = list(self._split(records))
         self.launches = tuple(self._describe(rows, records) for rows, _ in groups)
@@ -237,6 +252,9 @@ class Program:
         block = memory.borrow(nbytes + 8 * sheet.words if sheet else nbytes)
         if sheet:
             sheet.fill(block.address + nbytes, sizes)
+        if self.raises:
+            failure = block.array.data[8 * FAILURE : 8 * FAILURE + 8].cast("q")
+            failure[0] = 0
         for number, launch in enumerate(self.launches):
             stop_if_asked()
             address = block.address + nbytes + 8 * launch if type(launch) is _OnSheet else launch
@@ -244,6 +262,8 @@ class Program:
                 self._launch_until_done(address, block, threads, arrays)
             else:
                 self._launch(address, block.address, threads, arrays, count)
+            if self.raises and failure[0]:
+                self.raises(failure[0])
         memory.give_back(block)
 
     def _launch_until_done(self, address: int, block: memory.Block, threads: int, arrays: Any) -> None:

@@ -25,7 +25,7 @@ from ..machine.isa import ISAS
 from ..machine.threads import MAX_THREADS
 from . import scheduler
 from .pool import pool
-from .program import Program
+from .program import FAILURE, Program
 from .system import ARRAY_DATA, TUPLE_ITEMS, keep_for_ever
 
 _MAX_SECONDS = 1e-3  # beyond this the long way's cost does not matter
@@ -85,6 +85,8 @@ def _check_and_launch(k: Builder) -> None:
         output = k.load_index(slots)
         require(i.equals(0) | (start + wanted["nbytes"] <= output) | (start >= output + output_bytes))
         cursor[0] = extents + ndim * 8
+    failure = slots + (8 * FAILURE - 16)
+    k.write(k.index(0), failure)
     with k.when(head["threads"].equals(0)):
         call(head["launch"], head["program"], head["memory"], 1, 0, 0)
     with k.when(head["threads"] > 0):
@@ -93,6 +95,7 @@ def _check_and_launch(k: Builder) -> None:
         call(head["launch"], head["program"], head["memory"], head["threads"], 0, 0)
         call(head["take_gil"], thread_state)
         k.write(k.index(0), in_use)
+    require(k.load_index(failure).equals(0))  # the long way raises it
     k.give(call(head["to_bool"], 1))
 
 
