@@ -56,7 +56,9 @@ def use(model):
 
 @pytest.mark.parametrize("is_patched", [False, True])
 @pytest.mark.parametrize("name", MODELS)
-def test_a_dropped_model_is_freed_without_the_collector(name, is_patched):
+def test_a_dropped_model_is_freed_without_the_collector(name, is_patched, monkeypatch):
+    monkeypatch.setattr("cpudispatch.onnx.compat.fallback.mostly_python", lambda source: [])
+
     def load():
         with cd.patch_onnxruntime():
             return (onnxruntime.InferenceSession if is_patched else cd.load)(content(name))

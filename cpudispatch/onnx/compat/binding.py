@@ -34,7 +34,7 @@ class IOBinding:
     def bind_input(
         self, name: str, device_type: str, device_id: int, element_type: Any, shape: Any, buffer_ptr: int
     ) -> None:
-        _check_device(device_type)
+        check_device(device_type)
         self.bind_cpu_input(name, _at(buffer_ptr, element_type, shape))
 
     def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
@@ -49,7 +49,7 @@ class IOBinding:
         shape: Any = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        _check_device(device_type)
+        check_device(device_type)
         self._bind_output(name, None if buffer_ptr is None else _at(buffer_ptr, element_type, shape))
 
     def bind_ortvalue_output(self, name: str, ortvalue: Any) -> None:
@@ -62,6 +62,14 @@ class IOBinding:
     def get_outputs(self) -> list[Any]:
         """The last run's outputs as ONNX Runtime's `OrtValue`s, in the order in which they were bound."""
         return list(map(to_ort_value, self._results))
+
+    def get_outputs_as_ortvaluevector(self) -> Any:
+        from onnxruntime.capi._pybind_state import OrtValueVector
+
+        vector = OrtValueVector()
+        for value in self.get_outputs():
+            vector.push_back(owning(value)._get_c_value())
+        return vector
 
     def copy_outputs_to_cpu(self) -> list[Any]:
         return [result.copy() for result in self._results]
@@ -115,7 +123,7 @@ def _apart(targets: dict[str, np.ndarray], inputs: Sequence[Any]) -> dict[str, n
     return {name: array for name, array in targets.items() if name not in shared and array.flags.aligned}
 
 
-def _check_device(device: str) -> None:
+def check_device(device: str) -> None:
     if device != "cpu":
         raise UnsupportedError(f"only memory of the CPU can be bound, got {device!r}")
 
@@ -145,7 +153,7 @@ def from_ort_value(value: Any) -> np.ndarray:
         return value
     if not hasattr(value, "is_tensor") or not value.is_tensor():
         raise ArgumentTypeError(f"expected an OrtValue that holds a tensor, got {type(value).__name__}")
-    _check_device(value.device_name())
+    check_device(value.device_name().lower())
     if value.element_type() == TensorProto.STRING:
         return value.numpy()
     return _at(value.data_ptr(), value.element_type(), value.shape(), value)
@@ -157,3 +165,10 @@ def to_ort_value(array: Any) -> Any:
     if not isinstance(array, np.ndarray) or array.dtype.kind == "O":
         raise UnsupportedError("only an array of numbers can become an OrtValue")
     return OrtValue.ortvalue_from_numpy_with_onnx_type(array, helper.np_dtype_to_tensor_dtype(array.dtype))
+
+
+def owning(value: Any) -> Any:
+    """A copy of an `OrtValue` in memory of its own. A vector would not keep an array alive."""
+    copy = type(value).ortvalue_from_shape_and_type(value.shape(), value.element_type())
+    from_ort_value(copy)[...] = from_ort_value(value)
+    return copy

@@ -1,26 +1,64 @@
-"""The options of a session and of a run: ours, for programs without ONNX Runtime, and how we read its own."""
+"""The options of a session and of a run: ours, for programs without ONNX Runtime, and the checks of its own.
+
+An option is honoured, or is listed here as one that cannot change a result, or is refused by name.
+"""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import os
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
-import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
-
-from ...base.locking import LOCK
 from ...errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from ..source import Source, is_fixed, one_line
 
 CPU = "CPUExecutionProvider"
 
-# Stands for every weight in the model that `_ask` loads.
-_PLACEHOLDER = np.float32(-1.2345e-30)
-_PROBE_OUTPUT = "cpudispatch/probe"
+_LOGGING = {"log_severity_level", "log_verbosity_level", "logid"}
+SESSION_ATTRIBUTES = _LOGGING | {
+    # Honoured:
+    "intra_op_num_threads", "enable_profiling", "profile_file_prefix",
+    # Harmless:
+    "enable_cpu_mem_arena", "enable_mem_pattern", "enable_mem_reuse", "execution_mode", "execution_order",
+    "graph_optimization_level", "inter_op_num_threads", "use_deterministic_compute",
+    "use_per_session_threads",
+}  # fmt: skip
+RUN_ATTRIBUTES = _LOGGING | {"terminate", "only_execute_path_to_fetches"}
+KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
+_CPU_OPTIONS = {"arena_extend_strategy", "device_id", "enable_cpu_mem_arena", "use_arena"}
+DYNAMIC_OPTIONS = {"ep.dynamic.workload_type"}
+
+# Config entries can be asked for, but not listed. So a test holds ONNX Runtime's keys against these, and has
+# the harmless ones. Each of these has the value that leaves it off, if there is one.
+REFUSED_ENTRIES: dict[str, str | None] = {
+    # They change the numbers.
+    "mlas.enable_gemm_fastmath_arm64_bfloat16": "0",
+    "mlas.use_lut_gemm": "0",
+    "optimization.enable_cast_chain_elimination": "0",
+    "optimization.enable_gelu_approximation": "0",
+    "session.enable_dq_matmulnbits_fusion": "0",
+    "session.enable_quant_qdq_cleanup": "0",
+    "session.set_denormal_as_zero": "0",
+    # They change how the model or its inputs are read.
+    "session.gqa_value_layout": None,
+    "session.load_model_format": "ONNX",
+    "session.max_shape_override": None,
+    "session.model_external_initializers_file_folder_path": None,
+    # They ask for other providers or kernels, or for files that only ONNX Runtime can write.
+    "ep.context_enable": "0",
+    "session.collect_node_memory_stats_to_file": None,
+    "session.compile_only": "0",
+    "session.disable_cpu_ep_fallback": "0",
+    "session.kernel_dispatch_policy": None,
+}
+
+
+class RefusedOptionError(UnsupportedError):
+    """Its argument names the option."""
+
+    def __str__(self) -> str:
+        return f"only ONNX Runtime can honour {self.args[0]}"
 
 
 @dataclass
@@ -61,77 +99,53 @@ def provider_names(providers: Any, provider_options: Any) -> list[str]:
     return names
 
 
-def apply_overrides(source: Source, options: Any) -> None:
-    """Fix the input sizes that the options give, and take the weights that they bring."""
-    inputs = [value for value in source.skeleton.graph.input if value.name not in source.weights]
-    inputs = [value for value in inputs if value.type.tensor_type.shape.dim]
+def check_provider_options(providers: Any, provider_options: Any) -> None:
+    """Those of other providers go unused with them."""
+    for number, name in enumerate(provider_names(providers, provider_options)):
+        item = providers if isinstance(providers, str) else providers[number]
+        given = [] if isinstance(item, str) else list(item[1:])
+        for options in [*given, provider_options[number]] if provider_options else given:
+            if name == CPU:
+                check_names(options or (), _CPU_OPTIONS, "the provider option")
+
+
+def check_names(names: Collection[str], known: Collection[str], kind: str) -> None:
+    for name in names:
+        if name not in known:
+            raise RefusedOptionError(f"{kind} {name!r}")
+
+
+def check_attributes(options: Any, known: Collection[str], argument: str) -> None:
+    """One that we do not know must have its default."""
+    kind: Any = type(options)
+    for name in (*_properties(kind), *getattr(options, "__dict__", ())):
+        if name not in known and not name.startswith("_"):
+            if getattr(options, name) != (getattr(kind(), name) if name in _properties(kind) else None):
+                raise RefusedOptionError(f"{argument}.{name}")
+
+
+@cache
+def _properties(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name[0] != "_" and isinstance(getattr(kind, name), property)]
+
+
+def check_session_options(options: Any) -> None:
     if isinstance(options, SessionOptions):
-        shapes = [[_own_size(options, dim) for dim in value.type.tensor_type.shape.dim] for value in inputs]
-    else:
-        shapes, weights = _ask(options, inputs, list(source.weights))
-        for name, array in weights.items():
-            if (array.shape, array.dtype) != (source.weights[name].shape, source.weights[name].dtype):
-                raise ArgumentError(f"the initializer {name!r} in sess_options does not fit the model's")
-        source.weights.update(weights)
-    for value, shape in zip(inputs, shapes, strict=True):
-        for dim, size in zip(value.type.tensor_type.shape.dim, shape, strict=True):
-            if isinstance(size, int) and not is_fixed(dim):
-                if size < 0:
-                    raise ArgumentError(f"a free dimension of input {value.name!r} is overridden with {size}")
-                dim.dim_value = size
-
-
-def _own_size(options: SessionOptions, dim: onnx.TensorShapeProto.Dimension) -> int | None:
-    sizes = options._sizes
-    return sizes.get(("name", dim.dim_param), sizes.get(("denotation", dim.denotation.lower())))
-
-
-def _ask(
-    options: Any, inputs: Sequence[onnx.ValueInfoProto], weights: Sequence[str]
-) -> tuple[list[list[Any]], dict[str, np.ndarray]]:
-    """ONNX Runtime's options cannot be read. So it loads a model of just these names, to show them."""
-    graph = helper.make_graph(
-        [helper.make_node("Constant", [], [_PROBE_OUTPUT], value_float=0.0)],
-        "probe",
-        inputs,
-        [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in (_PROBE_OUTPUT, *weights)],
-        [numpy_helper.from_array(np.asarray(_PLACEHOLDER), name) for name in weights],
-    )
-    for value in graph.input:
-        value.type.tensor_type.elem_type = TensorProto.FLOAT
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7)
-    try:
-        with _without_files(options):
-            probe = real_session(model.SerializeToString(), options, [CPU])
-        shapes = [value.shape for value in probe.get_inputs()]
-        feed = {
-            value.name: np.empty([size if isinstance(size, int) else 0 for size in value.shape], np.float32)
-            for value in probe.get_inputs()
-        }
-        found = probe.run(weights, feed) if weights else []
-    except Exception as error:  # its errors share no other base
-        raise UnsupportedError(
-            f"sess_options holds what only ONNX Runtime can use: {one_line(error)}"
-        ) from None
-    pairs = zip(weights, found, strict=True)
-    return shapes, {name: array.copy() for name, array in pairs if array.ndim or array != _PLACEHOLDER}
-
-
-@contextmanager
-def _without_files(options: Any) -> Iterator[None]:
-    with LOCK:
-        before = options.enable_profiling, options.optimized_model_filepath
-        options.enable_profiling, options.optimized_model_filepath = False, ""
+        return check_attributes(options, SESSION_ATTRIBUTES, "sess_options")
+    if not hasattr(options, "get_session_config_entry"):
+        raise ArgumentTypeError(f"sess_options must be a SessionOptions, got {type(options).__name__}")
+    check_attributes(options, {*SESSION_ATTRIBUTES, "optimized_model_filepath"}, "sess_options")
+    for key, off in REFUSED_ENTRIES.items():
         try:
-            yield
-        finally:
-            options.enable_profiling, options.optimized_model_filepath = before
+            value = options.get_session_config_entry(key)
+        except RuntimeError:  # it is not set
+            continue
+        if value not in (off, ""):
+            raise RefusedOptionError(f"the config entry {key!r} of sess_options")
 
 
-def real_session(*arguments: Any, **keywords: Any) -> Any:
-    """A session of ONNX Runtime itself, under the patch too."""
-    from onnxruntime import InferenceSession
-
-    session = object.__new__(InferenceSession)
-    inspect.unwrap(InferenceSession.__init__)(session, *arguments, **keywords)
-    return session
+def check_stored_config(keywords: Mapping[str, Any], metadata: Collection[str]) -> None:
+    """A model may carry options of its own, which ONNX Runtime reads on request."""
+    is_read = keywords.get("read_config_from_model", os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL"))
+    if is_read in (1, "1") and "ort_config" in metadata:
+        raise RefusedOptionError("read_config_from_model")

@@ -14,7 +14,7 @@ import onnx
 
 from ...base.arguments import as_int
 from ...base.stopping import stopping_when
-from ...errors import ArgumentError, ArgumentTypeError
+from ...errors import ArgumentError
 from ...graph.plan import Targets
 from ...graph.report import Report
 from ...graph.session import Log
@@ -23,12 +23,23 @@ from ...problem import Node
 from ..model import Model, checked_options
 from ..reader import read
 from ..source import Source, ValueInfo, one_line
-from .binding import IOBinding, from_ort_value, to_ort_value
-from .options import CPU, SessionOptions, apply_overrides, provider_names
+from .binding import IOBinding, check_device, from_ort_value, owning, to_ort_value
+from .options import (
+    CPU,
+    DYNAMIC_OPTIONS,
+    KEYWORDS,
+    RUN_ATTRIBUTES,
+    RefusedOptionError,
+    SessionOptions,
+    check_attributes,
+    check_names,
+    check_provider_options,
+    check_session_options,
+    check_stored_config,
+)
+from .probes import Overrides, changed, check_adapters, real_session
 from .shapes import inferred_outputs
 from .trace import Trace
-
-_MEANINGLESS = ("disabled_optimizers", "enable_fallback", "read_config_from_model")
 
 
 class InferenceSession(Model):
@@ -43,27 +54,31 @@ class InferenceSession(Model):
         **keywords: Any,
     ) -> None:
         start, inherited = time.perf_counter(), set(vars(self))
-        provider_names(providers, provider_options)
-        if sess_options is not None and not hasattr(sess_options, "intra_op_num_threads"):
-            raise ArgumentTypeError(
-                f"sess_options must be a SessionOptions, got {type(sess_options).__name__}"
-            )
         self._sess_options = settings = SessionOptions() if sess_options is None else sess_options
+        check_provider_options(providers, provider_options)
+        check_session_options(settings)
         # Libraries that are written for ONNX Runtime read this.
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        self._file_state = _state_of(self._model_path)
         self._threads = as_int(max(settings.intra_op_num_threads, 0), "intra_op_num_threads", 0, MAX_THREADS)
         self._trace = Trace(settings.profile_file_prefix) if settings.enable_profiling else None
         self._inferred: list[ValueInfo] | None = None
-        keywords = {name: value for name, value in keywords.items() if name not in _MEANINGLESS}
 
         with using_threads(self._threads):
-            options = checked_options(**keywords)
-            source = path_or_bytes if isinstance(path_or_bytes, Source) else read(path_or_bytes)
-            if sess_options is not None:
-                apply_overrides(source, sess_options)
+            options = checked_options(**{name: keywords[name] for name in keywords.keys() - KEYWORDS})
+            source, overrides = path_or_bytes, Overrides(sess_options)
+            if not isinstance(source, Source):
+                source = read(path_or_bytes, overrides.external_data)
+                check_stored_config(keywords, [entry.key for entry in source.skeleton.metadata_props])
+                overrides.apply(source)
             Model.__init__(self, source, options)
             if source is not path_or_bytes:  # unpickling should be quick
                 self._plan_fixed_shapes()
+        if getattr(settings, "optimized_model_filepath", ""):  # only it can write that file
+            with changed(settings, enable_profiling=False):
+                real_session(
+                    self._original(), settings, [CPU], **{k: keywords[k] for k in keywords.keys() & KEYWORDS}
+                )
         if self._trace:
             self._trace.add("session_initialization", start)
         self._own_attributes = vars(self).keys() - inherited | {"_own_attributes"}
@@ -76,6 +91,19 @@ class InferenceSession(Model):
 
     def _pickled_class(self) -> type:
         return type(self)
+
+    def _original(self) -> str | bytes:
+        """The model for ONNX Runtime: its file, unless that has changed or gone since it was read."""
+        from onnx import numpy_helper
+
+        if self._model_path is not None and _state_of(self._model_path) == self._file_state:
+            return self._model_path
+        model, weights = copy.deepcopy(self._source.skeleton), self._source.weights
+        model.graph.initializer.extend(
+            numpy_helper.from_array(array, name) for name, array in weights.items()
+        )
+        model.ir_version = max(model.ir_version, 4)  # before that, every initializer had to be an input
+        return model.SerializeToString()
 
     def get_outputs(self) -> list[ValueInfo]:
         """The outputs, each with `name`, `type` and `shape`. What the file leaves out is inferred."""
@@ -92,7 +120,50 @@ class InferenceSession(Model):
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         """The model stays on the CPU."""
-        provider_names(providers, provider_options)
+        check_provider_options(providers, provider_options)
+
+    def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
+        check_names(options, DYNAMIC_OPTIONS, "the dynamic option")
+
+    def get_tuning_results(self) -> list[Any]:
+        """Those of ONNX Runtime's providers, of which the CPU's has none."""
+        return []
+
+    def set_tuning_results(self, results: Sequence[Any], *, error_on_invalid: bool = False) -> None:
+        if results and error_on_invalid:
+            raise ArgumentError("the results are for a provider that this session does not have")
+
+    def release_captured_graph(self, graph_annotation_id: int = 0) -> None:
+        """Only a GPU captures graphs."""
+
+    def get_provider_graph_assignment_info(self) -> Any:
+        raise RefusedOptionError("get_provider_graph_assignment_info; explain() tells what runs each node")
+
+    def get_input_memory_infos(self) -> list[Any]:
+        return [_memory_info() for _ in self._inputs.required]
+
+    def get_output_memory_infos(self) -> list[Any]:
+        return [_memory_info() for _ in self._outputs]
+
+    def get_input_epdevices(self) -> list[Any]:
+        from onnxruntime import get_ep_devices
+
+        return [next(device for device in get_ep_devices() if device.ep_name == CPU)] * len(
+            self._inputs.required
+        )
+
+    def create_ortvalue_from_shape_and_type(
+        self,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str,
+        device_id: int = 0,
+        vendor_id: Any = -1,
+    ) -> Any:
+        from onnxruntime import OrtValue
+
+        check_device(device_type)
+        return OrtValue.ortvalue_from_shape_and_type(shape, element_type)
 
     def disable_fallback(self) -> None:
         """ONNX Runtime may fall back from another provider to the CPU. Here there is no other."""
@@ -109,16 +180,7 @@ class InferenceSession(Model):
     ) -> None:
         """Return at once. Another thread calls `callback(outputs, user_data, error)`; no error is ""."""
         names, values = self._checked_outputs(output_names), self._inputs.checked(input_feed)
-
-        def report(done: Future[list[Any]]) -> None:
-            error = done.exception()
-            outputs = [] if error else self._named(names, done.result())
-            callback(outputs, user_data, one_line(error) if error else "")
-
-        # A future that is done already would call back in this thread, so the callback is added first.
-        future: Future[list[Any]] = Future()
-        future.add_done_callback(report)
-        _executor(os.getpid()).submit(_fulfil, future, self._compute, values, run_options)
+        in_background(lambda: self._named(names, self._compute(values, run_options)), callback, user_data)
 
     def run_with_ort_values(
         self,
@@ -128,6 +190,22 @@ class InferenceSession(Model):
     ) -> list[Any]:
         feed = {name: from_ort_value(value) for name, value in input_dict_ort_values.items()}
         return list(map(to_ort_value, InferenceSession.run(self, output_names, feed, run_options)))
+
+    def run_with_ortvaluevector(
+        self,
+        run_options: Any,
+        feed_names: Sequence[str],
+        feeds: Any,
+        fetch_names: Sequence[str],
+        fetches: Any,
+        fetch_devices: Sequence[Any],
+    ) -> None:
+        """The outputs are added to `fetches`, which must be empty."""
+        if len(fetches) or any(device.device_type() != device.cpu() for device in fetch_devices):
+            raise RefusedOptionError("fetches that are given, or that lie on another device")
+        feed = dict(zip(feed_names, feeds, strict=True))
+        for value in InferenceSession.run_with_ort_values(self, fetch_names, feed, run_options):
+            fetches.push_back(owning(value)._get_c_value())
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
@@ -163,6 +241,9 @@ class InferenceSession(Model):
         trace = self._trace
         if not self._threads and run_options is None and trace is None:
             return self._execute(values, None, targets)
+        check_attributes(run_options, RUN_ATTRIBUTES, "run_options")
+        if hasattr(run_options, "add_active_adapter"):
+            check_adapters(run_options)
         log, start = Log(is_timed=True) if trace else None, time.perf_counter()
         with using_threads(self._threads), stopping_when(lambda: getattr(run_options, "terminate", False)):
             results = self._execute(values, log, targets)
@@ -191,8 +272,27 @@ def _executor(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(thread_name_prefix="cpudispatch")
 
 
-def _fulfil(future: Future[Any], function: Callable[..., Any], *arguments: Any) -> None:
+def in_background(run: Callable[[], list[Any]], callback: Callable[..., object], user_data: Any) -> None:
+    def work() -> None:
+        try:
+            outputs, failure = run(), ""
+        except Exception as error:
+            outputs, failure = [], one_line(error)
+        callback(outputs, user_data, failure)
+
+    # A future logs what its callbacks raise.
+    _executor(os.getpid()).submit(work).add_done_callback(Future.result)
+
+
+def _state_of(path: str | None) -> tuple[int, ...] | None:
     try:
-        future.set_result(function(*arguments))
-    except Exception as error:
-        future.set_exception(error)
+        status = os.stat(path or "")
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _memory_info() -> Any:
+    from onnxruntime import OrtAllocatorType, OrtMemoryInfo, OrtMemType
+
+    return OrtMemoryInfo("Cpu", OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, OrtMemType.DEFAULT)
