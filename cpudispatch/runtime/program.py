@@ -31,7 +31,9 @@ _IS_RESUMED, _IS_SUSPENDED = _MAX_SLOTS + 2, _MAX_SLOTS + 3
 FAILURE = _MAX_SLOTS + 4  # and for steps that raise
 
 _SECONDS_PER_THREAD = 2e-6  # a smaller share of a step is done before another thread would have helped
-SECONDS_PER_LAUNCH = 0.05  # between two chances for Python to see Ctrl-C
+# Between two chances for Python to see Ctrl-C. Page faults and cache misses can make it ten times as long.
+_SECONDS_PER_LAUNCH = 0.02
+SUSPEND_SECONDS = 0.05  # the work after which an item of a step that resumes should call `suspend`
 # A step of more than some minutes gets longer launches, so that describing it stays quick.
 _MAX_LAUNCHES_PER_STEP = 4096
 # Threads' scratch lies at least this far apart, so that it is at the same place in most programs.
@@ -209,7 +211,7 @@ class Program:
         return records.record(scheduler.LAUNCH, launch)
 
     def _split(self, records: _Records) -> Iterator[tuple[list[tuple[int, ...]], bool]]:
-        """The steps' native records, in groups that each take about `SECONDS_PER_LAUNCH`.
+        """The steps' native records, in groups that each take about `_SECONDS_PER_LAUNCH`.
 
         Each comes with whether it resumes. A step that does is a group of its own.
         """
@@ -220,14 +222,14 @@ class Program:
             layout = step.task.parameters[0]
             assert layout is not None
             args, items = records.record(layout, step.args), most(step.items, 0)
-            pieces = min(math.ceil(step.seconds / threads / SECONDS_PER_LAUNCH), _MAX_LAUNCHES_PER_STEP)
+            pieces = min(math.ceil(step.seconds / threads / _SECONDS_PER_LAUNCH), _MAX_LAUNCHES_PER_STEP)
             pieces = max(pieces, ceil_div(upper(items), scheduler.MAX_ITEMS - threads))
             size = items if pieces == 1 else threads * ceil_div(items, pieces * threads)
             for piece in range(pieces):
                 count = most(least(size, items - piece * size), 0) if pieces > 1 else items
                 if not upper(count):
                     break
-                if rows and (step.resumes or seconds >= SECONDS_PER_LAUNCH / 2):
+                if rows and (step.resumes or seconds >= _SECONDS_PER_LAUNCH / 2):
                     yield rows, False
                     rows, seconds = [], 0.0
                 rows.append((step.task.code.address, args, piece * size, count, _max_threads(step)))

@@ -48,7 +48,7 @@ def test_a_step_that_suspends_is_right_and_can_be_ended_within(name, monkeypatch
     outputs = STEPS[name](s)
     cd.load(s.model(*outputs)).run(None, s.feed, Counted(12))
     for module in (choosing, recurrence):
-        monkeypatch.setattr(module, "SECONDS_PER_LAUNCH", 1e-6 if module is choosing else 2e-7)
+        monkeypatch.setattr(module, "SUSPEND_SECONDS", 1e-6 if module is choosing else 2e-7)
     s.check(*outputs)
     model = cd.load(s.model(*outputs))
     with pytest.raises(cd.Error, match="terminate"):

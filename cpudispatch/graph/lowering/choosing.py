@@ -10,7 +10,7 @@ import numpy as np
 from ...base.symbols import example, upper
 from ...codegen.ops.boxes import BOX_NUMBERS, overlaps_any
 from ...runtime.native import Record, call, ceil_div, fields, helper, pointer, record_at, task
-from ...runtime.program import SECONDS_PER_LAUNCH, is_resumed, resolve, suspend
+from ...runtime.program import SUSPEND_SECONDS, is_resumed, resolve, suspend
 from ..choosing import Best, Positions, Suppress
 from ..launches import Task
 from ..views import View
@@ -100,7 +100,7 @@ def _best(lowering: Lowering, op: Best) -> View:
     y, (*rows, length) = View.allocate(op.y.shape, op.y.dtype), op.x.shape
     args = {"x": lowering.dense(lowering.view(op.x)), "y": y, "length": length, "count": op.y.shape[-1]}
     seconds, items = example(op.x.size + 30 * op.y.size) * _SECONDS_PER_ELEMENT, math.prod(rows)
-    budget = math.ceil(SECONDS_PER_LAUNCH / _SECONDS_PER_SINK)
+    budget = math.ceil(SUSPEND_SECONDS / _SECONDS_PER_SINK)
     if resumes := upper(length) > budget:
         args |= {"progress": View.allocate((items,), _INT64), "budget": budget}
     lowering.launch(Task(find_best, args, items, seconds, resumes=resumes))
@@ -163,7 +163,7 @@ def _suppress(lowering: Lowering, op: Suppress) -> View:
     seconds = 10 * example(op.keys.size) * _SECONDS_PER_ELEMENT
     words = _PROGRESS_BYTES // 8 + length + ceil_div(BOX_NUMBERS * most, 2)
     # How long it takes depends on the boxes, so no estimate can cut it into launches.
-    pairs = int(SECONDS_PER_LAUNCH / _SECONDS_PER_PAIR)
+    pairs = int(SUSPEND_SECONDS / _SECONDS_PER_PAIR)
     if resumes := upper(items) * upper(length) * (upper(most) + _PAIRS_PER_SINK) > 4 * pairs:
         state = View.allocate((items, words), _INT64)
         args |= {"state": state, "state_bytes": 8 * words, "budget": ceil_div(pairs, max(upper(items), 1))}

@@ -9,7 +9,7 @@ import numpy as np
 from ...base.symbols import example, upper
 from ...codegen.ops.recurrent import recurrent_step
 from ...runtime.native import Record, call, ceil_div, fields, helper, pointer, task
-from ...runtime.program import SECONDS_PER_LAUNCH, is_resumed, resolve, suspend
+from ...runtime.program import SUSPEND_SECONDS, is_resumed, resolve, suspend
 from ..launches import Task
 from ..recurrence import Recurrence
 from ..views import View
@@ -101,7 +101,7 @@ def _recurrence(lowering: Lowering, op: Recurrence) -> View:
     assert weights is not None
     y, items = View.allocate(op.y.shape, dtype), directions * ceil_div(batch, rows)
     step_seconds = rows * (op.weights.size // directions * _SECONDS_PER_WEIGHT + _SECONDS_PER_STEP)
-    budget = math.ceil(SECONDS_PER_LAUNCH / step_seconds)
+    budget = math.ceil(SUSPEND_SECONDS / step_seconds)
     resumes = upper(steps) > budget
     args = {
         name: lowering.dense(lowering.view(getattr(op, name)))

@@ -79,7 +79,7 @@ class Overrides:
         """The shapes of the inputs, and the weights that are replaced."""
         from onnx import numpy_helper
 
-        taken = {value.name for value in (*self._supplied, *inputs)}
+        taken = {tensor.name for tensor in self._supplied} | {value.name for value in inputs}
         names = [name for name in dict.fromkeys(weights) if name not in taken]
         placeholders = [numpy_helper.from_array(np.asarray(_PLACEHOLDER), name) for name in names]
         with _refusing("all that sess_options holds"):

@@ -66,7 +66,7 @@ def split(call: Call, x: np.ndarray, lengths: np.ndarray | None = None) -> Rope:
         if (step := 1 if lengths is None else lengths.item()) <= 0:
             raise ValueError(f"split must be positive, got {step}")
         if step == 1 and not call.attribute("keepdims", 1):
-            return Rope.of(x[*before, index, ...].copy() for index in range(size))
+            return Rope.of(x[*before, index : index + 1].squeeze(axis).copy() for index in range(size))
         edges = [*range(0, size, step), size]
     elif lengths.ndim > 1 or (lengths < 0).any() or lengths.sum() != size:
         raise ValueError(f"cannot split an axis of {size} into {lengths.tolist()}")
