@@ -14,7 +14,7 @@ from .vector import Builder, typed
 STREAMS = 4  # parts that are read side by side, since one core draws more from memory that way
 KEYS = 2  # the second is the first from its second vector on
 DIGEST_WORDS = STREAMS * KEYS
-_AHEAD = 1024  # bytes
+_AHEAD = 2048  # bytes; measured on Zen 5, where the hardware alone is a third slower
 _LOW_HALF = 2**32 - 1
 
 

@@ -11,7 +11,7 @@ from ..runtime import memory
 from ..runtime.native import Record, call, fields, pointer, task
 from ..runtime.program import Program, Step, resolve, slot
 
-_PIECE_BYTES = 64 << 10  # so that the key stays in L1
+_PIECE_BYTES = 256 << 10  # long streams, and a key that stays in cache
 _WIDEST_VECTOR = 64
 _BYTES_PER_SECOND = 20e9  # about what one core reads from memory
 

@@ -133,7 +133,7 @@ def _full(call: Call, *arguments: Any, **_: Any) -> Tensor:
     return call.g.expand(call.typed(arguments[-1]), call.shape)
 
 
-@_operator("arange")
+@_operator("arange", "fiu")
 def _arange(call: Call, *ends: Any, **_: Any) -> Tensor:
     _require(not any(isinstance(end, float) for end in ends))
     return call.g.arange(
@@ -198,7 +198,11 @@ def _clamp(call: Call, x: Tensor, *bounds: Any) -> Tensor:
 @_operator("add sub mul maximum minimum", "fiu")
 @_operator("div", "f")
 def _binary(call: Call, a: Any, b: Any, alpha: float = 1, rounding_mode: str | None = None) -> Tensor:
-    _require(rounding_mode is None)
+    _require(rounding_mode is None and not isinstance(alpha, bool))
+    _require(
+        call.name != "sub"
+        or not any(isinstance(x, bool) or getattr(x, "dtype", None) == BOOL for x in (a, b))
+    )
     return call.apply(call.name[:3], a, b if alpha == 1 else call.apply("mul", b, alpha))
 
 
@@ -248,9 +252,15 @@ def _softmax(call: Call, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 # Layers
 
 
+def _require_one_type(call: Call, *operands: Tensor | None) -> None:
+    """PyTorch traces layers of mixed types, though it refuses most when they run. Our kernels take one."""
+    _require(all(x.dtype == call.dtype for x in operands if x))
+
+
 @_operator("mm bmm", "f")
 def _product(call: Call, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """A linear layer flattens its input. On the tensor as it was, the product can take what follows it."""
+    _require_one_type(call, a, b)
     g, whole = call.g, call.g.unreshaped(a)
     is_flattened = b.ndim == 2 and whole.ndim > 2 and whole.shape[-1] == a.shape[-1]
     y = g.matmul(whole if is_flattened else a, b)
@@ -259,6 +269,7 @@ def _product(call: Call, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Te
 
 @_operator("addmm", "f")
 def _linear(call: Call, bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    _require_one_type(call, bias)
     return _product(call, a, b, bias) if bias.ndim == 1 else call.apply("add", _product(call, a, b), bias)
 
 
@@ -270,6 +281,7 @@ def _each(numbers: Any, rank: int) -> tuple[int, ...]:
 def _convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
     stride, padding, dilation, is_transposed, extra, groups = geometry
     rank = x.ndim - 2
+    _require_one_type(call, x, weight, bias)
     return call.g.conv(
         x,
         weight,
@@ -285,6 +297,7 @@ def _convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, *ge
 @_operator("_native_batch_norm_legit_no_training", "f")
 def _batch_norm(call: Call, x: Tensor, *arguments: Any) -> Tensor:
     *tensors, _, epsilon = arguments
+    _require_one_type(call, *tensors)
     scale, bias, mean, variance = (t and call.g.reshape(t, (t.size, *[1] * (x.ndim - 2))) for t in tensors)
     factor = call.apply("div", scale or 1, call.apply("sqrt", call.apply("add", variance, epsilon)))
     return call.apply(
@@ -294,6 +307,7 @@ def _batch_norm(call: Call, x: Tensor, *arguments: Any) -> Tensor:
 
 @_operator("native_layer_norm", "f")
 def _layer_norm(call: Call, x: Tensor, shape: Sequence[int], scale: Any, bias: Any, epsilon: float) -> Tensor:
+    _require_one_type(call, scale, bias)
     y = standardised(call.g, x, range(x.ndim - len(shape), x.ndim), epsilon)[0]
     y = call.apply("mul", y, scale) if scale else y
     return call.apply("add", y, bias) if bias else y
@@ -302,6 +316,7 @@ def _layer_norm(call: Call, x: Tensor, shape: Sequence[int], scale: Any, bias: A
 @_operator("native_group_norm", "f")
 def _group_norm(call: Call, x: Tensor, scale: Any, bias: Any, *arguments: Any) -> Tensor:
     g, (*_, groups, epsilon) = call.g, arguments
+    _require_one_type(call, scale, bias)
     grouped = g.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
     y = g.reshape(standardised(g, grouped, range(2, grouped.ndim), epsilon)[0], x.shape)
     for function, operand in (("mul", scale), ("add", bias)):
@@ -368,4 +383,5 @@ def _attention(
     scale: float | None = None,
 ) -> Tensor:
     _require(not dropout_p)
+    _require_one_type(call, q, k, v, attn_mask)
     return attend(call.g, q, k, v, attn_mask, causal=is_causal, scale=scale)
