@@ -18,9 +18,9 @@ from .context import Lowering, lowers
 
 _SECONDS_PER_ELEMENT = 2e-9
 # These only set how often a long step suspends, so they are on the slow side.
-_SECONDS_PER_SINK = 2e-7
+_SECONDS_PER_SINK = 2e-7  # in a heap that fits in the cache
+_CACHED_LEVELS, _SECONDS_PER_MISSED_LEVEL = 16, 6e-7
 _SECONDS_PER_PAIR = 4e-10
-_PAIRS_PER_SINK = int(_SECONDS_PER_SINK / _SECONDS_PER_PAIR)
 
 _INT64 = np.dtype(np.int64)
 _PROGRESS = fields("waiting count")
@@ -62,6 +62,10 @@ def _sink(keys: Any, heap: Any, at: int, count: int, best_on_top: int) -> None:
     heap[at] = moving
 
 
+def _sink_seconds(count: int) -> float:
+    return _SECONDS_PER_SINK + max(upper(count).bit_length() - _CACHED_LEVELS, 0) * _SECONDS_PER_MISSED_LEVEL
+
+
 @task(fields("x y length count progress budget"))
 def find_best(args: Record, frame: int, item: int, scratch: int) -> None:
     """An item is a row. The result is itself the heap, with the worst so far on top.
@@ -100,14 +104,14 @@ def _best(lowering: Lowering, op: Best) -> View:
     y, (*rows, length) = View.allocate(op.y.shape, op.y.dtype), op.x.shape
     args = {"x": lowering.dense(lowering.view(op.x)), "y": y, "length": length, "count": op.y.shape[-1]}
     seconds, items = example(op.x.size + 30 * op.y.size) * _SECONDS_PER_ELEMENT, math.prod(rows)
-    budget = math.ceil(SUSPEND_SECONDS / _SECONDS_PER_SINK)
+    budget = math.ceil(SUSPEND_SECONDS / _sink_seconds(op.y.shape[-1]))
     if resumes := upper(length) > budget:
         args |= {"progress": View.allocate((items,), _INT64), "budget": budget}
     lowering.launch(Task(find_best, args, items, seconds, resumes=resumes))
     return y
 
 
-@task(fields("kernel boxes keys floor limit y classes length most state state_bytes budget"))
+@task(fields("kernel boxes keys floor limit y classes length most state state_bytes budget pairs_per_sink"))
 def suppress(args: Record, frame: int, item: int, scratch: int) -> None:
     """An item is one class of one image. Its state is `_PROGRESS`, the heap, and the boxes that were kept.
 
@@ -140,7 +144,7 @@ def suppress(args: Record, frame: int, item: int, scratch: int) -> None:
         if args.budget and pairs >= args.budget:
             suspend(frame)
             break
-        best, waiting, pairs = heap[0], waiting - 1, pairs + count + _PAIRS_PER_SINK
+        best, waiting, pairs = heap[0], waiting - 1, pairs + count + args.pairs_per_sink
         heap[0] = heap[waiting]
         _sink(keys, heap, 0, waiting, 1)
         box = boxes + best * 4 * BOX_NUMBERS
@@ -163,9 +167,10 @@ def _suppress(lowering: Lowering, op: Suppress) -> View:
     seconds = 10 * example(op.keys.size) * _SECONDS_PER_ELEMENT
     words = _PROGRESS_BYTES // 8 + length + ceil_div(BOX_NUMBERS * most, 2)
     # How long it takes depends on the boxes, so no estimate can cut it into launches.
-    pairs = int(SUSPEND_SECONDS / _SECONDS_PER_PAIR)
-    if resumes := upper(items) * upper(length) * (upper(most) + _PAIRS_PER_SINK) > 4 * pairs:
+    pairs, per_sink = (int(time / _SECONDS_PER_PAIR) for time in (SUSPEND_SECONDS, _sink_seconds(length)))
+    if resumes := upper(items) * upper(length) * (upper(most) + per_sink) > 4 * pairs:
         state = View.allocate((items, words), _INT64)
-        args |= {"state": state, "state_bytes": 8 * words, "budget": ceil_div(pairs, max(upper(items), 1))}
+        args |= {"state": state, "state_bytes": 8 * words, "pairs_per_sink": per_sink}
+        args |= {"budget": ceil_div(pairs, max(upper(items), 1))}
     lowering.launch(Task(suppress, args, items, seconds, 0 if resumes else upper(8 * words), resumes=resumes))
     return y
