@@ -122,6 +122,11 @@ class Sweep:
     whole_rows: bool = False
     in_order: bool = False
 
+    def __post_init__(self) -> None:
+        # Only a copy is told the strides along a row. Any other kernel would silently read the wrong places.
+        if self.generator is not moves.copy and not is_one(self.views[0].shape[-1]):
+            assert not any(map(_is_strided, self.views)), "a row kernel needs dense or uniform rows"
+
     def bind(self, linker: Linker) -> list[Step]:
         views = self.views
         extents = [1, *views[0].shape]

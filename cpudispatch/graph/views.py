@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..base.symbols import example, surely_equal
+from ..base.symbols import lower, surely_equal, upper
 from .tensors import Shape, Tensor, is_one, is_zero
 
 Order = tuple[int, ...]
@@ -85,10 +85,17 @@ class View(NamedTuple):
 
     @property
     def order(self) -> Order:
-        """The order in memory. Axes whose stride says nothing keep their logical place."""
-        strides = example(self.strides)
-        moving = [axis for axis, length in enumerate(self.shape) if strides[axis] and not is_one(length)]
-        by_stride = iter(sorted(moving, key=lambda axis: -abs(strides[axis])))
+        """The order in memory. Axes whose stride says nothing keep their logical place.
+
+        Kernels rely on a dense axis coming after the others that move. The rest of the order only affects
+        speed. It goes by the largest strides, since an example with an extent of 1 or 0 makes them tie.
+        """
+        moving = [
+            axis for axis, n in enumerate(self.shape) if not (is_one(n) or self.is_uniform_along(axis))
+        ]
+        by_stride = iter(
+            sorted(moving, key=lambda axis: (self.is_dense_along(axis), -_largest(self.strides[axis])))
+        )
         return tuple(next(by_stride) if axis in moving else axis for axis in range(len(self.shape)))
 
     def is_dense(self, order: Order | None = None) -> bool:
@@ -141,7 +148,7 @@ class View(NamedTuple):
         A channel shuffle or a depth-to-space thus leaves the channels last.
         """
         groups = [old_axes for old_axes, _ in _matching_axes(self.shape, shape) if old_axes]
-        groups.sort(key=lambda axes: -min(abs(example(self.strides[axis])) or math.inf for axis in axes))
+        groups.sort(key=lambda axes: -min(_largest(self.strides[axis]) or math.inf for axis in axes))
         units = [axis for axis, length in enumerate(self.shape) if is_one(length)]
         return (*units, *(axis for axes in groups for axis in axes))
 
@@ -156,6 +163,10 @@ def dense_strides(shape: Shape, itemsize: int, order: Order | None = None) -> tu
 
 def channels_last(ndim: int) -> Order:
     return (0, *range(2, ndim), 1)
+
+
+def _largest(stride: int) -> int:
+    return max(upper(stride), -lower(stride))
 
 
 def _matching_axes(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...base.symbols import example, is_late
 from ..graph import Graph
 from ..ops import Concat
-from ..tensors import Tensor
+from ..tensors import Tensor, is_one
 from ..views import Order, View, channels_last
 
 # A narrower part would be computed in vectors that are mostly empty, which costs more than the copy.
@@ -29,7 +29,7 @@ class Joins:
 
     def place(self, tensor: Tensor, order: Order) -> View | None:
         """Where the tensor belongs, if it is part of a join and is going to be computed channels last."""
-        if tensor not in self._starts:
+        if tensor not in self._starts or is_one(tensor.shape[1]):  # one channel makes no dense rows
             return None
         if not View.allocate(tensor.shape, tensor.dtype, order).is_dense(channels_last(tensor.ndim)):
             return None
