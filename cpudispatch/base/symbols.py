@@ -37,6 +37,9 @@ import numpy as np
 Monomial = tuple["Atom", ...]  # sorted by serial number; () is the constant term
 Terms = dict[Monomial, int]
 
+# Formulas are walked by recursion, and a product takes time for each pair of terms.
+MAX_DEPTH, MAX_TERMS = 40, 256
+
 _serial_numbers = itertools.count(1)
 _SERIAL = operator.attrgetter("serial")
 _scope: ContextVar[Scope] = ContextVar("scope")
@@ -58,10 +61,15 @@ class Undecided(LookupError):
 class Atom:
     """A factor of a term: one of `OPERATIONS` on sizes, or else a symbol of this name, with no operands."""
 
-    __slots__ = ("__weakref__", "name", "operands", "serial")
+    __slots__ = ("__weakref__", "depth", "name", "operands", "serial")
 
     def __init__(self, name: str, operands: tuple[Any, ...] = ()) -> None:
         self.name, self.operands, self.serial = name, operands, next(_serial_numbers)
+        self.depth: int = 1 + max(map(_depth, operands), default=0)
+
+
+def _depth(x: Any) -> int:
+    return max(atom.depth for term in x.terms for atom in term) if type(x) is Size else 0
 
 
 def _remembered(function: Callable[[Any, Any], Any]) -> Callable[[Size, Any], Any]:
@@ -550,8 +558,17 @@ def is_symbolic(x: Any) -> bool:
 
 def symbols_in(x: Any) -> set[Atom]:
     """The symbols that a size, or a tuple or list of them, is made of."""
-    atoms = {atom for size in sizes_in(x) for term in size.terms for atom in term}
-    return {found for atom in atoms for found in (symbols_in(atom.operands) if atom.operands else [atom])}
+    atoms: set[Atom] = set()
+    while new := {atom for size in sizes_in(x) for term in size.terms for atom in term} - atoms:
+        atoms |= new
+        x = [atom.operands for atom in new]
+    return {atom for atom in atoms if not atom.operands}
+
+
+def shallow(x: Any) -> Any:
+    """`x`, but pinned if it has grown unwieldy, as at the end of a long chain of arithmetic."""
+    is_unwieldy = type(x) is Size and (len(x.terms) > MAX_TERMS or _depth(x) > MAX_DEPTH)
+    return int(x) if is_unwieldy else x
 
 
 def is_late(x: Any) -> bool:

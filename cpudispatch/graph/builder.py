@@ -12,7 +12,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..base.symbols import Range, Undecided, current_scope, is_late, is_symbolic, surely_equal, symbol, upper
+from ..base.symbols import (
+    Range,
+    Undecided,
+    current_scope,
+    is_late,
+    is_symbolic,
+    shallow,
+    surely_equal,
+    symbol,
+    upper,
+)
 from . import ops
 from . import shape_arithmetic as arithmetic
 from .limits import check_fits_memory
@@ -84,6 +94,7 @@ class GraphBuilder:
         if not isinstance(values, np.ndarray):
             is_list = isinstance(values, tuple | list)
             values = arithmetic.objects(values if is_list else [values], (len(values),) if is_list else ())
+        values = arithmetic.mapped(shallow, values)
         flat = tuple(values.flat)
         if not is_symbolic(flat):
             return constant(values.astype(dtype))
@@ -109,6 +120,9 @@ class GraphBuilder:
         if key not in self._tables:
             self._tables[key] = self.add(ops.Table, shape, dtype, function=function, arguments=arguments)
         return self._tables[key]
+
+    def zeros(self, shape: Shape, dtype: np.dtype) -> Tensor:
+        return self.expand(literal(0, dtype), shape)
 
     def arange(self, length: int, start: int = 0, step: int = 1, dtype: np.dtype = INT64) -> Tensor:
         if is_late((length, start)):  # no table can be made before the call
@@ -180,6 +194,8 @@ class GraphBuilder:
         result_shape = batch + a.shape[-2:-1] + (b.shape[-1:] if b.ndim > 1 else ())
         m = a.shape[-2] if a.ndim > 1 else 1
         k, n = b.shape[-2:] if b.ndim > 1 else (b.size, 1)
+        if a.size == 0 or b.size == 0:
+            return self.zeros(result_shape, dtype or a.dtype)
         a = self.expand(a, (*batch, m, k))
         b = self.reshape(b, (k, n)) if all(map(is_one, b.shape[:-2])) else self.expand(b, (*batch, k, n))
         y = self.add(ops.MatMul, (*batch, m, n), dtype or a.dtype, x=a, weights=b, **zero_points)
@@ -191,10 +207,12 @@ class GraphBuilder:
         return self.add(ops.Window, shape, x.dtype, x=x, combine=combine, taps=taps) if taps else x
 
     def reduce(self, x: Tensor, combine: str, axes: Sequence[int]) -> Tensor:
-        """Reduce `axes`, none of them empty, to length 1."""
+        """Reduce `axes` to length 1."""
         require_early(x.shape)
         axes = tuple(sorted({axis for axis in axes if not is_one(x.shape[axis])}))
         shape = resized(x.shape, dict.fromkeys(axes, 1))
+        if any(x.shape[axis] == 0 for axis in axes):
+            return self.expand(literal(_of_nothing(combine, x.dtype), x.dtype), shape)
         return self.add(ops.Reduce, shape, x.dtype, x=x, combine=combine, axes=axes) if axes else x
 
     def extremes(self, x: Tensor) -> list[Tensor]:
@@ -341,6 +359,12 @@ def pick(array: np.ndarray, ranges: tuple[range, ...]) -> np.ndarray:
     return array[tuple(slice(r.start, stop, r.step) for r, stop in zip(ranges, stops, strict=True))]
 
 
+def _of_nothing(combine: str, dtype: np.dtype) -> float:
+    """What a reduction of no elements gives. The mean is 0, as in ONNX Runtime."""
+    ends = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return {"max": ends[0], "min": ends[1]}.get(combine, 0)
+
+
 def _padded(x: np.ndarray, padding: tuple[tuple[int, int], ...], fill: np.ndarray) -> np.ndarray:
     return np.pad(x, padding, constant_values=fill.reshape(()))
 
@@ -355,7 +379,7 @@ def _is_short(shape: Shape) -> bool:
 
 def new_tensor(shape: Shape, dtype: np.dtype) -> Tensor:
     check_fits_memory(shape, dtype)
-    return Tensor(shape, dtype)
+    return Tensor(tuple(map(shallow, shape)), dtype)
 
 
 def require_early(*sizes: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..base.symbols import Undecided, larger, smaller
+from ..base.symbols import Undecided, larger, lower, smaller, upper
 from .tensors import Tensor
 
 # A longer tensor is data, and no list of sizes.
@@ -88,7 +88,7 @@ def folded(function: str, operands: Sequence[Tensor], dtype: np.dtype) -> np.nda
 def is_exact(values: np.ndarray, dtype: np.dtype) -> bool:
     """Whether the type holds these integers as they are."""
     if dtype == np.int64:
-        return all(type(x) is not int or -(2**63) <= x < 2**63 for x in values.flat)
+        return all(lower(x) >= -(2**63) and upper(x) < 2**63 for x in values.flat)
     if dtype.name not in ("int32", "float32", "float64"):
         return False
     limit = 2**31 - 1 if dtype.kind == "i" else 2 ** (np.finfo(dtype).nmant + 1)

@@ -90,9 +90,7 @@ class View(NamedTuple):
         Kernels rely on a dense axis coming after the others that move. The rest of the order only affects
         speed. It goes by the largest strides, since an example with an extent of 1 or 0 makes them tie.
         """
-        moving = [
-            axis for axis, n in enumerate(self.shape) if not (is_one(n) or self.is_uniform_along(axis))
-        ]
+        moving = [axis for axis, n in enumerate(self.shape) if not (is_one(n) or self.is_uniform_along(axis))]
         by_stride = iter(
             sorted(moving, key=lambda axis: (self.is_dense_along(axis), -_largest(self.strides[axis])))
         )

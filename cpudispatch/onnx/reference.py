@@ -17,11 +17,15 @@ from ..errors import UnsupportedError
 from ..graph.shape_arithmetic import MAX_SIZE_LIST
 from ..graph.tensors import Tensor, is_zero
 from .operators import OPERATORS
+from .operators.registry import Call
 from .source import Source, SourceNode, is_fixed
 
 _RANDOM = {"Bernoulli", "Dropout", "Multinomial"} | {
     f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")
 }
+
+# Inference gives these, like many of ai.onnx.ml, other shapes than running them does.
+_BADLY_INFERRED = {"Einsum", "Range", "Resize", "Upsample"}
 
 Runner = Callable[[dict[str, Any]], Any]
 """From the values that a node reads, by name, to the list of its named outputs."""
@@ -50,9 +54,10 @@ class Reference:
             node = pending.popleft()
             with node.blamed():
                 pending += (self._source.node(proto) for graph in node.subgraphs for proto in graph.node)
+                known = OPERATORS.get(node.operator)
                 if node.operator not in native and not self._is_implemented(node):
                     missing.setdefault(node.operator, node.name)
-                elif (known := OPERATORS.get(node.operator)) and known.lacks and (form := known.lacks(node)):
+                elif known and known.lacks and (form := known.lacks(Call(node, ()))):
                     missing.setdefault(f"{node.operator} with {form}", node.name)
                 elif not (node.subgraphs or node.proto.domain or node.is_unofficial):
                     onnx.checker.check_node(node.proto, self._context)
@@ -71,7 +76,7 @@ class Reference:
         version = self._source.opsets.get(node.domain, 0)
         if not onnx.defs.has(node.proto.op_type, version, node.domain):
             return None
-        if node.domain == "ai.onnx.ml":  # inference and ONNX Runtime disagree on many shapes
+        if node.domain == "ai.onnx.ml" or node.operator in _BADLY_INFERRED:
             return None
         # Before opset 22, inference counts a last window of a pool that lies wholly in the padding.
         if node.attributes.get("ceil_mode") and node.opset < 22:

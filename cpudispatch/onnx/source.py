@@ -19,6 +19,7 @@ from ..graph.ops import Origin
 
 # ONNX Runtime runs these before the opset that defines them, or although none does.
 _ADOPTED_IN = {
+    "GroupNormalization": 21,  # ONNX has withdrawn that of opset 18
     "LayerNormalization": 17,
     "MeanVarianceNormalization": 9,
     "ThresholdedRelu": 10,

@@ -1,10 +1,10 @@
-"""Has the parts of a Concat along the channels computed where they belong, so that it copies nothing."""
+"""Has the parts of a Concat along the channels, or a Pad's input, computed in place, which saves a copy."""
 
 from __future__ import annotations
 
-from ...base.symbols import example, is_late
+from ...base.symbols import example, is_late, surely_equal
 from ..graph import Graph
-from ..ops import Concat
+from ..ops import Concat, Elementwise, Pad
 from ..tensors import Tensor, is_one
 from ..views import Order, View, channels_last
 
@@ -17,7 +17,8 @@ class Joins:
 
     def __init__(self, graph: Graph) -> None:
         self._starts: dict[Tensor, tuple[Concat, int]] = {}  # each part's first join, and its channel there
-        self._begun: dict[Concat, View] = {}
+        self._begun: dict[Concat | Pad, View] = {}
+        self._pads = {pad.x: pad for pad in graph.ops(Pad) if _can_hold_its_input(graph, pad)}
         for join in graph.ops(Concat):
             if join.axis != 1 or join.y.ndim < 3 or is_late(join.y.shape):
                 continue
@@ -28,17 +29,39 @@ class Joins:
                 start += part.shape[1]
 
     def place(self, tensor: Tensor, order: Order) -> View | None:
-        """Where the tensor belongs, if it is part of a join and is going to be computed channels last."""
-        if tensor not in self._starts or is_one(tensor.shape[1]):  # one channel makes no dense rows
+        """Where the tensor belongs, if it is padded, or is part of a join and is computed channels last."""
+        if (pad := self._pads.get(tensor)) and _keeps_dense_rows(pad, order):
+            self._begun[pad] = View.allocate(pad.y.shape, pad.y.dtype, order)
+            return self._begun[pad].sliced([before for before, _ in pad.padding], tensor.shape)
+        # A join may itself be part of one, to any depth. Go out to the first that has memory, and back in.
+        chain, place = [tensor], None
+        while place is None and self._fits_its_join(chain[-1], order):
+            join, _ = self._starts[chain[-1]]
+            chain.append(join.y)
+            place = self._begun.get(join)
+        if len(chain) == 1:
             return None
-        if not View.allocate(tensor.shape, tensor.dtype, order).is_dense(channels_last(tensor.ndim)):
-            return None
-        join, start = self._starts[tensor]
-        if join not in self._begun:
-            y = join.y
-            self._begun[join] = self.place(y, order) or View.allocate(y.shape, y.dtype, channels_last(y.ndim))
-        return self._begun[join].along(1, start, tensor.shape[1])
+        place = place or View.allocate(chain[-1].shape, tensor.dtype, channels_last(tensor.ndim))
+        for part in chain[-2::-1]:
+            join, start = self._starts[part]
+            self._begun[join], place = place, place.along(1, start, part.shape[1])
+        return place
 
-    def begun(self, join: Concat) -> View | None:
-        """The memory of a join, if a part has been given a place in it."""
-        return self._begun.get(join)
+    def _fits_its_join(self, tensor: Tensor, order: Order) -> bool:
+        if tensor not in self._starts or is_one(tensor.shape[1]):  # one channel makes no dense rows
+            return False
+        return View.allocate(tensor.shape, tensor.dtype, order).is_dense(channels_last(tensor.ndim))
+
+    def begun(self, op: Concat | Pad) -> View | None:
+        """The memory of its result, if an operand has been given a place in it."""
+        return self._begun.get(op)
+
+
+def _can_hold_its_input(graph: Graph, pad: Pad) -> bool:
+    is_own = graph.producer(pad.x, Elementwise) is not None and graph.only_user(pad.x) is pad
+    return is_own and not is_late(pad.y.shape)
+
+
+def _keeps_dense_rows(pad: Pad, order: Order) -> bool:
+    """Whether the innermost axis is a whole row, which the padding does not interrupt."""
+    return not is_one(pad.x.shape[order[-1]]) and surely_equal(pad.padding[order[-1]], (0, 0))

@@ -62,13 +62,15 @@ def _concat(lowering: Lowering, op: ops.Concat) -> View:
 @lowers(ops.Pad)
 def _pad(lowering: Lowering, op: ops.Pad) -> View:
     x, fill = lowering.view(op.x), lowering.view(op.fill)
-    y = inside = View.allocate(op.y.shape, op.y.dtype, x.order)
+    begun = lowering.joins.begun(op)
+    y = inside = begun or View.allocate(op.y.shape, op.y.dtype, x.order)
     for axis in y.order:
         before, after = op.padding[axis]
         lowering.copy(fill, inside.along(axis, 0, before))
         lowering.copy(fill, inside.along(axis, before + x.shape[axis], after))
         inside = inside.along(axis, before, x.shape[axis])
-    lowering.copy(x, inside)
+    if not begun:
+        lowering.copy(x, inside)
     return y
 
 

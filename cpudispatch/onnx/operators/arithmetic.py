@@ -57,8 +57,8 @@ def reciprocal(g: GraphBuilder, call: Call) -> Tensor:
 
 def _pair(g: GraphBuilder, call: Call) -> tuple[Tensor, Tensor]:
     """Both operands. Before opset 7, an attribute could say where the second one's axes belong."""
-    a, b = call[0], call[1]
-    if call.attribute("broadcast") and call.attribute("axis") is not None:
+    a, b, axis = call[0], call[1], call.attribute("axis")
+    if call.attribute("broadcast") and axis is not None:
         b = g.reshape(b, b.shape + (1,) * (a.ndim - call.axis() - b.ndim))
     return a, b
 
@@ -88,7 +88,7 @@ def variadic(g: GraphBuilder, call: Call) -> Tensor:
 
 @operator("Mean")
 def mean(g: GraphBuilder, call: Call) -> Tensor:
-    return g.apply("div", reduce(lambda a, b: g.apply("add", a, b), call.tensors()), len(call.inputs))
+    return g.apply("div", reduce(lambda a, b: g.apply("add", a, b), call.tensors()), len(call))
 
 
 @operator("Pow")
@@ -99,6 +99,7 @@ def power(g: GraphBuilder, call: Call) -> Tensor:
         if not x.dtype == call[1].dtype == FLOAT32:
             raise Declined
         return g.apply("pow", *_pair(g, call))
+    call.dismiss("broadcast", "axis")  # of one number
     if exponent == 0.5:
         return g.apply("sqrt", x)
     return reduce(lambda a, b: g.apply("mul", a, b), [x] * int(exponent))
@@ -140,6 +141,7 @@ def where(g: GraphBuilder, call: Call) -> Tensor:
 @operator("Cast", "CastLike", types=STORABLE)
 def cast(g: GraphBuilder, call: Call) -> Tensor:
     target = call.attribute("to")
+    call.dismiss("saturate", "round_mode")  # for 8-bit floats
     if isinstance(target, str):  # opset 1
         raise Declined
     dtype = call[1].dtype if target is None else np.dtype(helper.tensor_dtype_to_np_dtype(target))
@@ -160,7 +162,7 @@ def clip(g: GraphBuilder, call: Call) -> Tensor:
     if x.dtype.name not in FLOATS:
         low, high = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
     bounds = call.optional(1) or call.attribute("min", low), call.optional(2) or call.attribute("max", high)
-    return g.apply("clip", x, *bounds)
+    return g.apply("clip", x, *(g.reshape(end, ()) if isinstance(end, Tensor) else end for end in bounds))
 
 
 @operator("LeakyRelu")
@@ -184,7 +186,8 @@ def hard_sigmoid(g: GraphBuilder, call: Call) -> Tensor:
 
 @operator("Gelu")
 def gelu(g: GraphBuilder, call: Call) -> Tensor:
-    return gelu_by_tanh(g, call.x) if call.attribute("approximate") == "tanh" else g.apply("gelu", call.x)
+    is_exact = call.choice("approximate", "none", "tanh") == "none"
+    return g.apply("gelu", call.x) if is_exact else gelu_by_tanh(g, call.x)
 
 
 @operator("Swish")

@@ -43,6 +43,14 @@ def both_masks(g: GraphBuilder, mask: Tensor | None, other: Tensor | None) -> Te
     return g.apply("where", seen, added, -math.inf)
 
 
+def cleared(g: GraphBuilder, x: Tensor, is_used: Tensor) -> Tensor:
+    """Keys or values with zeros at the unused places, which may hold NaN: a weight of 0 does not hide that.
+
+    `is_used` is shaped like a mask, (batch, 1, 1, keys).
+    """
+    return g.apply("where", g.transpose(is_used, (0, 1, 3, 2)), x, 0)
+
+
 def query_positions(g: GraphBuilder, first: Tensor, queries: int) -> Tensor:
     """As (batch, 1, queries, 1), from the position of each row's first query."""
     return g.apply("add", g.reshape(first, (first.size, 1, 1, 1)), g.reshape(g.arange(queries), (queries, 1)))
@@ -63,6 +71,8 @@ def attention(g: GraphBuilder, call: Call) -> list[Tensor]:
         raise Declined
     if mask and mask.dtype not in (BOOL, call.x.dtype):
         raise Declined
+    # One is about an output that is not asked for, and no softmax is computed in less than float32.
+    call.dismiss("qk_matmul_output_mode", "softmax_precision")
     q = split_heads(g, call.x, call.attribute("q_num_heads"))
     k, v = (
         after_past(g, call.optional(3 + i), split_heads(g, call[i], call.attribute("kv_num_heads")))
@@ -80,11 +90,13 @@ def attention(g: GraphBuilder, call: Call) -> list[Tensor]:
         mask = both_masks(
             g, mask, band(g, query_positions(g, first, queries), keys, left, 0 if is_causal else right)
         )
+    used = k, v
     if valid:
-        mask = both_masks(g, mask, g.apply("less", g.arange(keys), g.reshape(valid, (valid.size, 1, 1, 1))))
+        is_used = g.apply("less", g.arange(keys), g.reshape(valid, (valid.size, 1, 1, 1)))
+        mask, used = both_masks(g, mask, is_used), (cleared(g, k, is_used), cleared(g, v, is_used))
     softcap = call.attribute("softcap", 0)
     y = attend(
-        g, q, k, v, mask, scale=call.attribute("scale"), softcap=softcap if softcap > 0 else None, **settings
+        g, q, *used, mask, scale=call.attribute("scale"), softcap=softcap if softcap > 0 else None, **settings
     )
     return [y if call.x.ndim == 4 else merge_heads(g, y), k, v]
 
@@ -119,6 +131,8 @@ def rotary_embedding(g: GraphBuilder, call: Call) -> Tensor:
     cos, sin, positions = (call[2], call[3], call[1]) if is_theirs else (call[1], call[2], call.optional(3))
     heads = call.attribute("num_heads") or (is_theirs and int(x.shape[-1]) // max(2 * int(cos.shape[-1]), 1))
     x = split_heads(g, x, heads)
+    if is_theirs:
+        call.dismiss("scale", "is_packed_batching")  # ONNX Runtime's results do not depend on them
     if positions and is_theirs and positions.ndim < 2:  # the first token's
         positions = g.apply("add", g.reshape(g.cast(positions, INT64), (1, 1)), g.arange(x.shape[2]))
     if positions:

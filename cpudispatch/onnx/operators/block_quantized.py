@@ -110,7 +110,8 @@ def matmul_n_bits(g: GraphBuilder, call: Call) -> Tensor:
     if not call.x.ndim or call.x.shape[-1] != depth:
         raise ValueError(f"K is {depth}, but the input has shape {call.x.shape}")
     if call[1].size == 0:  # an adapter that is left out
-        y = g.expand(constant(np.zeros((), FLOAT32)), (*call.x.shape[:-1], outputs))
+        call.dismiss("bits", "accuracy_level", 2, 3, 4)
+        y = g.zeros((*call.x.shape[:-1], outputs), FLOAT32)
     else:
         y = _product(g, *_n_bits_operands(g, call, (outputs, depth), block))
     bias = call.optional(5)
@@ -145,6 +146,7 @@ def _n_bits_operands(g: GraphBuilder, call: Call, shape: Shape, block: int) -> t
         order = np.argsort(groups.array(), kind="stable")
         can_keep = np.array_equal(groups.array()[order], plain_order // block)
     if not can_keep:
+        call.dismiss("accuracy_level")  # the least that is asked for, and floats give the most
         codes = _first(g, _unpacked(g, data, bits), depth)
         return x, _scaled(g, codes, scales, zeros or 1 << bits - 1, 1, groups or _blocks_of(g, depth, block))
 
@@ -170,6 +172,7 @@ def matmul_bnb4(g: GraphBuilder, call: Call) -> Tensor:
     depth, outputs, block = (_size(call, name) for name in ("K", "N", "block_size"))
     if (kind := call.attribute("quant_type")) not in (0, 1):
         raise ValueError(f"quant_type must be 0 or 1, got {kind}")
+    call.dismiss("training_mode")  # it only says what to keep for a backward pass
     count = outputs * depth
     data, scales = _shaped(g, call[1], "B", -(-count // 2)), _shaped(g, call[2], "absmax", -(-count // block))
     pairs = np.array(_NF4 if kind else _FP4)[np.stack(np.divmod(np.arange(256), 16), 1)]
@@ -210,6 +213,7 @@ def gather_blocks(g: GraphBuilder, call: Call) -> Tensor:
     """Only what is gathered is dequantised. An index outside the table gives zeros."""
     data, indices, scales, zeros = call[0], call[1], call[2], call.optional(3)
     gathered, blocked = (normal_axes([call.attribute(*named)], data.ndim)[0] for named in _AXES)
+    call.dismiss("bits")  # for any type but uint8, which says how many it has
     bits = _size(call, "bits", 4, 2, 4, 8) if data.dtype == UINT8 else 8
     shape = resized(data.shape, {data.ndim - 1: data.shape[-1] * 8 // bits})
     block = _size(call, "block_size", 128) if call.attribute("block_size", 128) else max(1, shape[blocked])

@@ -14,10 +14,10 @@ Labelled = tuple[Tensor, list[str]]
 
 @operator("Einsum")
 def einsum(g: GraphBuilder, call: Call) -> Tensor:
-    same_type(*call.inputs)
+    same_type(*call.tensors())
     left, arrow, right = call.attribute("equation").replace(" ", "").partition("->")
     terms, tensors = left.split(","), call.tensors()
-    if len(terms) != len(tensors) or any(x.size == 0 for x in tensors):
+    if len(terms) != len(tensors):
         raise Declined
     operands = [
         (x, _labels(term, x.ndim - len(term.replace("...", ""))))
@@ -64,8 +64,8 @@ def _product(g: GraphBuilder, a: Labelled, b: Labelled, needed: set[str]) -> Lab
     )
     x, w = _arranged(g, a, batch + rows + depth), _arranged(g, b, batch + depth + columns)
     n, m, k = len(batch), len(rows), len(depth)
-    if x.shape[n + m :] != w.shape[n : n + k]:
-        raise Declined  # a sum over an axis that broadcasts
+    summed = broadcast(x.shape[n + m :], w.shape[n : n + k])
+    x, w = g.expand(x, (*x.shape[: n + m], *summed)), g.expand(w, (*w.shape[:n], *summed, *w.shape[n + k :]))
     row_shape, column_shape, length = x.shape[n : n + m], w.shape[n + k :], math.prod(x.shape[n + m :])
     x = g.reshape(x, (*x.shape[:n], math.prod(row_shape), length))
     w = g.reshape(w, (*w.shape[:n], length, math.prod(column_shape)))

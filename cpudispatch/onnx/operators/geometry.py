@@ -31,6 +31,7 @@ def auto_pad(call: Call) -> str:
 
 
 def explicit_padding(call: Call, rank: int) -> Padding:
+    call.dismiss("pads")  # where auto_pad overrules them
     pads = (0,) * 2 * rank if auto_pad(call) == "VALID" else per_axis(call, "pads", 2 * rank, 0)
     return tuple(zip(pads[:rank], pads[rank:], strict=True))
 
@@ -44,6 +45,7 @@ def window_padding(call: Call, sizes: Sequence[int], span: Sequence[int], stride
     mode = auto_pad(call)
     if not mode.startswith("SAME"):
         return explicit_padding(call, len(sizes))
+    call.dismiss("pads")
     totals = [
         most(reach - 1 - (size - 1) % step, 0) for size, reach, step in zip(sizes, span, stride, strict=True)
     ]
@@ -61,7 +63,7 @@ def pool_outputs(call: Call, size: int, span: int, step: int, padding: tuple[int
     # Rounding up never adds a window that would start in the padding at the end.
     if rounds_up(call) and (outputs - 1) * step >= size + padding[0]:
         outputs -= 1
-    if outputs < 1:
+    if outputs < 1 and not outputs == size == 0:
         raise ValueError(
             f"kernel_shape {call.attribute('kernel_shape')} is larger than a padded axis of {size}"
         )

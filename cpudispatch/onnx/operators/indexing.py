@@ -130,6 +130,7 @@ def compress(g: GraphBuilder, call: Call) -> Tensor:
 @operator("TopK", types=NUMBERS, settings=(1,))
 def top_k(g: GraphBuilder, call: Call) -> list[Tensor]:
     x, axis = call.x, call.axis(-1)
+    call.dismiss("sorted")  # without it any order will do
     (count,) = call.sizes(1) or [call.attribute("k")]
     length = x.shape[axis]
     if not (is_late(length) and smaller(count, length) is count) and not 0 <= count <= length:
@@ -179,12 +180,12 @@ def non_max_suppression(g: GraphBuilder, call: Call) -> Tensor:
 def cumulative_sum(g: GraphBuilder, call: Call) -> Tensor:
     x = call.x
     axis = call.like("CumSum", x, axis=call.required_setting(1, "axis")[0]).axis()
-    length = x.shape[axis]
+    length, is_reversed, is_exclusive = x.shape[axis], call.attribute("reverse"), call.attribute("exclusive")
     if x.is_empty:
         return x
-    flip = {axis: Span(length - 1, length, -1)} if call.attribute("reverse") else {}
+    flip = {axis: Span(length - 1, length, -1)} if is_reversed else {}
     x = g.slice(x, flip)
-    if call.attribute("exclusive"):
+    if is_exclusive:
         padding = [(int(other == axis), 0) for other in range(x.ndim)]
         x = g.pad(g.slice(x, {axis: Span(0, length - 1)}), padding, literal(0, x.dtype))
     return g.slice(g.add(ops.RunningSum, x.shape, x.dtype, x=x, axis=axis), flip)

@@ -48,7 +48,7 @@ def convolution(g: GraphBuilder, call: Call, bias: Tensor | None, **zero_points:
 
 @operator("Conv")
 def conv(g: GraphBuilder, call: Call) -> Tensor:
-    same_type(*call.inputs)
+    same_type(*call.optionals(0, 3))
     return convolution(g, call, call.optional(2))
 
 
@@ -89,8 +89,6 @@ def conv_transpose(g: GraphBuilder, call: Call) -> Tensor:
 def matmul(g: GraphBuilder, call: Call) -> Tensor:
     a, b = call[0], call[1]
     same_type(a, b)
-    if a.size == 0 or b.size == 0:
-        raise Declined
     return g.matmul(a, b)
 
 
@@ -100,8 +98,7 @@ def gemm(g: GraphBuilder, call: Call) -> Tensor:
     same_type(a, b, c)
     if b.ndim != 2 or (a.ndim != 2 and call.opset < 29):
         raise ValueError(f"the operands must be matrices, got shapes {a.shape} and {b.shape}")
-    if a.size == 0 or b.size == 0:
-        raise Declined
+    call.dismiss("broadcast")  # before opset 7 it allowed what is now always allowed
     if call.attribute("transA") and a.ndim > 1:
         a = g.transpose(a, (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2))
     b = g.transpose(b, (1, 0)) if call.attribute("transB") else b

@@ -25,6 +25,7 @@ def identity(g: GraphBuilder, call: Call) -> Tensor:
 def dropout(g: GraphBuilder, call: Call) -> list[Tensor]:
     if any(call.setting(2) or ()):  # training
         raise Declined
+    call.dismiss("is_test", "ratio", "seed", 1)
     mask = literal(1, np.dtype(bool) if call.opset >= 10 else call.x.dtype)
     return [call.x, g.expand(mask, call.x.shape)]
 
@@ -116,7 +117,7 @@ def tile(g: GraphBuilder, call: Call) -> Tensor:
 def depth_to_space(g: GraphBuilder, call: Call) -> Tensor:
     block, (n, c, h, w) = _block(call), call.x.shape
     c //= block * block
-    if call.attribute("mode", "DCR") == "DCR":
+    if call.choice("mode", "DCR", "CRD") == "DCR":
         cells = g.transpose(g.reshape(call.x, (n, block, block, c, h, w)), (0, 3, 4, 1, 5, 2))
     else:
         cells = g.transpose(g.reshape(call.x, (n, c, block, block, h, w)), (0, 1, 4, 2, 5, 3))
@@ -127,7 +128,7 @@ def depth_to_space(g: GraphBuilder, call: Call) -> Tensor:
 def space_to_depth(g: GraphBuilder, call: Call) -> Tensor:
     block, (n, c, h, w) = _block(call), call.x.shape
     h, w = h // block, w // block
-    order = (0, 3, 5, 1, 2, 4) if call.attribute("mode", "DCR") == "DCR" else (0, 1, 3, 5, 2, 4)
+    order = (0, 3, 5, 1, 2, 4) if call.choice("mode", "DCR", "CRD") == "DCR" else (0, 1, 3, 5, 2, 4)
     cells = g.transpose(g.reshape(call.x, (n, c, h, block, w, block)), order)
     return g.reshape(cells, (n, c * block * block, h, w))
 
@@ -155,6 +156,8 @@ def split(g: GraphBuilder, call: Call) -> list[Tensor]:
 
 def split_spans(call: Call, old: Shape, axis: int, sizes: list[int] | None) -> list[Span]:
     length, count = old[axis], len(call.node.outputs)
+    if (declared := call.attribute("num_outputs", count)) != count:
+        raise ValueError(f"num_outputs is {declared}, but it has {count} outputs")
     if not sizes:
         part = -(-length // count)
         sizes = [part] * (count - 1) + [length - part * (count - 1)]
@@ -221,6 +224,7 @@ def pad(g: GraphBuilder, call: Call) -> Tensor:
         return g.pad(x, padding, fill)
     if mode not in ("edge", "reflect", "wrap"):
         raise ValueError(f"mode must be constant, edge, reflect or wrap, got {mode!r}")
+    call.dismiss("value", 2)
     for axis, pair in reversed(list(enumerate(padding))):
         if any(pair):
             length = x.shape[axis]

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from onnx import TensorProto, helper
 
 from ...graph.builder import GraphBuilder
 from ...graph.compositions import standardised
@@ -42,6 +43,7 @@ def _per_channel(g: GraphBuilder, call: Call, position: int) -> Tensor:
 def batch_norm(g: GraphBuilder, call: Call) -> Tensor:
     if call.attribute("training_mode") or call.wants(1):
         raise Declined
+    call.dismiss("is_test", "momentum")  # with one output it does not train
     x, is_spatial = call.x, call.attribute("spatial", 1) or call[1].size == math.prod(call.x.shape[1:2])
     scale, bias, mean, variance = (
         _per_channel(g, call, at) if is_spatial else g.reshape(call[at], x.shape[1:]) for at in range(1, 5)
@@ -67,7 +69,16 @@ def layer_norm(g: GraphBuilder, call: Call) -> list[Tensor]:
     if y.shape != x.shape:
         raise ValueError(f"the scale or the bias does not fit an input of shape {x.shape}")
     shape = x.shape[:axis] + (1,) * (x.ndim - axis)
-    return [y, *(g.cast(g.reshape(item, shape), FLOAT32) for item in (mean, g.apply("div", 1, deviation)))]
+    return [
+        y,
+        *(_statistic(g, call, g.reshape(item, shape)) for item in (mean, g.apply("div", 1, deviation))),
+    ]
+
+
+def _statistic(g: GraphBuilder, call: Call, x: Tensor) -> Tensor:
+    """`stash_type` is the type of these outputs. The sums themselves never have less than float32."""
+    dtype = np.dtype(helper.tensor_dtype_to_np_dtype(call.attribute("stash_type", TensorProto.FLOAT)))
+    return g.cast(x if dtype == x.dtype else g.cast(x, FLOAT32), dtype)
 
 
 @operator("RMSNormalization", "SimplifiedLayerNormalization")
@@ -77,7 +88,10 @@ def rms_norm(g: GraphBuilder, call: Call) -> list[Tensor]:
         raise Declined
     square = g.reduce(g.apply("mul", x, x), "mean", range(call.axis(-1), x.ndim))
     root = g.apply("sqrt", g.apply("add", square, call.attribute("epsilon", 1e-5)))
-    return [g.apply("mul", g.apply("div", x, root), call[1]), g.cast(g.apply("div", 1, root), FLOAT32)]
+    y = g.apply("mul", g.apply("div", x, root), call[1])
+    if y.shape != x.shape:
+        raise ValueError(f"the scale does not fit an input of shape {x.shape}")
+    return [y, _statistic(g, call, g.apply("div", 1, root))]
 
 
 @operator("InstanceNormalization")
@@ -91,6 +105,7 @@ def group_norm(g: GraphBuilder, call: Call) -> Tensor:
     x, groups = call.x, call.attribute("num_groups")
     if x.ndim < 2 or groups < 1 or x.shape[1] % groups:
         raise ValueError(f"num_groups is {groups}, which does not divide the channels of shape {x.shape}")
+    call.dismiss("stash_type")  # the sums never have less than float32
     if call.opset < 21 and call[1].shape == (groups,):  # one scale for each group
         spread = (g.repeat(call[at], {0: x.shape[1] // groups}) for at in (1, 2))
         call = call.like(call.node.operator, x, *spread)

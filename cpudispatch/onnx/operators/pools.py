@@ -9,7 +9,7 @@ import numpy as np
 from ...graph.builder import GraphBuilder
 from ...graph.compositions import divided
 from ...graph.taps import pool_taps
-from ...graph.tensors import Tensor
+from ...graph.tensors import Tensor, resized
 from . import geometry
 from .registry import FLOATS, NUMBERS, Call, Declined, normal_axes, operator
 
@@ -24,15 +24,19 @@ def pool(g: GraphBuilder, call: Call) -> Tensor:
     dilation = geometry.per_axis(call, "dilations", rank, 1)
     spans = geometry.spans(kernel, dilation)
     padding = geometry.window_padding(call, x.shape[2:], spans, stride)
+    call.dismiss("storage_order")  # of the indices, which are not native
     count_padding = bool(call.attribute("count_include_pad"))
     # Without pads, ONNX defines another divisor for a last, dilated window than ONNX Runtime uses.
     if geometry.rounds_up(call) and count_padding and max(dilation) > 1 and call.attribute("pads") is None:
         raise Declined
 
+    axes = zip(x.shape[2:], spans, stride, padding, strict=True)
+    sizes = [geometry.pool_outputs(call, *axis) for axis in axes]
+    if 0 in sizes:
+        return g.zeros((*x.shape[:2], *sizes), x.dtype)
     taps, average_in = {}, None if call.node.operator == "MaxPool" else x.dtype
-    for axis, length in enumerate(x.shape[2:]):
+    for axis, (length, outputs) in enumerate(zip(x.shape[2:], sizes, strict=True)):
         step, pair = stride[axis], padding[axis]
-        outputs = geometry.pool_outputs(call, length, spans[axis], step, pair)
         if (kernel[axis], step, pair) != (1, 1, (0, 0)):
             window = (length, outputs, kernel[axis], step, dilation[axis], pair)
             taps[2 + axis] = pool_taps(g, *window, average_in=average_in, count_padding=count_padding)
@@ -41,8 +45,6 @@ def pool(g: GraphBuilder, call: Call) -> Tensor:
 
 @operator("GlobalAveragePool", "GlobalMaxPool")
 def global_pool(g: GraphBuilder, call: Call) -> Tensor:
-    if 0 in call.x.shape[2:]:
-        raise Declined
     return g.reduce(call.x, "max" if "Max" in call.node.operator else "mean", range(2, call.x.ndim))
 
 
@@ -54,10 +56,8 @@ def global_pool(g: GraphBuilder, call: Call) -> Tensor:
 def reduction(g: GraphBuilder, call: Call) -> Tensor:
     x, name = call.x, call.node.operator.removeprefix("Reduce")
     axes = normal_axes(call.setting(1, "axes") or [], x.ndim)
-    if not axes and not call.attribute("noop_with_empty_axes"):
+    if not call.attribute("noop_with_empty_axes") and not axes:
         axes = list(range(x.ndim))
-    if any(x.shape[axis] == 0 for axis in axes):
-        raise Declined
     if name == "L2" and x.dtype.kind != "f":
         x = g.cast(x, np.dtype(np.float64))
     if name in ("SumSquare", "L2"):
@@ -90,8 +90,10 @@ def _mean_of_integers(g: GraphBuilder, x: Tensor, axes: list[int]) -> Tensor:
 @operator("ArgMax", "ArgMin", types=NUMBERS)
 def position_of_extreme(g: GraphBuilder, call: Call) -> Tensor:
     x, axis = call.x, call.axis(0)
-    if not 0 < x.shape[axis] < 2**31:
+    if x.shape[axis] >= 2**31:
         raise Declined
     combine, last = call.node.operator.removeprefix("Arg").lower(), bool(call.attribute("select_last_index"))
+    if x.shape[axis] == 0 and math.prod(resized(x.shape, {axis: 1})) != 0:
+        raise ValueError(f"axis {axis} of shape {x.shape} is empty")
     y = g.locate(x, combine, axis, last=last)
     return y if call.attribute("keepdims", 1) else g.reshape(y, x.shape[:axis] + x.shape[axis + 1 :])

@@ -25,6 +25,7 @@ def _along_axis(g: GraphBuilder, call: Call, parameter: Tensor | None) -> Tensor
         return literal(0, FLOAT32)
     x, block, parameter = call.x, call.attribute("block_size"), g.cast(parameter, FLOAT32)
     if parameter.size == 1 and not block:
+        call.dismiss("axis")
         return g.reshape(parameter, ())
     axis = call.axis(1)
     expected = resized(x.shape, {axis: -(-x.shape[axis] // block)}) if block else (x.shape[axis],)
@@ -45,6 +46,7 @@ def quantize_linear(g: GraphBuilder, call: Call) -> Tensor:
         raise Declined
     if call.attribute("precision"):
         raise Declined
+    call.dismiss("saturate")  # for 8-bit floats
     return quantize(g, call.x, _along_axis(g, call, call[1]), _along_axis(g, call, zero), dtype)
 
 
@@ -56,7 +58,9 @@ def quantize_linear(g: GraphBuilder, call: Call) -> Tensor:
 def dequantize_linear(g: GraphBuilder, call: Call) -> Tensor:
     if call.attribute("output_dtype") or call[1].dtype != FLOAT32:
         raise Declined
-    if call.x.dtype.name in SUB_BYTE and not all(item.constant for item in call.inputs[::2] if item):
+    if call.x.dtype.name in SUB_BYTE and not all(
+        item.constant for item in (call.x, call.optional(2)) if item
+    ):
         raise Declined
     if call.attribute("block_size"):
         return dequantize_blocks(g, call)
@@ -66,9 +70,8 @@ def dequantize_linear(g: GraphBuilder, call: Call) -> Tensor:
 @operator("DynamicQuantizeLinear", types=("float32",))
 def quantize_dynamically(g: GraphBuilder, call: Call) -> list[Tensor]:
     x = call.x
-    if x.size == 0:
-        raise Declined
-    low, high = (g.apply(end, value, 0) for end, value in zip(("min", "max"), g.extremes(x), strict=True))
+    ends = [literal(0, FLOAT32)] * 2 if x.size == 0 else g.extremes(x)
+    low, high = (g.apply(end, value, 0) for end, value in zip(("min", "max"), ends, strict=True))
     # An input of zeros has no range, and gets the scale that ONNX Runtime gives it.
     scale = g.apply("where", g.apply("equal", low, high), 1, g.apply("div", g.apply("sub", high, low), 255))
     zero = g.apply("round", g.apply("clip", g.apply("div", g.apply("neg", low), scale), 0, 255))
@@ -95,7 +98,7 @@ def matmul_integer(g: GraphBuilder, call: Call) -> Tensor:
     a, b, p, q = call[0], call[1], call.optional(2), call.optional(3)
     same_type(a, p)
     same_type(b, q)
-    if not is_8bit(b.dtype) or min(a.ndim, b.ndim) == 0 or not 0 < a.shape[-1] <= MAX_DEPTH:
+    if not is_8bit(b.dtype) or min(a.ndim, b.ndim) == 0 or a.shape[-1] > MAX_DEPTH:
         raise Declined
     if min(a.ndim, b.ndim) == 1:
         matrices = (

@@ -8,17 +8,18 @@ from ...graph.builder import GraphBuilder, Span
 from ...graph.integers import dequantize
 from ...graph.recurrence import UNIT_MULTIPLE, Recurrence
 from ...graph.tensors import Tensor, literal
-from ..source import SourceNode
 from .registry import FLOAT32, Call, Declined, check_shape, operator, same_type
 
 INT32 = np.dtype(np.int32)
 _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
 
-def _unusual(node: SourceNode) -> str | None:
-    usual = ["sigmoid", "tanh"] if node.operator == "GRU" else ["sigmoid", "tanh", "tanh"]
-    named = [name.lower() for name in node.attributes.get("activations", usual)]
-    is_plain = not (any(node.inputs[7:8]) or "clip" in node.attributes or node.attributes.get("input_forget"))
+def _unusual(call: Call) -> str | None:
+    usual = ["sigmoid", "tanh"] if call.node.operator == "GRU" else ["sigmoid", "tanh", "tanh"]
+    named = [name.lower() for name in call.attribute("activations", usual)]
+    is_plain = call.attribute("clip") is None and not (
+        any(call.node.inputs[7:8]) or call.attribute("input_forget")
+    )
     return (
         None if is_plain and named in (usual, 2 * usual) else "peepholes, clip, input_forget or activations"
     )
@@ -28,8 +29,10 @@ def _unusual(node: SourceNode) -> str | None:
 def recurrent(g: GraphBuilder, call: Call) -> list[Tensor]:
     is_lstm, by_batch = call.node.operator == "LSTM", call.attribute("layout")
     backwards = _DIRECTIONS.get(call.attribute("direction", "forward"))
-    if _unusual(call.node) or backwards is None or call.x.ndim != 3 or 0 in (call.x.size, call[2].size):
+    if _unusual(call) or backwards is None or call.x.ndim != 3 or 0 in (call.x.size, call[2].size):
         raise Declined
+    # The usual activations have no parameters, and `output_sequence` only said whether Y may be left out.
+    call.dismiss("activation_alpha", "activation_beta", "output_sequence")
 
     def by_time(x: Tensor) -> Tensor:
         return g.transpose(x, (1, 0, 2)) if by_batch else x
@@ -96,4 +99,4 @@ def quantised_lstm(g: GraphBuilder, call: Call) -> list[Tensor]:
         )
         return g.transpose(dequantize(g, call[weights], *parts), (0, 2, 1))
 
-    return recurrent(g, call.like("LSTM", call.x, floats(1, 8), floats(2, 10), *call.inputs[3:8]))
+    return recurrent(g, call.like("LSTM", call.x, floats(1, 8), floats(2, 10), *call.optionals(3, 8)))

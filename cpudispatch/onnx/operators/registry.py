@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,10 +29,18 @@ class Declined(Exception):
 
 @dataclass(frozen=True)
 class Call:
-    """A node with its inputs as tensors."""
+    """A node with its inputs as tensors.
+
+    It notes which attributes and inputs a translation asks for, and `translate` refuses a node that has any
+    other. So nothing is ignored by oversight: only by `dismiss`.
+    """
 
     node: SourceNode
-    inputs: Sequence[Tensor | None]
+    _inputs: Sequence[Tensor | None]
+    _asked: set[str | int] = field(default_factory=set)
+    # For a call that `like` made: the one that it stands for, and the attributes that are still that one's.
+    _parent: Call | None = None
+    _inherited: frozenset[str] = frozenset()
 
     @property
     def opset(self) -> int:
@@ -49,13 +57,41 @@ class Call:
         return tensor
 
     def optional(self, position: int) -> Tensor | None:
-        return self.inputs[position] if position < len(self.inputs) else None
+        self._asked.add(position)
+        return self._inputs[position] if position < len(self) else None
+
+    def __len__(self) -> int:
+        return len(self._inputs)
+
+    def optionals(self, start: int = 0, stop: int | None = None) -> list[Tensor | None]:
+        return list(map(self.optional, range(len(self))[start:stop]))
 
     def tensors(self) -> list[Tensor]:
-        return [self[position] for position in range(len(self.inputs))]
+        return [self[position] for position in range(len(self))]
 
     def attribute(self, name: str, default: Any = None) -> Any:
+        self._asked.add(name)
+        if self._parent is not None and name in self._inherited:
+            self._parent.attribute(name)
         return self.node.attributes.get(name, default)
+
+    def choice(self, name: str, *allowed: str) -> str:
+        """An attribute that is one of some words. The first is the default."""
+        word = self.attribute(name, allowed[0])
+        if word not in allowed:
+            raise ValueError(f"{name} must be one of {', '.join(allowed)}, got {word!r}")
+        return word
+
+    def dismiss(self, *items: str | int) -> None:
+        """Say that these attributes, and the inputs at these positions, cannot change this node's result."""
+        for item in items:
+            _ = self.attribute(item) if isinstance(item, str) else self.optional(item)
+
+    def overlooked(self) -> list[str]:
+        """The attributes and inputs that the node has, and that nothing has asked for."""
+        names = [name for name in self.node.attributes if name not in self._asked and not _is_remark(name)]
+        positions = [at for at, item in enumerate(self._inputs) if item and at not in self._asked]
+        return [*(f"attribute {name!r}" for name in names), *(f"input {at}" for at in positions)]
 
     def setting(self, position: int, attribute: str = "") -> list[Any] | None:
         """As `sizes`, but as plain numbers. That pins those which were symbolic."""
@@ -93,11 +129,16 @@ class Call:
         node.attributes = {
             name: value for name, value in (node.attributes | attributes).items() if value is not None
         }
-        return Call(node, inputs)
+        return Call(node, inputs, set(), self, frozenset(self.node.attributes.keys() - attributes.keys()))
 
     def wants(self, position: int) -> bool:
         """Whether an optional output is asked for."""
         return any(self.node.outputs[position : position + 1])
+
+
+def _is_remark(attribute: str) -> bool:
+    """Opset 1 had a hint about reusing memory, and ONNX leaves names with two underscores to tools."""
+    return attribute == "consumed_inputs" or attribute.startswith("__")
 
 
 def normal_axes(axes: Sequence[int], ndim: int) -> list[int]:
@@ -118,15 +159,16 @@ def check_shape(name: str, array: Tensor | np.ndarray | None, *shape: int) -> No
         raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
 
 
-Lacks = Callable[[SourceNode], str | None]
+Lacks = Callable[[Call], str | None]
 """What about a node is not implemented, if anything."""
 
 
 def without(*attributes: str, inputs: Sequence[int] = (), outputs: Sequence[int] = ()) -> Lacks:
     """For an operator that is implemented but for these attributes, and the operands at these positions."""
 
-    def lacks(node: SourceNode) -> str | None:
-        found = [name for name in attributes if node.attributes.get(name, 0) > 0]
+    def lacks(call: Call) -> str | None:
+        node = call.node
+        found = [name for name in attributes if call.attribute(name, 0) > 0]
         found += [f"input {at}" for at in inputs if any(node.inputs[at : at + 1])]
         found += [f"output {at}" for at in outputs if any(node.outputs[at : at + 1])]
         return ", ".join(found) or None
@@ -187,16 +229,19 @@ def on_sizes(*names: str) -> Callable[[AnyTranslation], AnyTranslation]:
 def translate(g: GraphBuilder, node: SourceNode, operands: Sequence[Tensor]) -> list[Tensor] | None:
     """Add a node, given the values of `node.reads`. Gives its named outputs, or None if it is not native."""
     known, tensors = OPERATORS.get(node.operator), dict(zip(node.reads, operands, strict=True))
-    call = Call(node, [tensors[name] if name else None for name in node.inputs])
+    inputs = [tensors[name] if name else None for name in node.inputs]
     g.origin = node.origin
     if node.operator in ON_SIZES and all(map(_holds_sizes, operands)):
         with suppress(Declined):
-            return [ON_SIZES[node.operator](g, call)]  # type: ignore[list-item]
+            return _results(g, ON_SIZES[node.operator], Call(node, inputs))
+    call = Call(node, inputs)
     if known is None or (known.types is not None and call.x.dtype.name not in known.types):
+        return None
+    if known.lacks and known.lacks(call):
         return None
     start = len(g.ops)
     try:
-        found = known.translation(g, call)
+        return _results(g, known.translation, call)
     except (Declined, Undecided) as error:
         g.abandon(start)
         sizes = [
@@ -205,9 +250,15 @@ def translate(g: GraphBuilder, node: SourceNode, operands: Sequence[Tensor]) -> 
         if isinstance(error, Undecided) and any(map(is_late, sizes)):
             raise
         return None
+
+
+def _results(g: GraphBuilder, translation: Translation, call: Call) -> list[Tensor]:
+    node, found = call.node, translation(g, call)
     results = [found] if isinstance(found, Tensor) else list(found)
     if any(node.outputs[len(results) :]):
-        return None
+        raise Declined
+    if overlooked := call.overlooked():
+        raise ValueError(f"cpudispatch does not implement its {' and '.join(overlooked)}")
     return [result for name, result in zip(node.outputs, results, strict=False) if name]
 
 

@@ -29,7 +29,9 @@ def resize(g: GraphBuilder, call: Call) -> Tensor:
     x, mode = call.x, call.attribute("mode", "nearest")
     blends = mode in ("linear", "bilinear", "cubic")
     if blends and x.dtype.kind in "iu":
-        y = resize(g, call.like("Resize", g.cast(x, np.promote_types(x.dtype, np.float32)), *call.inputs[1:]))
+        y = resize(
+            g, call.like("Resize", g.cast(x, np.promote_types(x.dtype, np.float32)), *call.optionals(1, 4))
+        )
         limits = np.iinfo(x.dtype)
         # The reference rounds. Before opset 11 there is only ONNX Runtime to go by, which truncates.
         y = g.apply("round", y) if call.opset >= 11 else y
@@ -41,6 +43,12 @@ def resize(g: GraphBuilder, call: Call) -> Tensor:
     transformation = call.attribute("coordinate_transformation_mode", default)
 
     _coordinates(transformation, 1, 1, 1)  # which declines an unknown one
+
+    # Each of these serves one mode, or an axis that changes, and is asked for there. The last two serve only
+    # tf_crop_and_resize.
+    call.dismiss("antialias", "cubic_coeff_a", "exclude_outside", "nearest_mode", "extrapolation_value")
+    if call.opset >= 11:
+        call.dismiss(1)
 
     targets = _targets(call)
     check_fits_memory(resized(x.shape, {axis: size for axis, (size, _) in targets.items()}), x.dtype)
@@ -110,7 +118,7 @@ def _targets(call: Call) -> dict[int, tuple[int, float | None]]:
     given = sizes or scales
     if not given or len(given) != len(axes) or not all(0 < number < 2**63 for number in given):
         raise ValueError(f"scales or sizes must be {len(axes)} positive numbers, got {given}")
-    policy = call.attribute("keep_aspect_ratio_policy", "stretch")
+    policy = call.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     if not sizes:
         sizes = [_scaled_length(length, scale) for length, scale in zip(lengths, scales, strict=True)]
     elif policy == "stretch":

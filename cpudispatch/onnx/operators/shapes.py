@@ -26,15 +26,17 @@ _REDUCTIONS: dict[str, Callable[[list[Any]], Any]] = {
 
 @on_sizes("Div", "Mod")
 def divide(g: GraphBuilder, call: Call) -> Tensor:
-    same_type(*call.inputs)
+    same_type(*call.tensors())
     a, b = (elements(tensor) for tensor in call.tensors())
     if a is None or b is None or call.attribute("broadcast") or 0 in list(b.flat):
         raise Declined
+    call.dismiss("axis")  # without `broadcast`
+    truncates = call.attribute("fmod")
 
     def result(x: int, y: int) -> int:
         if call.node.operator == "Div":
             return truncated_quotient(x, y)
-        return x - y * truncated_quotient(x, y) if call.attribute("fmod") else x % y
+        return x - y * truncated_quotient(x, y) if truncates else x % y
 
     return g.sizes(mapped(result, a, b), call.x.dtype)
 
@@ -53,7 +55,8 @@ def reduce_sizes(g: GraphBuilder, call: Call) -> Tensor:
 @operator("Constant", types=None)
 def constant_(g: GraphBuilder, call: Call) -> Tensor:
     """Those of the main graph have become weights. These stand in a subgraph."""
-    ((name, value),) = call.node.attributes.items()
+    (name,) = call.node.attributes
+    value = call.attribute(name)
     if name.startswith(("value_float", "value_int")):
         value = np.array(value, np.float32 if "float" in name else np.int64)
     if not is_plain(value):
@@ -77,7 +80,8 @@ def _filled(shape: tuple[int, ...], dtype: np.dtype, value: bytes) -> np.ndarray
 
 @operator("Range", types=NUMBERS, settings=(0, 1, 2))
 def arange(g: GraphBuilder, call: Call) -> Tensor:
-    same_type(*call.inputs)
+    same_type(*call.tensors())
+    call.dismiss("stash_type")  # whole numbers are counted exactly
     (start,), (limit,), (step,) = (call.required_sizes(position, "a bound") for position in range(3))
     if any(isinstance(number, float) and number % 1 for number in (start, limit, step)) or step == 0:
         raise Declined

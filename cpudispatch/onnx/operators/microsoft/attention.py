@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
+from ....base.symbols import surely_equal
 from ....graph.attention import attend
 from ....graph.builder import INT64, GraphBuilder, Span
 from ....graph.tensors import Tensor, literal
@@ -13,6 +14,7 @@ from ..attention import (
     after_past,
     band,
     both_masks,
+    cleared,
     merge_heads,
     query_positions,
     rotated,
@@ -51,15 +53,24 @@ def _padding(g: GraphBuilder, mask: Tensor, batch: int, keys: int, hidden: Tenso
 
 
 def _attended(
-    g: GraphBuilder, call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None
+    g: GraphBuilder,
+    call: Call,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    past: Tensor | None,
 ) -> Tensor:
-    if mask:
-        hidden = g.once(_number, call.attribute("mask_filter_value", -10000.0), q.dtype)
-        mask = g.once(_padding, mask, q.shape[0], k.shape[2], hidden)
-    offset = k.shape[2] - q.shape[2]
-    causal: dict[str, Any] = (
-        {"causal": True, "causal_offset": offset} if call.attribute("unidirectional") else {}
+    """`k` and `v` begin with the `past`, and the first query stands right after that."""
+    hidden = g.once(_number, call.attribute("mask_filter_value", -10000.0), q.dtype)
+    mask = mask and g.once(_padding, mask, q.shape[0], k.shape[2], hidden)
+    offset = past.shape[2] if past else 0
+    # In ONNX Runtime a single query sees all keys, however many are new.
+    is_causal = call.attribute("unidirectional") and (
+        surely_equal(offset + q.shape[2], k.shape[2]) or q.shape[2] > 1
     )
+    causal: dict[str, Any] = {"causal": True, "causal_offset": offset} if is_causal else {}
     return merge_heads(
         g, attend(g, q, k, v, both_masks(g, mask, bias), scale=call.attribute("scale") or None, **causal)
     )
@@ -76,13 +87,14 @@ def _self_attention(
     q, *new = (split_heads(g, piece, call.attribute("num_heads")) for piece in _pieces(g, packed, sizes))
     old = [past and g.reshape(g.slice(past, {0: Span(i, 1)}), past.shape[1:]) for i in (0, 1)]
     k, v = (after_past(g, *pair) for pair in zip(old, new, strict=True))
-    y = _attended(g, call, q, k, v, mask, bias)
+    y = _attended(g, call, q, k, v, mask, bias, old[0])
     return [y, g.concat([g.reshape(x, (1, *x.shape)) for x in (k, v)], 0)] if call.wants(1) else [y]
 
 
 @operator("com.microsoft.Attention", lacks=without("do_rotary", "past_present_share_buffer"))
 def attention(g: GraphBuilder, call: Call) -> list[Tensor]:
     same_type(call.x, call[1])
+    call.dismiss("rotary_embedding_dim", 6)  # they belong to the two attributes that it lacks
     packed = g.matmul(call.x, call[1])
     packed = g.apply("add", packed, call[2]) if call.optional(2) else packed
     return _self_attention(g, call, packed, *map(call.optional, (3, 4, 5)))
@@ -110,7 +122,7 @@ def multi_head_attention(g: GraphBuilder, call: Call) -> list[Tensor]:
         ]
     q, k, v = (split_heads(g, x, call.attribute("num_heads")) for x in given)
     k, v = after_past(g, call.optional(6), k), after_past(g, call.optional(7), v)
-    return [_attended(g, call, q, k, v, call.optional(4), call.optional(5)), k, v]
+    return [_attended(g, call, q, k, v, *map(call.optional, (4, 5, 6))), k, v]
 
 
 def _positions(g: GraphBuilder, last: Tensor, queries: int, is_prompt: bool) -> Tensor:
@@ -136,16 +148,19 @@ def _cached(g: GraphBuilder, past: Tensor | None, new: Tensor, positions: Tensor
     if past is None or past.shape[2] == 0:
         return g.pad(new, [(0, 0), (0, 0), (0, total - queries), (0, 0)], literal(0, new.dtype))
     check_shape("the cache", past, batch, heads, past.shape[2], size)
+    cache = cleared(g, past, g.once(_is_past, positions, past.shape[2]))
     if past.shape[2] < total:
-        cache = g.pad(past, [(0, 0), (0, 0), (0, total - past.shape[2]), (0, 0)], literal(0, past.dtype))
-    else:  # its unused part may hold anything, NaN too
-        cache = g.apply("where", g.once(_is_past, positions, past.shape[2]), past, 0)
+        cache = g.pad(cache, [(0, 0), (0, 0), (0, total - past.shape[2]), (0, 0)], literal(0, past.dtype))
     rows, places = batch * heads * cache.shape[2], g.once(_places, positions, heads, cache.shape[2])
     return g.reshape(scatter(g, g.reshape(cache, (rows, size)), places, new), cache.shape)
 
 
 def _is_past(g: GraphBuilder, positions: Tensor, room: int) -> Tensor:
-    return g.apply("less", g.reshape(g.arange(room), (room, 1)), g.slice(positions, {2: Span(0, 1)}))
+    return g.apply("less", g.arange(room), g.slice(positions, {2: Span(0, 1)}))
+
+
+def _is_within(g: GraphBuilder, last: Tensor, total: int) -> Tensor:
+    return g.apply("less_equal", g.arange(total), g.reshape(g.cast(last, INT64), (last.size, 1, 1, 1)))
 
 
 def _by_token(g: GraphBuilder, positions: Tensor) -> Tensor:
@@ -174,8 +189,14 @@ def group_query_attention(g: GraphBuilder, call: Call) -> list[Tensor]:
         )
     is_prompt = bool(total == queries)
     positions = g.once(_positions, call[5], queries, is_prompt)
+    # These describe an output, a quantised cache and norms, all of which it lacks.
+    call.dismiss("qk_output", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
+    for name in ("k_quant_type", "v_quant_type"):
+        call.choice(name, "NONE")
 
-    if call.attribute("do_rotary"):
+    if not call.attribute("do_rotary"):
+        call.dismiss("rotary_interleaved", 7, 8, 9)
+    else:
         tokens = call.optional(9) or g.once(_by_token, positions)
         cos, sin = (g.once(rows_at, call[at], tokens) for at in (7, 8))
         q, k = (rotated(g, x, cos, sin, bool(call.attribute("rotary_interleaved"))) for x in (q, k))
@@ -184,13 +205,15 @@ def group_query_attention(g: GraphBuilder, call: Call) -> list[Tensor]:
     window, is_causal = call.attribute("local_window_size", -1), call.attribute("causal", 1)
     mask = None
     if not is_causal:
-        mask = g.apply("less_equal", g.arange(total), g.reshape(g.cast(call[5], INT64), (batch, 1, 1, 1)))
+        mask = g.once(_is_within, call[5], total)
     elif window > 0 or not is_prompt:
         mask = g.once(band, positions, total, window - 1 if window > 0 else -1, 0)
     if bias := call.optional(10):
         mask = both_masks(g, mask, g.slice(bias, {3: Span(0, total)}))
     settings: dict[str, Any] = {"causal": True, "causal_offset": total - queries} if is_causal else {}
     settings |= {name: call.attribute(name) or None for name in ("scale", "softcap")}
-    used = {2: Span(0, total)}
-    y = attend(g, q, g.slice(k, used), g.slice(v, used), mask, **settings)
+    keys, values = (g.slice(x, {2: Span(0, total)}) for x in (k, v))
+    if is_prompt:  # its padding is among the new tokens
+        keys, values = (cleared(g, x, g.once(_is_within, call[5], total)) for x in (keys, values))
+    y = attend(g, q, keys, values, mask, **settings)
     return [merge_heads(g, y), k, v]

@@ -25,7 +25,14 @@ def _sum(g: GraphBuilder, *terms: Tensor | None) -> Tensor:
 @operator("com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu")
 def gelus(g: GraphBuilder, call: Call) -> Tensor:
     form = "tanh" if call.node.operator.endswith("FastGelu") else "none"
-    return gelu(g, call.like("Gelu", _sum(g, *call.inputs), approximate=form))
+    return gelu(
+        g,
+        call.like(
+            "Gelu",
+            _sum(g, *call.optionals(0, 1 if call.node.operator.endswith(".Gelu") else 2)),
+            approximate=form,
+        ),
+    )
 
 
 @operator("com.microsoft.QuickGelu")
@@ -53,6 +60,7 @@ def skip_rms_norm(g: GraphBuilder, call: Call) -> list[Tensor]:
 def embed_layer_norm(g: GraphBuilder, call: Call) -> list[Tensor]:
     words, segments, mask = call.x, call.optional(1), call.optional(7)
     batch, tokens = words.shape
+    call.dismiss("mask_index_type")  # a hint for shape inference
     lookups = (call[2], words), (call[3], call.optional(8) or g.arange(tokens)), (call.optional(4), segments)
     total = _sum(g, *(g.gather(table, indices, 0) for table, indices in lookups if table and indices))
     norm = call.like(
@@ -67,9 +75,9 @@ def embed_layer_norm(g: GraphBuilder, call: Call) -> list[Tensor]:
 
 @operator("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
 def fused_matmul(g: GraphBuilder, call: Call) -> Tensor:
-    same_type(*call.inputs)
+    same_type(call[0], call[1])
     sides = []
-    for x, side in zip(call.tensors(), "AB", strict=True):
+    for x, side in zip((call[0], call[1]), "AB", strict=True):
         axes = list(range(x.ndim))
         if call.attribute(f"transBatch{side}") and x.ndim > 2:
             axes = [*axes[1:-1], 0, axes[-1]]
@@ -90,7 +98,7 @@ def _activated(g: GraphBuilder, call: Call, y: Tensor, **parameters: float) -> T
 
 @operator("com.microsoft.FusedConv")
 def fused_conv(g: GraphBuilder, call: Call) -> Tensor:
-    y = _sum(g, conv(g, call.like("Conv", *call.inputs[:3])), call.optional(3))
+    y = _sum(g, conv(g, call.like("Conv", *call.optionals(0, 3))), call.optional(3))
     names = ("min", "max") if call.attribute("activation") == "Clip" else ("alpha", "beta")
     return _activated(g, call, y, **dict(zip(names, call.attribute("activation_params", ()), strict=False)))
 

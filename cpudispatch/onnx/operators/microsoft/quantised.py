@@ -43,14 +43,17 @@ _UNARY = ("Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool")
 def between_conversions(g: GraphBuilder, call: Call) -> Tensor:
     name = call.node.operator.rpartition("QLinear")[2]
     operands = [_floats(g, call, at) for at in ((0,) if name in _UNARY else (0, 3))]
-    inner = call.like(call.node.operator, axis=call.attribute("axis", -1)) if name == "Softmax" else call
-    y = _run(g, inner, name, *operands, opset=call.attribute("opset"))
+    if name == "Softmax":
+        inner = call.like(call.node.operator, axis=call.attribute("axis", -1))
+        y = _run(g, inner, name, *operands, opset=call.attribute("opset"))
+    else:
+        y = _run(g, call, name, *operands)
     return quantize(g, y, *_grid(g, call, 3 * len(operands)), call.x.dtype)
 
 
 @operator("com.microsoft.QLinearConcat", types=("float32",))
 def concat(g: GraphBuilder, call: Call) -> Tensor:
-    parts = [_floats(g, call, at) for at in range(2, len(call.inputs), 3)]
+    parts = [_floats(g, call, at) for at in range(2, len(call), 3)]
     return quantize(g, _run(g, call, "Concat", *parts), *_grid(g, call, 0), call[2].dtype)
 
 
@@ -67,7 +70,7 @@ def max_pool(g: GraphBuilder, call: Call) -> Tensor:
 
 @operator("com.microsoft.QLinearConv", types=BYTES)
 def conv(g: GraphBuilder, call: Call) -> Tensor:
-    return _run(g, call, "QLinearConv", call.x, *call.inputs[1:])
+    return _run(g, call, "QLinearConv", call.x, *call.optionals(1, 9))
 
 
 def integer_product(
@@ -94,8 +97,6 @@ def matmul_to_float(g: GraphBuilder, call: Call) -> Tensor:
 
 @operator("com.microsoft.DynamicQuantizeMatMul", types=("float32",))
 def dynamic_matmul(g: GraphBuilder, call: Call) -> Tensor:
-    if call.x.is_empty:
-        return g.matmul(call.x, g.cast(call[1], FLOAT32))
     steps, scale, zero = quantize_dynamically(g, call)
     return integer_product(g, call, steps, call[1], scale, call[2], zero, call.optional(3), call.optional(4))
 
