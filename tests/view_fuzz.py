@@ -47,6 +47,7 @@ class Maker:
     def __init__(self, seed):
         self.r, self.sketch = random.Random(seed), Sketch(seed, opset=20)
         self.node, r = self.sketch.node, self.r
+        self.has_infinity = False
         self.dims = [r.choice((1, 2, 3, 4, 8, 12, 17)) for _ in range(r.choice((2, 3, 3, 4, 4)))]
         self.free = r.sample(range(len(self.dims)), 2)
         for axis, name in zip(self.free, "nm", strict=True):
@@ -149,12 +150,19 @@ class Maker:
 
     def reduce(self, x):
         axes = self.r.sample(range(x.rank), self.r.randint(1, 2))
-        y = self.node(self.r.choice(("ReduceSum", "ReduceMax", "ReduceL1")), x.name, axes)
+        y = self.node(kind := self.r.choice(("ReduceSum", "ReduceMax", "ReduceL1")), x.name, axes)
+        self.has_infinity |= kind == "ReduceMax"  # of an empty axis
         return Value(y, tuple(1 if axis in axes else n for axis, n in enumerate(x.shape)))
 
     def pool(self, x):
         need(3 <= x.rank <= 5)
-        y = self.node("MaxPool", x.name, kernel_shape=[3] * (x.rank - 2), pads=[1] * 2 * (x.rank - 2))
+        finite = self.node("Max", x.name, -99.0)  # ONNX Runtime's pool turns -inf into a number
+        y = self.node(
+            "MaxPool",
+            finite if self.has_infinity else x.name,
+            kernel_shape=[3] * (x.rank - 2),
+            pads=[1] * 2 * (x.rank - 2),
+        )
         return x._replace(name=y)
 
     def conv(self, x):

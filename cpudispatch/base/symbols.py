@@ -179,7 +179,8 @@ def _quotient(a: Any, b: Any) -> Any:
         return whole + _from_terms({term: f // common for term, f in rest.terms.items()}) // (b // common)
     constant = rest.terms.get((), 0)
     inner = _lone_atom(rest - constant)
-    if inner and inner.name == "quotient" and type(divisor := inner.operands[1]) is int:
+    divisor = inner.operands[1] if inner and inner.name == "quotient" else None
+    if inner and type(divisor) is int and divisor * b < 2**32:  # a call works in int64
         return whole + (inner.operands[0] + constant * divisor) // (divisor * b)
     return whole + _atom("quotient", rest, b)
 

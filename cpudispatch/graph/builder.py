@@ -178,12 +178,29 @@ class GraphBuilder:
     def conv(self, x: Tensor, weights: Tensor, bias: Tensor | None, **geometry: Any) -> Tensor:
         """A convolution, with the geometry and zero points that `ops.Conv` names."""
         require_early(x.shape, weights.shape)
+        if weights.size == 0:
+            return self._conv_without_channels(x, weights, bias, geometry)
         draft = ops.Conv(origins=(), y=x, x=x, weights=weights, bias=bias, **geometry)
         node = conv_problem(draft, channels_last=False)
         shape = node.output_shape
         if bias is not None and bias.shape != shape[1:2]:
             raise ValueError(f"the bias has shape {bias.shape}, but the weights have {shape[1]} outputs")
         return self.add(ops.Conv, shape, node.output_dtype, x=x, weights=weights, bias=bias, **geometry)
+
+    def _conv_without_channels(
+        self, x: Tensor, weights: Tensor, bias: Tensor | None, geometry: Any
+    ) -> Tensor:
+        """No node describes that, so one with a single channel gives the size of the image."""
+        (first, second, *kernel), groups = weights.shape, geometry.get("groups", 1)
+        inputs, outputs = (second * groups, first)[:: 1 if geometry.get("output_padding") is None else -1]
+        if x.shape[1] != inputs:
+            raise ValueError(f"an input of shape {x.shape} does not fit weights of shape {weights.shape}")
+        x, weights = Tensor(resized(x.shape, {1: 1}), x.dtype), Tensor((1, 1, *kernel), weights.dtype)
+        like = GraphBuilder().conv(x, weights, None, **geometry | {"groups": 1})
+        shape = resized(like.shape, {1: outputs})
+        if bias is None:
+            return self.zeros(shape, like.dtype)
+        return self.expand(self.reshape(bias, (outputs, *[1] * len(kernel))), shape)
 
     def matmul(self, a: Tensor, b: Tensor, *, dtype: np.dtype | None = None, **zero_points: Any) -> Tensor:
         """A product with `numpy.matmul`'s rules for vectors and batches."""

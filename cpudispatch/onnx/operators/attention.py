@@ -78,7 +78,7 @@ def attention(g: GraphBuilder, call: Call) -> list[Tensor]:
         after_past(g, call.optional(3 + i), split_heads(g, call[i], call.attribute("kv_num_heads")))
         for i in (1, 2)
     )
-    queries, keys, is_causal = q.shape[2], k.shape[2], bool(call.attribute("is_causal"))
+    queries, keys, is_causal = q.shape[2], k.shape[2], call.flag("is_causal")
     if mask and mask.ndim and mask.shape[-1] < keys:
         padding = [(0, 0)] * (mask.ndim - 1) + [(0, keys - mask.shape[-1])]
         mask = g.pad(mask, padding, literal(False if mask.dtype == BOOL else -math.inf, mask.dtype))
@@ -140,5 +140,5 @@ def rotary_embedding(g: GraphBuilder, call: Call) -> Tensor:
     pairs = {2: Span(0, (call.attribute("rotary_embedding_dim") or x.shape[3]) // 2)}
     if cos.ndim != 3:
         raise ValueError(f"the cosines for each token have shape {cos.shape}, and must have three axes")
-    y = rotated(g, x, g.slice(cos, pairs), g.slice(sin, pairs), bool(call.attribute("interleaved")))
+    y = rotated(g, x, g.slice(cos, pairs), g.slice(sin, pairs), call.flag("interleaved"))
     return y if call.x.ndim == 4 else merge_heads(g, y)

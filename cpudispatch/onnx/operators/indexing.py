@@ -135,7 +135,7 @@ def top_k(g: GraphBuilder, call: Call) -> list[Tensor]:
     length = x.shape[axis]
     if not (is_late(length) and smaller(count, length) is count) and not 0 <= count <= length:
         raise ValueError(f"k must be from 0 to {length}, got {count}")
-    keys = sort_keys(g, x) if call.attribute("largest", 1) else g.apply("sub", -1, sort_keys(g, x))
+    keys = sort_keys(g, x) if call.flag("largest", 1) else g.apply("sub", -1, sort_keys(g, x))
     order = [*(other for other in range(x.ndim) if other != axis), axis]
     keys = g.transpose(keys, order)
     best = g.add(Best, resized(keys.shape, {x.ndim - 1: count}), INT64, x=keys)

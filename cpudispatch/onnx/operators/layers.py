@@ -30,7 +30,7 @@ def _check_operands(call: Call, bias: Tensor | None) -> None:
     check_weights(call, weights.shape, bias.shape if bias else None)
     if x.ndim != weights.ndim:
         raise ValueError(f"the input has shape {x.shape}, but the weights have shape {weights.shape}")
-    if x.ndim > 5 or weights.size == 0:
+    if x.ndim > 5 or 0 in weights.shape[2:]:
         raise Declined
 
 

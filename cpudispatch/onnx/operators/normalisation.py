@@ -77,7 +77,10 @@ def layer_norm(g: GraphBuilder, call: Call) -> list[Tensor]:
 
 def _statistic(g: GraphBuilder, call: Call, x: Tensor) -> Tensor:
     """`stash_type` is the type of these outputs. The sums themselves never have less than float32."""
-    dtype = np.dtype(helper.tensor_dtype_to_np_dtype(call.attribute("stash_type", TensorProto.FLOAT)))
+    number = call.attribute("stash_type", TensorProto.FLOAT)
+    if number not in (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16):
+        raise ValueError(f"stash_type must be a type of floats, got {number}")
+    dtype = np.dtype(helper.tensor_dtype_to_np_dtype(number))
     return g.cast(x if dtype == x.dtype else g.cast(x, FLOAT32), dtype)
 
 

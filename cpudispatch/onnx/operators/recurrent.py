@@ -29,7 +29,7 @@ def _unusual(call: Call) -> str | None:
 def recurrent(g: GraphBuilder, call: Call) -> list[Tensor]:
     is_lstm, by_batch = call.node.operator == "LSTM", call.attribute("layout")
     backwards = _DIRECTIONS.get(call.attribute("direction", "forward"))
-    if _unusual(call) or backwards is None or call.x.ndim != 3 or 0 in (call.x.size, call[2].size):
+    if _unusual(call) or backwards is None or call.x.ndim != 3 or call[2].size == 0:
         raise Declined
     # The usual activations have no parameters, and `output_sequence` only said whether Y may be left out.
     call.dismiss("activation_alpha", "activation_beta", "output_sequence")

@@ -82,6 +82,12 @@ class Call:
             raise ValueError(f"{name} must be one of {', '.join(allowed)}, got {word!r}")
         return word
 
+    def flag(self, name: str, default: int = 0) -> bool:
+        """An attribute that is 0 or 1. Runtimes disagree on what other numbers mean."""
+        if (value := self.attribute(name, default)) not in (0, 1):
+            raise ValueError(f"{name} must be 0 or 1, got {value}")
+        return bool(value)
+
     def dismiss(self, *items: str | int) -> None:
         """Say that these attributes, and the inputs at these positions, cannot change this node's result."""
         for item in items:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from ....base.symbols import surely_equal
 from ....graph.attention import attend
 from ....graph.builder import INT64, GraphBuilder, Span
 from ....graph.tensors import Tensor, literal
@@ -65,15 +64,21 @@ def _attended(
     """`k` and `v` begin with the `past`, and the first query stands right after that."""
     hidden = g.once(_number, call.attribute("mask_filter_value", -10000.0), q.dtype)
     mask = mask and g.once(_padding, mask, q.shape[0], k.shape[2], hidden)
-    offset = past.shape[2] if past else 0
-    # In ONNX Runtime a single query sees all keys, however many are new.
-    is_causal = call.attribute("unidirectional") and (
-        surely_equal(offset + q.shape[2], k.shape[2]) or q.shape[2] > 1
-    )
-    causal: dict[str, Any] = {"causal": True, "causal_offset": offset} if is_causal else {}
-    return merge_heads(
-        g, attend(g, q, k, v, both_masks(g, mask, bias), scale=call.attribute("scale") or None, **causal)
-    )
+    queries, keys, offset = q.shape[2], k.shape[2], past.shape[2] if past else 0
+    settings: dict[str, Any] = {"scale": call.attribute("scale") or None}
+    if call.flag("unidirectional"):
+        if keys <= offset + queries:
+            settings |= {"causal": True, "causal_offset": offset}
+        else:
+            mask = both_masks(g, mask, g.once(_causal_but_for_the_last, queries, keys, offset))
+    return merge_heads(g, attend(g, q, k, v, both_masks(g, mask, bias), **settings))
+
+
+def _causal_but_for_the_last(g: GraphBuilder, queries: int, keys: int, offset: int) -> Tensor:
+    """In ONNX Runtime, which defines these operators, the last query sees all keys, however many are new."""
+    own = g.reshape(g.arange(queries), (queries, 1))
+    limits = g.apply("where", g.apply("equal", own, queries - 1), keys, g.apply("add", own, offset))
+    return g.apply("less_equal", g.arange(keys), limits)
 
 
 def _number(g: GraphBuilder, value: float, dtype: Any) -> Tensor:
@@ -194,20 +199,22 @@ def group_query_attention(g: GraphBuilder, call: Call) -> list[Tensor]:
     for name in ("k_quant_type", "v_quant_type"):
         call.choice(name, "NONE")
 
-    if not call.attribute("do_rotary"):
+    if not call.flag("do_rotary"):
         call.dismiss("rotary_interleaved", 7, 8, 9)
     else:
         tokens = call.optional(9) or g.once(_by_token, positions)
         cos, sin = (g.once(rows_at, call[at], tokens) for at in (7, 8))
-        q, k = (rotated(g, x, cos, sin, bool(call.attribute("rotary_interleaved"))) for x in (q, k))
+        q, k = (rotated(g, x, cos, sin, call.flag("rotary_interleaved")) for x in (q, k))
     k, v = (_cached(g, call.optional(at), new, positions, total) for at, new in ((3, k), (4, v)))
 
-    window, is_causal = call.attribute("local_window_size", -1), call.attribute("causal", 1)
+    window, is_causal = call.attribute("local_window_size", -1), call.flag("causal", 1)
+    if window != -1 and (window < 1 or not is_causal):
+        raise ValueError(f"local_window_size must be -1, or positive in causal attention, got {window}")
     mask = None
-    if not is_causal:
+    if is_prompt or not is_causal:
         mask = g.once(_is_within, call[5], total)
-    elif window > 0 or not is_prompt:
-        mask = g.once(band, positions, total, window - 1 if window > 0 else -1, 0)
+    if is_causal and (window > 0 or not is_prompt):
+        mask = g.once(both_masks, mask, g.once(band, positions, total, window - 1 if window > 0 else -1, 0))
     if bias := call.optional(10):
         mask = both_masks(g, mask, g.slice(bias, {3: Span(0, total)}))
     settings: dict[str, Any] = {"causal": True, "causal_offset": total - queries} if is_causal else {}
