@@ -1,6 +1,5 @@
 """Graphs far deeper than Python's limit on recursion."""
 
-import numpy as np
 import pytest
 from onnx import TensorProto
 from onnx_support import Sketch, assert_close, peer

@@ -67,13 +67,14 @@ def _rows_and_places(g: GraphBuilder, call: Call) -> tuple[Tensor, Tensor]:
     *outer, count = indices.shape
     if not 0 <= batch <= len(outer) or batch + count > x.ndim:
         raise ValueError(f"indices of shape {indices.shape} do not fit data of shape {x.shape}")
-    if count == 0 or tuple(outer[:batch]) != x.shape[:batch]:
+    if tuple(outer[:batch]) != x.shape[:batch]:
         raise Declined
     along = [_counting(g, tuple(outer), axis) for axis in range(batch)]
     along += [g.reshape(g.slice(indices, {len(outer): Span(i, 1)}), outer) for i in range(count)]
     lengths = x.shape[: len(along)]
     rows = g.reshape(x, (math.prod(lengths), *x.shape[len(along) :]))
-    return rows, _flat(g, lengths, along, range(batch, len(along)))
+    places = _flat(g, lengths, along, range(batch, len(along)))
+    return rows, g.expand(places, tuple(outer))  # which indices of length 0 leave to the batch axes
 
 
 @operator("GatherND", "com.microsoft.GatherND", types=STORABLE)

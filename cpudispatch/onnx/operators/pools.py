@@ -56,7 +56,7 @@ def global_pool(g: GraphBuilder, call: Call) -> Tensor:
 def reduction(g: GraphBuilder, call: Call) -> Tensor:
     x, name = call.x, call.node.operator.removeprefix("Reduce")
     axes = normal_axes(call.setting(1, "axes") or [], x.ndim)
-    if not call.attribute("noop_with_empty_axes") and not axes:
+    if not call.flag("noop_with_empty_axes") and not axes:
         axes = list(range(x.ndim))
     if name == "L2" and x.dtype.kind != "f":
         x = g.cast(x, np.dtype(np.float64))
@@ -70,7 +70,7 @@ def reduction(g: GraphBuilder, call: Call) -> Tensor:
         y = g.reduce(x, name.lower() if name in ("Mean", "Max", "Min") else "sum", axes)
     if name == "L2":
         y = g.cast(g.apply("sqrt", y), call.x.dtype)
-    if call.attribute("keepdims", 1):
+    if call.flag("keepdims", 1):
         return y
     return g.reshape(y, [length for axis, length in enumerate(x.shape) if axis not in axes])
 
@@ -96,4 +96,4 @@ def position_of_extreme(g: GraphBuilder, call: Call) -> Tensor:
     if x.shape[axis] == 0 and math.prod(resized(x.shape, {axis: 1})) != 0:
         raise ValueError(f"axis {axis} of shape {x.shape} is empty")
     y = g.locate(x, combine, axis, last=last)
-    return y if call.attribute("keepdims", 1) else g.reshape(y, x.shape[:axis] + x.shape[axis + 1 :])
+    return y if call.flag("keepdims", 1) else g.reshape(y, x.shape[:axis] + x.shape[axis + 1 :])
