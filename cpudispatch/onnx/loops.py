@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto, helper
 
+from ..errors import ModelError
 from .rope import Rope
-from .source import SourceNode
+from .source import SourceNode, nested_nodes
 
 Turn = Callable[..., list[Any]]
 """From the body's inputs to its outputs."""
@@ -27,7 +30,8 @@ def loop(node: SourceNode, turn: Turn, limit: Any = None, condition: Any = None,
         goes_on, *results = turn(np.array(len(turns), np.int64, ndmin=len(count_shape)), goes_on, *state)
         state = tuple(results[: len(state)])
         turns.append(results[len(state) :])
-    return [*state, *_stacked(node, turns, 1 + len(state))]
+    first = np.zeros(count_shape, np.int64), goes_on, *state
+    return [*state, *(_stacked(turns) if turns else _empty_scans(node, 1 + len(state), turn, first))]
 
 
 def scan(node: SourceNode, turn: Turn, *inputs: Any) -> list[Any]:
@@ -65,7 +69,8 @@ def _scan(node: SourceNode, turn: Turn, inputs: Sequence[Any], options: dict[str
         results = turn(*state, *(np.asarray(x[number, ...], order="C") for x in scanned))
         state = results[:count]
         turns.append(results[count:])
-    scans = courses("output", _stacked(node, turns, count))
+    first = chain(state, (np.zeros(x.shape[1:], x.dtype) for x in scanned))
+    scans = courses("output", _stacked(turns) if turns else _empty_scans(node, count, turn, first))
     return [*state, *(np.moveaxis(y[::step], 0, axis) for y, axis, step in scans)]
 
 
@@ -75,11 +80,18 @@ def sequence_map(node: SourceNode, turn: Turn, *inputs: Any) -> list[Any]:
     return [Rope.of(results[number] for results in turns) for number in range(len(node.outputs))]
 
 
-def _stacked(node: SourceNode, turns: Sequence[Sequence[np.ndarray]], first: int) -> list[np.ndarray]:
-    """The body's outputs from `first` on. After no turn, only their declarations tell what they are."""
-    if turns:
-        return [np.stack(values) for values in zip(*turns, strict=True)]
-    kinds = [output.type.tensor_type for output in node.attributes["body"].output[first:]]
+def _stacked(turns: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
+    return [np.stack(values) for values in zip(*turns, strict=True)]
+
+
+def _empty_scans(node: SourceNode, first: int, turn: Turn, inputs: Iterable[Any]) -> list[np.ndarray]:
+    """The body's outputs from `first` on, after no turn. Where they have no declared type, a trial tells."""
+    body = node.attributes["body"]
+    kinds = [output.type.tensor_type for output in body.output[first:]]
+    may_not_end = any(inner.op_type == "Loop" for outer in body.node for inner in nested_nodes(outer))
+    if not (may_not_end or all(kind.elem_type for kind in kinds)):
+        with suppress(ModelError):  # the body was not meant for these inputs
+            return [np.empty((0, *y.shape), y.dtype) for y in turn(*inputs)[first:]]
     return [
         np.empty(
             (0, *(max(dim.dim_value, 0) for dim in kind.shape.dim)),

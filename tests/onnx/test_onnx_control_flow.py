@@ -30,7 +30,7 @@ def editing(edit):
 
 
 CASES = [
-    *map(counting, ['"", ""', 'five, ""', 'two, ""', '"", yes', "five, yes"]),
+    *map(counting, ['"", ""', 'five, ""', 'two, ""', '"", yes', "five, yes", "zero, yes"]),
     counting('five, ""', "int64[1]", "bool[1]"),
     *map(scanning, ["", "scan_input_axes = [-1],", "scan_input_directions = [1], scan_output_axes = [-1],"]),
     scanning("scan_output_directions = [1],"),
