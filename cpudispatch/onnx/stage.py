@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from ..base.dtypes import is_half
 from ..base.python_share import charge_python
 from ..base.stopping import stop_if_asked
 from ..base.symbols import Undecided, is_symbolic
@@ -30,7 +31,7 @@ from .operators import OPERATORS
 from .script import Script, settings_of, sorted_nodes
 from .source import SourceNode, outer_names
 from .subgraphs import inline_branch, nodes_of
-from .translator import Translator, run_on_arrays
+from .translator import Translator, run_on_arrays, wide_name
 
 # After this many nodes in a row that must wait, a stage looks no further. Many stages thus take linear time.
 PATIENCE = 64
@@ -50,10 +51,11 @@ class Context:
 
 
 class _InPython(NamedTuple):
-    """A node that runs between two stages. `run(values, log)` maps what it `reads` to its named outputs."""
+    """A node that runs between two stages. `run(values, log)` maps what it `reads` to what it `writes`."""
 
     node: SourceNode
     reads: Sequence[str]
+    writes: Sequence[str]
     run: Callable[[dict[str, Any], Log | None], list[Any]]
 
 
@@ -86,6 +88,7 @@ class Remainder:
         read = {name for node in later for name in node.reads}
         at_hand = [*walk.computed, *(name for item in walk.tail for name in item.node.outputs if name)]
         needed = [name for name in at_hand if name in read or script.last_reads.get(name, -1) >= start]
+        needed += walk.unrounded(needed)
         folded = {name: values[name] for name in needed if walk.is_constant(name)}
         live = [name for name in needed if name not in folded]
         if len(later) > 2 * PATIENCE:
@@ -119,8 +122,8 @@ def _run_tail(
     tail: Sequence[_InPython], names: Sequence[str], live: Sequence[str], arrays: list[Any], log: Log | None
 ) -> list[Any]:
     values = dict(zip(names, arrays, strict=True))
-    for node, _, run in tail:
-        values.update(zip(filter(None, node.outputs), map(_dense, run(values, log)), strict=True))
+    for _, _, writes, run in tail:
+        values.update(zip(writes, map(_dense, run(values, log)), strict=False))
     return [values[name] for name in live]
 
 
@@ -141,6 +144,11 @@ class _Walk:
         self._given = set(todo.given)
         self._context = todo.context
         self._translator = Translator(g, todo.context.folder)
+        for name, value in self.computed.items():
+            if wide_name(name) in self.computed:
+                self._translator.adopt(value, self.computed[wide_name(name)])
+        self._written: set[str] = set()  # by the tail
+        self._tail_has_halves = False
         self._pending = deque(todo.put_off)
         nodes, waiting = todo.script.nodes, 0
         while self._pending or (self.place < len(nodes) and waiting < PATIENCE):
@@ -158,6 +166,13 @@ class _Walk:
     def is_constant(self, name: str) -> bool:
         return getattr(self.values.get(name), "constant", None) is not None
 
+    def unrounded(self, names: Sequence[str]) -> list[str]:
+        """The names of the float32 forms that some of these values have."""
+        for name in names:
+            if wide := self._translator.wide_form(self.values.get(name)):
+                self.computed[wide_name(name)] = wide
+        return [name for name in map(wide_name, names) if name in self.computed or name in self._written]
+
     def _is_done(self, node: SourceNode) -> bool:
         if self._must_wait(node):
             return False
@@ -170,6 +185,7 @@ class _Walk:
 
     def _visit(self, node: SourceNode) -> None:
         operands = [self.values.get(name) for name in node.reads]
+        has_halves = any(isinstance(x, Tensor) and is_half(x.dtype) for x in operands)
         if node.operator == "If":
             condition = self.values[node.inputs[0]]
             if not self._is_known(node.inputs[0]) or condition.size != 1:
@@ -177,6 +193,7 @@ class _Walk:
             holds = (condition.array() if condition.constant else condition.formulas).item()
             self._pending.extendleft(reversed(inline_branch(node, bool(holds))))
         elif node.operator in LOOPS:
+            self._tail_has_halves |= has_halves
             self.tail.append(self._loop(node))
         elif all(isinstance(x, Tensor) for x in operands) and (
             results := self._translator.add(node, operands)
@@ -184,7 +201,11 @@ class _Walk:
             self.computed.update(zip(filter(None, node.outputs), results, strict=True))
         else:
             run = partial(_on_the_reference, partial(run_on_arrays, self._context.folder.reference), node)
-            self.tail.append(_InPython(node, node.reads, run))
+            self._tail_has_halves |= has_halves
+            writes = list(filter(None, node.outputs))
+            writes += list(map(wide_name, writes)) if self._tail_has_halves else ()
+            self._written.update(writes)
+            self.tail.append(_InPython(node, [*node.reads, *self.unrounded(node.reads)], writes, run))
 
     def _must_wait(self, node: SourceNode) -> bool:
         """Whether the next stage would know something that lets the node run natively."""
@@ -217,7 +238,12 @@ class _Walk:
                 [Port()] * len(given)
             )
         reads = [*filter(None, node.inputs), *outer]
-        return _InPython(node, reads, partial(_run_loop, node, context.bodies[key], outer))
+        return _InPython(
+            node,
+            reads,
+            list(filter(None, node.outputs)),
+            partial(_run_loop, node, context.bodies[key], outer),
+        )
 
 
 def _run_loop(
@@ -245,11 +271,12 @@ def _on_the_reference(
 ) -> Any:
     stop_if_asked()
     start = time.perf_counter()
-    results = run(node, [values[name] for name in node.reads])
+    operands = [values[name] for name in node.reads]
+    results, wide = run(node, operands, [values.get(wide_name(name), values[name]) for name in node.reads])
     charge_python(seconds := time.perf_counter() - start)
     if log is not None:
         shape = getattr(results[0], "shape", None)
         log.add(
             node, Row(node.name, node.operator, "ref_any", shape, seconds=seconds if log.is_timed else None)
         )
-    return results
+    return [*results, *wide]

@@ -21,13 +21,19 @@ from .source import SourceNode
 
 # These ask which type an input has.
 _SEE_TYPES = {"Bernoulli", "BitCast", "Cast", "CastLike", "EyeLike", "RandomNormalLike", "RandomUniformLike"}
+# The outputs that stay float32, of operators for which the onnx package has no schema.
+_STATISTICS = {
+    "SimplifiedLayerNormalization": (1,),
+    "com.microsoft.SkipLayerNormalization": (1, 2),
+    "com.microsoft.SkipSimplifiedLayerNormalization": (1, 2),
+}
 
 
 class Translator:
     """Half-precision nodes compute in float32, as in ONNX Runtime.
 
     Their results are rounded only for a reader that needs the half type itself, so between two nodes nothing
-    is converted.
+    is converted. A value that leaves its stage takes its float32 form along, under `wide_name`.
     """
 
     def __init__(self, builder: GraphBuilder, folder: Folder) -> None:
@@ -42,6 +48,16 @@ class Translator:
             return self._results(node, operands, is_free)
         results = self._results(node, list(map(self._widened, operands)), is_free)
         return results and list(map(self._narrowed, results, _output_types(node, operands)))
+
+    def wide_form(self, value: Any) -> Tensor | None:
+        """What a half-precision tensor was rounded from, or has been widened to."""
+        return self._wide.get(value) if isinstance(value, Tensor) else None
+
+    def adopt(self, narrow: Any, wide: Any) -> None:
+        """Take over a value's float32 form from an earlier stage."""
+        # A value that sets a shape has become a constant, and must stay one.
+        if isinstance(narrow, Tensor) and is_half(narrow.dtype) and (wide.constant or not narrow.constant):
+            self._wide[narrow] = self._widened(wide)
 
     def _results(self, node: SourceNode, operands: Sequence[Tensor], is_free: bool) -> list[Tensor] | None:
         if not is_free and all(operand.constant for operand in operands) and can_fold(node):
@@ -71,17 +87,29 @@ class Translator:
         return narrow
 
 
-def run_on_arrays(reference: Reference, node: SourceNode, values: Sequence[Any]) -> list[Any]:
-    """For a node that no graph can hold. Half precision is computed in float32 here too."""
+def wide_name(name: str) -> str:
+    """For the unrounded form of a value. It is the value itself, unless that has half precision."""
+    return f"{name}\0float32"
+
+
+def run_on_arrays(
+    reference: Reference, node: SourceNode, values: Sequence[Any], wide: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
+    """For a node that no graph can hold. Half precision is computed in float32 here too.
+
+    It takes its operands, and gives its results, both as they are declared and unrounded.
+    """
     moves_only = node.operator in _SEE_TYPES or "Sequence" in node.operator or "Optional" in node.operator
     if moves_only or not all(map(is_plain, values)) or not any(is_half(x.dtype) for x in values):
-        return reference.run(node, values)
-    results = reference.run(node, [x.astype(FLOAT32) if is_half(x.dtype) else x for x in values])
+        results = reference.run(node, values)
+        return results, results
+    results = reference.run(node, [x.astype(FLOAT32) if is_half(x.dtype) else x for x in wide])
     with np.errstate(over="ignore"):
-        return [
+        rounded = [
             y.astype(dtype) if is_plain(y) and y.dtype == FLOAT32 and is_half(dtype) else y
             for y, dtype in zip(results, _output_types(node, values), strict=True)
         ]
+    return rounded, results
 
 
 def _output_types(node: SourceNode, operands: Sequence[Tensor]) -> list[np.dtype]:
@@ -90,7 +118,8 @@ def _output_types(node: SourceNode, operands: Sequence[Tensor]) -> list[np.dtype
     inputs, outputs = _type_variables(node.proto.op_type, node.domain)
     if not outputs or (node.operator == "DequantizeLinear" and not node.attributes.get("output_dtype")):
         first = next(dtype for dtype in types.values() if is_half(dtype) or dtype.kind == "f")
-        return [first for name in node.outputs if name]
+        statistics = _STATISTICS.get(node.operator, ())
+        return [FLOAT32 if at in statistics else first for at, name in enumerate(node.outputs) if name]
     bound = {inputs[min(i, len(inputs) - 1)]: types[name] for i, name in enumerate(node.inputs) if name}
     bound = dict.fromkeys(inputs, operands[0].dtype) | bound  # an omitted input is like the first
     return [
