@@ -137,9 +137,11 @@ def _home(definition: Any) -> str:
 def _read(definition: Any) -> _Summary:
     home, module = _home(definition), str(getattr(definition, "__module__", definition.__name__))
     if isinstance(definition, FunctionType):
-        content = _function(definition, home)
+        content: tuple[Any, ...] = _function(definition, home)
     elif home in _LIBRARIES and not _is_made_up(definition):
         content = module, definition.__name__, _version(home)
+    elif "key_parts" in vars(definition):  # its objects say what counts
+        content = module, definition.__name__
     else:
         content = definition.__name__, getattr(definition, "__bases__", ()), _attributes(vars(definition))
     summary = _summarize(content)

@@ -1,10 +1,12 @@
 """A driver computes what the same function computes in Python."""
 
 import ctypes
+import functools
 import itertools
 
 import numpy as np
 import pytest
+import random_drivers
 
 from cpudispatch.runtime.native import Driver, address_of, fields, helper, pointer, record_at
 
@@ -137,3 +139,95 @@ def with_two_types(record):
 def test_what_a_driver_cannot_do_is_named_with_its_place(function, cause):
     with pytest.raises(TypeError, match=f"(?s){cause}.*in {function.__name__}, line"):
         _ = Driver(function, INNER).code
+
+
+def test_random_drivers_follow_python_or_are_refused(tmp_path):
+    counts = [random_drivers.compare(seed, tmp_path) for seed in range(60)]
+    assert 0 < counts.count(None) < 40 and sum(filter(None, counts)) > 600
+
+
+def from_the_end(record, i):
+    record.count = PRIMES[i % -3] * 100 + record.grid[-1][i] * 10 + (i >> 64 - i)
+
+
+def test_negative_indices_and_long_right_shifts():
+    record = np.array((0, 0, 0, [[1, 2, 3], [4, 5, 6]], [(0, 0), (0, 0)]), LAYOUT)
+    run(Driver(from_the_end, LAYOUT, None), record.ctypes.data, -1)
+    assert record["count"] == 500 + 60 - 1
+
+
+def doubled(function):
+    @functools.wraps(function)
+    def wrapper(x):
+        return 2 * function(x)
+
+    return wrapper
+
+
+@helper
+@doubled
+@helper
+def twice_the_next(x):
+    return x + 1
+
+
+def with_a_wrapper(record):
+    record.a = twice_the_next(record.b)
+
+
+def test_a_wrapper_that_is_a_helper_runs_too():
+    record = np.array((0, 4), INNER)
+    run(Driver(with_a_wrapper, INNER), record.ctypes.data)
+    assert record["a"] == 10
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("return (2, 3, 5)[x]", "index must plainly lie within"),
+        ("return (2, 3, 5)[x % 4]", "index must plainly lie within"),
+        ("i = 0; i += x; return (2, 3, 5)[i]", "index must plainly lie within"),
+        ("return (2, 3, 5)[3]", "IndexError"),
+        ("return record.grid[2][0]", "outside an array of 2"),
+        ("return SQUARES[x & 1]", "only a pointer, an array or a tuple"),
+        ("if x:\n  y = 1\n return y", "`y` may be read before"),
+        ("for y in range(x):\n  pass\n return y", "`y` may be read before"),
+        ("while x:\n  y = 1\n  break\n return y", "`y` may be read before"),
+        ("SQUARES += 1; return 0", "`SQUARES` may be read before"),
+        ("if x:\n  return 1", "can reach its end"),
+        ("for _ in range(x):\n  return 1", "can reach its end"),
+        ("if x:\n  return\n return 1", "one type"),
+        ("return 1 << x", "from 0 to 63"),
+        ("return x << 64", "from 0 to 63"),
+        ("return x >> -1", "negative"),
+        ("return 1 << 63", "does not fit"),
+        ("return x & 0xFFFF_FFFF_FFFF_FFFF", "does not fit"),
+        ("return x + BYTE", "expected an integer, got uint8"),
+        ("return x // 0", "divisor is 0"),
+        ("return x.type", "cannot compute"),
+        ("return wrapped(x)", "cannot compute"),
+        ("return min(**x)", "cannot compute"),
+        ("return f(record, x)", "recurse"),
+        ("range = abs\n for x in range(x):\n  pass\n return x", "only a tuple or an array"),
+        ("for x in range(0, 9, 0):\n  pass\n return x", "step"),
+        ("for x in range(0, 9, 1, 1):\n  pass\n return x", "one to three"),
+        ("x, y = 1, 2, 3; return x", "ValueError"),
+    ],
+)
+def test_what_would_differ_from_python_is_refused(body, cause, tmp_path):
+    path = tmp_path / "driver.py"
+    path.write_text(
+        f"def f(record, x):\n {body}\ndef driver(record):\n record.count = f(record, record.count)"
+    )
+    names = {"SQUARES": {0: 0, 1: 1}, "BYTE": np.uint8(200), "wrapped": doubled(twice_the_next)}
+    exec(compile(path.read_text(), path, "exec"), names)
+    helper(names["f"])
+    with pytest.raises(TypeError, match=cause):
+        _ = Driver(names["driver"], LAYOUT).code
+
+
+def test_a_driver_returns_nothing_and_is_no_lambda():
+    with pytest.raises(TypeError, match="cannot return a value"):
+        _ = Driver(twice_the_next, None).code
+    with pytest.raises(TypeError, match="made by `def`"):
+        Driver(lambda: None)
