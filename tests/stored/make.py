@@ -1,6 +1,7 @@
 """Writes what a release lets users store into a folder: `python make.py FOLDER`, run on that release.
 
-The folders beside this file were made by the commits that they are named after, and never change.
+The folders beside this file were made by the commits that they are named after, and never change. The first
+has no attention, no quantised weights and no `extras.pickle`.
 """
 
 import json
@@ -31,6 +32,22 @@ NODES = {
     "gemm_8bit": cd.GemmNode(20, 35, 24, is_rhs_constant=True, dtype="uint8", rhs_dtype="int8"),
     "fully_connected": cd.FullyConnectedNode((2, 3, 3, 5), (7, 45), channels_last=True),
 }
+QKV = (2, 4, 5, 8), (2, 2, 7, 8), (2, 2, 7, 6)
+ATTENTION = {
+    "attention": cd.AttentionNode(*QKV),
+    "attention_causal": cd.AttentionNode(*QKV, causal=True, causal_offset=2, scale=0.25, softcap=3),
+    "attention_masked": cd.AttentionNode(*QKV, mask_shape=(5, 7), hidden_score=-4, zero_hidden_rows=False),
+    "attention_added": cd.AttentionNode(*QKV, mask_shape=(4, 1, 7), mask_dtype="float32", precision="high"),
+    "attention_half": cd.AttentionNode(*QKV, kv_dtype="float16"),
+}
+# Of quantised weights: bits, block, accuracy level, and the units of the scales and of the zero points
+FORMATS = {
+    "4bit": (4, 32, 0, 0.25, 1),
+    "4bit_symmetric": (4, 16, 4, 0.25, None),
+    "4bit_fine": (4, 64, 0, 0.1, 0.3),
+    "8bit": (8, 32, 0, 0.125, 1),
+    "8bit_symmetric": (8, 128, 2, 0.01, None),
+}
 MODEL = """
 <ir_version: 8, opset_import: ["": 17], producer_name: "make.py">
 net (float[n, 2, 4] x) => (float[n, 2] y)
@@ -41,15 +58,48 @@ net (float[n, 2, 4] x) => (float[n, 2] y)
     y = MatMul(f, v)
 }
 """
+DECODER = """
+<ir_version: 10, opset_import: ["": 23]>
+net (float[1, 2, n, 32] x) => (float[1, 2, n, 32] y) {
+    q = MatMul(x, w)
+    y = Attention<is_causal=1>(q, x, x)
+}
+"""
 rng = np.random.default_rng(0)
+
+
+def quantized_weights(bits, block, accuracy_level, scale, zero_point):
+    """The same weights in every release."""
+    codes = (np.arange(9 * 70 * bits // 8) * 37 % 256).astype("uint8").reshape(9, -1)
+    steps = np.arange(9 * -(-70 // block), dtype="float32").reshape(9, -1) % 5 + 1
+    options = {"bits": bits, "block": block, "accuracy_level": accuracy_level}
+    return cd.QuantizedWeights((9, 70), codes, scale * steps, zero_point and zero_point * steps, **options)
+
+
+WEIGHTS = {name: quantized_weights(*arguments) for name, arguments in FORMATS.items()}
+QUANTIZED = {
+    name: cd.FullyConnectedNode((3, 70), w.shape, weight_blocks=w.format) for name, w in WEIGHTS.items()
+}
+BIAS = np.arange(9, dtype="float32") * 100
+NODES |= ATTENTION | QUANTIZED
 
 
 def draw(shape, dtype):
     return rng.integers(0, 4, shape).astype(dtype)
 
 
-def primitive_with_a_call(node):
+def primitive_with_a_call(name, node):
     """A primitive, the arguments and keywords of one call, and that call's result."""
+    if name in ATTENTION:
+        inputs = [
+            draw(shape, dtype) for shape, dtype in zip(QKV, [node.dtype, *[node.kv_dtype] * 2], strict=True)
+        ]
+        keywords = {"mask": draw(node.mask_shape, node.mask_dtype)} if node.mask_shape else {}
+        run = cd.select_impl(node).prepare()
+        return run, inputs, keywords, run(*inputs, **keywords)
+    if name in QUANTIZED:  # inputs of 0 and 127 lose nothing at any accuracy level
+        run, x = cd.select_impl(node).prepare(WEIGHTS[name], BIAS), draw((3, 70), "float32") % 2 * 127
+        return run, (x,), {}, run(x)
     x, w = draw(node.input_shape, node.dtype), draw(node.weight_shape, node.weight_dtype)
     keywords = {"residual": draw(node.output_shape, node.output_dtype)} if node.residual else {}
     impl = cd.select_impl(node)
@@ -79,6 +129,17 @@ def tuning_entries():
             yield key._asdict() | {"impl": name, "family": family.name, "plan": plan}
 
 
+def extras():
+    """Quantised weights with their values, and a model with attention and 4-bit weights with a call."""
+    proto = onnx.parser.parse_model(DECODER)
+    proto.graph.initializer.append(
+        onnx.numpy_helper.from_array(rng.standard_normal((32, 32), "float32") / 8, "w")
+    )
+    model, feed = cd.load(proto, weight_bits=4), {"x": draw((1, 2, 5, 32), "float32") / 4}
+    weights = {name: (w, w.dequantize()) for name, w in WEIGHTS.items()}
+    return {"weights": weights, "decoder": (model, feed, model.run(None, feed))}
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     model, feed = cd.load(onnx.parser.parse_model(MODEL), strict=True), {"x": draw((3, 2, 4), "float32")}
@@ -86,8 +147,9 @@ if __name__ == "__main__":
     contents = {
         "nodes": NODES,
         "impls": impls | {"by_priority": cd.select_impl(NODES["gemm"], priority="gemm_blas")},
-        "primitives": {name: primitive_with_a_call(node) for name, node in NODES.items()},
+        "primitives": {name: primitive_with_a_call(name, node) for name, node in NODES.items()},
         "model": (model, feed, model.run(None, feed)),
+        "extras": extras(),
     }
     for name, value in contents.items():
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(value))
