@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from . import logs as logs
     from . import onnx as onnx
     from . import signal as signal
+    from . import simd as simd
+    from . import testing as testing
     from .dispatch.explanation import explain
     from .dispatch.impl import Impl
     from .dispatch.primitive import Primitive
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from .functional.config import show_config
     from .functional.convolution import conv, conv_transpose
     from .functional.products import linear, matmul, quantized_matmul
+    from .kernels.plain.kernel import Kernel, kernel
     from .machine.cpu import detect_cpu
     from .onnx import load, patch_onnxruntime
     from .problem.quantized_weights import QuantizedWeights, quantize_weights
@@ -53,19 +56,21 @@ _LAZY = {
     "quantized_matmul": "functional.products",
     "quantize_weights": "problem.quantized_weights",
     "QuantizedWeights": "problem.quantized_weights",
+    "kernel": "kernels.plain.kernel",
+    "Kernel": "kernels.plain.kernel",
     "load": "onnx",
     "patch_onnxruntime": "onnx",
     "get_flush_subnormals": "runtime.pool",
     "set_flush_subnormals": "runtime.pool",
     "tune": "tuning.tuner",
 }
-_SUBPACKAGES = ("logs", "onnx", "signal", "torch")
+_SUBPACKAGES = ("logs", "onnx", "signal", "simd", "testing", "torch")
 
 __all__ = [
     "AttentionNode", "ConvNode", "ConvTransposeNode", "Error", "FullyConnectedNode", "GemmNode", "Impl",
-    "ImplDescType", "Primitive", "QuantizedWeights", "UnsupportedError", "attention", "conv",
+    "ImplDescType", "Kernel", "Primitive", "QuantizedWeights", "UnsupportedError", "attention", "conv",
     "conv_transpose", "detect_cpu", "explain", "format_impl_name", "get_flush_subnormals", "get_num_threads",
-    "get_precision", "linear", "load", "matmul", "parse_impl_name", "patch_onnxruntime", "quantize_weights",
+    "get_precision", "kernel", "linear", "load", "matmul", "parse_impl_name", "patch_onnxruntime", "quantize_weights",
     "quantized_matmul", "rank_impls", "select_impl", "set_flush_subnormals", "set_num_threads",
     "set_precision", "show_config", "tune",
 ]  # fmt: skip

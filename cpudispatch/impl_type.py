@@ -49,6 +49,7 @@ class ImplDescType(enum.IntFlag):
     shl = 1 << 28
     gv = 1 << 29
     fft = 1 << 30
+    numba = 1 << 31
 
     ref_any = ref | any
     fft_any = fft | any
@@ -95,7 +96,7 @@ _T = ImplDescType
 # Every single flag, in the order that a name spells them.
 _SPELLING = (
     "undef ref jit brgconv brgemm gemm fft sparse sse42 avx avx2 avx512 amx asimd gv blas mlas acl kleidiai "
-    "shl any _1x1 _dw winograd reorder"
+    "shl any _1x1 _dw winograd reorder numba"
 ).split()
 
 _WORDS = {name.lstrip("_"): ImplDescType[name] for name in _SPELLING} | {

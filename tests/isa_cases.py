@@ -66,6 +66,7 @@ def check(node, isa):
     """Run each family that has code for this node and instruction set. Returns the implementations."""
     rng = np.random.default_rng(0)
     impls = [impl for impl in oracle.every_impl(node) if impl.is_native and impl.target.isa == isa]
+    impls = oracle.without_numba(impls)
     if isinstance(node, cd.AttentionNode) or node.blocks:
         case = (Case if node.blocks else AttentionCase).random(node, rng)
         for impl in impls:

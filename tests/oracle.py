@@ -57,10 +57,24 @@ def operands(node, rng, *, integers=False):
 
 
 def every_impl(node, max_isa=None):
-    """Each family's best plan on each instruction set, also where two families share a name."""
-    for family, target in Ranking(node, max_isa).runnable():
-        plan = min(family.plans(node, target), key=lambda plan: family.estimate(node, plan, target))
-        yield Impl(node, family, plan, target, 0.0)
+    """Each family's best plan on each instruction set, also where two families share a name.
+
+    Numba takes seconds for a kernel, so its families come with one type, instruction set and tile. The tests
+    in tests/numba/ have the others.
+    """
+    ranking = Ranking(node, max_isa)
+    for family, target in ranking.runnable():
+        plans = family.plans(node, target)
+        if family.flags & cd.ImplDescType.numba:
+            is_usual = target is ranking.targets[0] and node.dtype == node.weight_dtype == "float32"
+            plans = [plan for plan in plans if is_usual and getattr(plan, "vectors", 2) == 2]
+        if plans:
+            plan = min(plans, key=lambda plan: family.estimate(node, plan, target))
+            yield Impl(node, family, plan, target, 0.0)
+
+
+def without_numba(impls):
+    return [impl for impl in impls if not impl.type & cd.ImplDescType.numba]
 
 
 def random_node(rng, **options):

@@ -73,4 +73,4 @@ def sum_dtype(a: np.dtype, b: np.dtype) -> np.dtype:
 
 def storage_type(itemsize: int) -> np.dtype:
     """A type in which elements of this size are moved unchanged. AVX shuffles floats, and no integers."""
-    return np.dtype(f"f{itemsize}" if itemsize >= 4 else f"u{itemsize}")
+    return np.dtype(f"{'u' if itemsize < 4 else 'f' if itemsize < 16 else 'c'}{itemsize}")

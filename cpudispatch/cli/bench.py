@@ -10,15 +10,15 @@ import numpy as np
 
 from ..base.dtypes import sum_dtype
 from ..dispatch.impl import Impl
-from ..dispatch.ranking import Ranking, parse_priority
+from ..dispatch.names import parse_priority
+from ..dispatch.ranking import Ranking
 from ..dispatch.selection import rank_impls, select_impl
+from ..dispatch.workload import Workload, fits_in_memory
 from ..errors import ArgumentError, UnsupportedError
-from ..impl_type import format_impl_name
 from ..machine.cpu import detect_cpu, usable_isas
 from ..machine.threads import get_num_threads
 from ..problem import Node
 from ..tuning.peak import measure_peak
-from ..tuning.workload import Workload, fits_in_memory
 from .output import json_option, print_json, print_table, print_text, progress
 from .problems import HELP, Options, is_descriptor, problem_options, read_problems
 
@@ -114,12 +114,10 @@ def _implementations(
         choice: dict[str, Any] = {"priority": priority, "max_isa": max_isa}
         return rank_impls(node, **choice) if every else [select_impl(node, **choice)]
     ranking, impls = Ranking(node, max_isa), []
-    for flags in parse_priority(names):
-        impl = ranking.named(flags)
+    for name in parse_priority(names):
+        impl = ranking.named(name)
         if impl is None:
-            raise UnsupportedError(
-                f"{format_impl_name(flags)} cannot run {node.label}: {ranking.why_not(flags)}"
-            )
+            raise UnsupportedError(f"{name} cannot run {node.label}: {ranking.why_not(name)}")
         impls.append(impl)
     return impls
 

@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from ..machine.threads import MAX_THREADS, set_num_threads
+from .kernels import kernels_option
 from .problems import precision_option
 
 
@@ -20,6 +21,7 @@ from .problems import precision_option
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is the name of a module, as for python -m.")
 @click.option("--threads", type=click.IntRange(1, MAX_THREADS), help="Threads for sessions that set none.")
 @click.option("--priority", help="Implementations to prefer, such as cpu:jit_avx2,cpu:gemm_blas.")
+@kernels_option
 @precision_option
 @click.option("--max-isa", help="The best instruction set to use.")
 @click.option(

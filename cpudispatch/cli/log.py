@@ -7,6 +7,7 @@ import click
 from ..errors import ArgumentError
 from ..logs.summary import HOW_TO_LOG, Summary
 from . import log_compare, log_report
+from .kernels import kernels_option
 from .output import json_option, print_json
 
 
@@ -21,6 +22,7 @@ from .output import json_option, print_json
     show_default=True,
     help="Problems to list; 0 for all. JSON has all.",
 )
+@kernels_option
 @json_option
 def command(files: tuple[str, ...], compare: bool, replay: bool, top: int, as_json: bool) -> None:
     """Report on oneDNN and OpenVINO logs: what ran, and what was slow.

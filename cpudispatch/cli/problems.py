@@ -15,6 +15,7 @@ from ..errors import ArgumentError
 from ..machine.threads import MAX_THREADS, set_num_threads
 from ..problem import Node, networks
 from ..problem.descriptor import parse_problem
+from .kernels import kernels_option
 
 HELP = f"""A PROBLEM is a oneDNN descriptor (mb1_ic64oc64_ih56oh56kh3ph1, mb8ic512oc100, 128x768:768x3072; put
 deconv: before a transposed convolution), a network ({", ".join(networks.NAMES)}), a .onnx model or a log."""
@@ -45,6 +46,7 @@ _OPTIONS = (
     shape_option,
     click.option("--threads", type=click.IntRange(1, MAX_THREADS), help="Threads to use."),
     click.option("--max-isa", help="The best instruction set to use."),
+    kernels_option,
 )
 
 

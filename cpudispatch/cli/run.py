@@ -9,6 +9,7 @@ import numpy as np
 
 from ..errors import ArgumentError
 from ..machine.threads import MAX_THREADS, set_num_threads
+from .kernels import kernels_option
 from .output import json_option, print_json, print_table, print_text
 from .problems import precision_option, read_shapes, shape_option
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 @click.option("--threads", type=click.IntRange(1, MAX_THREADS), help="Threads to use.")
 @click.option("--priority", help="Implementations to prefer, such as cpu:jit_avx2,cpu:gemm_blas.")
 @click.option("--max-isa", help="The best instruction set to use.")
+@kernels_option
 @precision_option
 @shape_option
 @json_option

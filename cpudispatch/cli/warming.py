@@ -4,10 +4,10 @@ import numpy as np
 
 from ..dispatch.primitive import Runner
 from ..dispatch.selection import select_impl
+from ..dispatch.workload import Workload, fits_in_memory
 from ..errors import ArgumentError
 from ..problem import Node
 from ..runtime import scheduler
-from ..tuning.workload import Workload, fits_in_memory
 from .output import progress
 from .problems import Options, is_model, read_problems
 

@@ -101,22 +101,33 @@ def load(origin: Callable[..., Any], isa: Isa, details: Any, write: Write) -> Co
     """
     recipe = (origin, isa, details, write, _emit)
     with LOCK:  # a key may import modules
-        name = _name(origin, isa, keys.digest(recipe))
+        name = name_for(origin, isa, keys.digest(recipe))
     if stored := load_stored(name):
         return stored
     with progress.compiling(), LOCK:
         # The IR follows today's values, even if somebody has patched one of our modules since the last key.
         key = keys.digest(recipe, afresh=True)
-        name = _name(origin, isa, key)
-        code = _emit(write(origin, isa, details, name), isa)
-    # Where the process lacks such a function, the engine would give it the address 0 and say nothing.
-    if missing := objects.imports(code):
-        raise UnsupportedError(
-            f"the {isa} code of {origin.__name__} needs {missing[0]}, but must stand alone"
-        )
-    if key:
+        name = name_for(origin, isa, key)
+        text = write(origin, isa, details, name)
+        return build(text, isa, name, is_kept=key is not None)
+
+
+def build(text: str, isa: Isa, name: str, *, is_kept: bool, stands_alone: bool = True) -> Code:
+    """Compile and load IR. Unless it `stands_alone`, it may call what this process has loaded."""
+    code = _emit(text, isa)
+    # Where the process lacks a function, the engine would give it the address 0 and say nothing.
+    for needed in objects.imports(code):
+        if stands_alone or not llvm.address_of_symbol(needed):
+            why = "must stand alone" if stands_alone else "this process lacks that"
+            raise UnsupportedError(f"the {isa} code {name} needs {needed}, but {why}")
+    if is_kept:
         cache.write(name, code)
     return _linker.link(name, code)
+
+
+def assembly(text: str, isa: Isa) -> str:
+    """The host need not have `isa`."""
+    return str(_emit(text, isa, as_assembly=True))
 
 
 def load_stored(name: str) -> Code | None:
@@ -128,7 +139,7 @@ def load_stored(name: str) -> Code | None:
     return None if code is None else _linker.link(name, code)
 
 
-def _name(origin: Callable[..., Any], isa: Isa, key: str | None) -> str:
+def name_for(origin: Callable[..., Any], isa: Isa, key: str | None) -> str:
     """A name for a symbol and a file. Code without a key gets one that nothing else has."""
     label = re.sub(r"[^A-Za-z0-9_]", "", origin.__name__).lstrip("_")
     return f"{label}_{isa.name}_{(key or os.urandom(16).hex())[:32]}"
@@ -150,8 +161,7 @@ class Generator:
 
     def assembly(self, isa: Isa, dtype: Any, *details: Hashable) -> str:
         """The kernel as text. The host need not have `isa`."""
-        text = _kernel_ir(self._write, isa, (np.dtype(dtype), *details), "kernel")
-        return str(_emit(text, isa, as_assembly=True))
+        return assembly(_kernel_ir(self._write, isa, (np.dtype(dtype), *details), "kernel"), isa)
 
     def _load_anew(self, isa: Isa, *details: Hashable) -> Code:
         return load(self._write, isa, details, _kernel_ir)

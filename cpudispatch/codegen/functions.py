@@ -149,6 +149,9 @@ def gelu(k: Builder, x: Value) -> Value:
 def activation(k: Builder, x: Value, name: str, first: Value, second: Value) -> Value:
     """Apply an activation. `first` and `second` are the bounds of "clip"; `first` is "leaky_relu"'s slope."""
     match name:
+        case "clip" if k.dtype.kind == "u":  # values compare as signed, so the sign bit is turned over
+            sign = -(1 << 8 * k.itemsize - 1)
+            return k.at_most(k.at_least(x ^ sign, first ^ sign), second ^ sign) ^ sign
         case "clip":
             return k.at_most(k.at_least(x, first), second)
         case "leaky_relu":

@@ -132,10 +132,25 @@ def copy(k: Builder, source_type: np.dtype, target_type: np.dtype) -> None:
                 k.store(x, end + column * to_column, 1, target_type)
 
 
+@Generator
+def _copy_complex(k: Builder, source_type: np.dtype) -> None:
+    """`copy` to complex numbers whose parts have the kernel's type, an element at a time."""
+    source, target, *extents = k.arguments(2, 9)
+    (planes, rows, columns), of, to = extents[:3], extents[3:6], extents[6:]
+    pair, part = k.with_lanes(2), np.empty(0, source_type).real.dtype
+    with k.loop(planes) as plane, k.loop(rows) as row, k.loop(columns) as column:
+        x = pair.load(
+            source + plane * of[0] + row * of[1] + column * of[2], 1 + (source_type.kind == "c"), part
+        )
+        pair.store(x, target + plane * to[0] + row * to[1] + column * to[2])
+
+
 def copier(isa: Isa, source_type: np.dtype, target_type: np.dtype) -> Code:
     """`copy` for two types. All types of one size share the kernel that converts nothing."""
     if source_type == target_type:
         source_type = target_type = storage_type(source_type.itemsize)
+    if target_type.kind == "c":
+        return _copy_complex(isa, np.empty(0, target_type).real.dtype, source_type)
     through = source_type if is_half(target_type) else target_type
     # With more than 16 lanes, the channels of many a pixel would be too few for a vector.
     isa = replace(isa, vector_bytes=min(isa.vector_bytes, 16 * through.itemsize))

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..impl_type import format_impl_name
 from ..kernels.family import LAST_RESORT
 from ..machine.isa import ISAS
 from ..problem import Node
 from .impl import Impl
-from .ranking import Priority, parse_priority
+from .names import ANY_NUMBA, Priority, parse_priority
 from .selection import ranking_for
 
 
@@ -43,6 +42,8 @@ class Explanation:
             milliseconds = _milliseconds(impl)
             how = f"{impl.arithmetic:7}  {impl.source:8}"
             time = "last resort" if milliseconds is None else f"{milliseconds:.3f} ms"
+            if not impl.family.is_default(self.node, impl.target) and impl.source == "estimate":
+                how, time = f"{impl.arithmetic:7}  if asked", "no estimate" if milliseconds is None else time
             lines.append(f"{place:4}. {impl.name:{width}}  {how}  {time:>12}  {impl.plan}")
         by_reason: dict[str, list[str]] = {}
         for name, reason in self.refusals.items():
@@ -77,10 +78,10 @@ def explain(node: Node, *, priority: Priority = None, max_isa: str | None = None
     ranking = ranking_for(node, max_isa)
     impls = list(ranking.in_order(priority))
     isas = [isa for isa in ISAS.values() if isa.triple is None]  # those of this architecture
-    known = [family.impl_type(node, isa) for family in ranking.families for isa in isas]
-    ranked = {impl.type for impl in impls}
-    refused = [flags for flags in dict.fromkeys(parse_priority(priority) + known) if flags not in ranked]
-    refusals = {format_impl_name(flags): ranking.why_not(flags) for flags in refused}
+    known = [family.impl_name(node, isa) for family in ranking.families for isa in isas]
+    ranked = {impl.name for impl in impls} | ({ANY_NUMBA} if ranking.named(ANY_NUMBA) else set())
+    refused = [name for name in dict.fromkeys(parse_priority(priority) + known) if name not in ranked]
+    refusals = {name: ranking.why_not(name) for name in refused}
     best = impls[0]
     return Explanation(
         node, impls, refusals, [*best.family.remarks(node, best.plan, best.target), *ranking.unused]

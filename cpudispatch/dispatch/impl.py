@@ -8,15 +8,17 @@ import numpy as np
 from ..base import arrays
 from ..base.pickles import remake
 from ..errors import ArgumentError, ArgumentTypeError
-from ..impl_type import ImplDescType, format_impl_name
+from ..impl_type import ImplDescType
 from ..kernels.family import Family, Operands, Plan, Target, WeightFormat, quickest
 from ..problem import Node
 from ..problem.quantized_weights import QuantizedWeights, quantized
 from ..runtime import memory
 from ..runtime.program import Program, Step, slot
 from . import quantization
+from .admission import admit
+from .names import portable
 from .primitive import Primitive
-from .registry import FAMILIES
+from .registry import families
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,12 +28,12 @@ class Packed:
     format: WeightFormat | None
     data: np.ndarray
     bias: np.ndarray | None
-    quantized: QuantizedWeights | None = None  # whose bytes `data` is
+    given: Any = None  # the `QuantizedWeights` whose bytes `data` is, or a copy of what cannot be unpacked
 
     def weights(self) -> Any:
         """The weights exactly as they were given."""
-        if self.quantized is not None:
-            return self.quantized
+        if self.given is not None:
+            return self.given
         return self.data if self.format is None else self.format.unpack(self.data)
 
 
@@ -52,7 +54,7 @@ class Impl:
 
     @property
     def name(self) -> str:
-        return format_impl_name(self.type)
+        return self.family.impl_name(self.node, self.target.isa)
 
     @property
     def arithmetic(self) -> str:
@@ -64,7 +66,7 @@ class Impl:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Neither plan nor code travels: they suit only the CPU and the thread count they were made for."""
-        priority = [self.name] if self.source == "priority" else []
+        priority = portable([self.name]) if self.source == "priority" else []
         return remake, (None, "select_impl", {"node": self.node, "priority": priority})
 
     def prepare(
@@ -109,9 +111,8 @@ class Impl:
         node = self.node.with_options(weight_blocks=weights.format, constant_weights=True)
         if node.blocks is None:
             raise ArgumentTypeError(f"a {type(node).__name__} takes no quantised weights")
-        families = [family for family in FAMILIES if type(node).__name__ in family.key.nodes]
-        namesakes = [family for family in families if family.impl_type(node, self.target.isa) == self.type]
-        found = quickest(namesakes, node, self.target) or quickest(families, node, self.target)
+        namesakes = [each for each in families(node) if each.impl_name(node, self.target.isa) == self.name]
+        found = quickest(namesakes, node, self.target) or quickest(families(node), node, self.target)
         assert found is not None  # the reference takes every node
         estimate, family, plan = found
         return Impl(
@@ -165,6 +166,8 @@ class Impl:
         """The native work. `operands.weights` is a `Packed`, or the ref of dense weights to pack first."""
         if 0 in self.node.output_shape:
             return []
+        if not self.family.is_trusted:
+            admit(self)
         packing: list[Step] = []
         if isinstance(packed := operands.weights, Packed):
             operands = replace(

@@ -179,6 +179,11 @@ class Primitive:
         constants = quantization.for_kernels(impl.node, keywords)
         if weights is not None:
             packed = impl.pack(weights, bias, is_scaled="scale" in constants)
+            if not impl.family.gives_weights_back:
+                node = impl.node
+                packed = replace(
+                    packed, given=arrays.dense(weights, "weights", *node.operands["weights"][:2]).copy()
+                )
             return Primitive(Runner(impl, packed, constants=constants), keywords)
         if impl.node.has_weights:
             raise ArgumentTypeError(f"prepare needs weights of shape {impl.node.weight_shape}, got None")

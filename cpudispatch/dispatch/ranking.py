@@ -1,13 +1,13 @@
 """Which implementations can run a node, and in what order: priority, tuned, table, then estimate."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator
 from functools import lru_cache
-from typing import Any
 
-from ..errors import ArgumentError, ArgumentTypeError
-from ..impl_type import ImplDescType, misspelling, parse_impl_name
-from ..kernels.family import Family, Key, Target
+from ..errors import ArgumentTypeError
+from ..impl_type import ImplDescType
+from ..kernels.family import LAST_RESORT, Family, Key, Target
 from ..machine.costs import costs_for
 from ..machine.cpu import detect_cpu, usable_isas
 from ..machine.isa import ISAS, Isa
@@ -15,50 +15,8 @@ from ..machine.threads import get_num_threads
 from ..problem import Node
 from ..tuning.lookup import Choice, stored_choices
 from .impl import Impl
-from .registry import FAMILIES
-
-Name = str | ImplDescType
-Priority = str | ImplDescType | Sequence[Name] | None
-
-
-def parse_priority(priority: Priority) -> list[ImplDescType]:
-    """The flags of a priority list, without the entries for other devices."""
-    if priority is None:
-        return []
-    if isinstance(priority, str):
-        entries: Sequence[Any] = [entry for entry in priority.split(",") if entry.strip()]
-    elif isinstance(priority, int):
-        entries = [priority]
-    elif isinstance(priority, Sequence):
-        entries = priority
-    else:
-        raise ArgumentTypeError(f"priority must be a list of names or flags, or a string, got {priority!r}")
-    return [as_flags(entry, "priority") for entry in entries if not _is_for_another_device(entry)]
-
-
-def _is_for_another_device(entry: Any) -> bool:
-    # "jit:avx2" is oneDNN's spelling of a name, so a device is a prefix that is no word of any name.
-    if not isinstance(entry, str) or ":" not in entry:
-        return False
-    device = entry.partition(":")[0].strip().lower()
-    return device != "cpu" and parse_impl_name(device) == ImplDescType.unknown
-
-
-def as_flags(name: Any, argument: str) -> ImplDescType:
-    if isinstance(name, Impl):
-        return name.type
-    if isinstance(name, str) and (hint := misspelling(name)):
-        raise ArgumentError(f"{argument} has {name!r}, which names no implementation: {hint}")
-    if isinstance(name, bool) or not isinstance(name, str | int):
-        raise ArgumentTypeError(f"{argument} takes implementation names or flags, got {name!r}")
-    flags = parse_impl_name(name) if isinstance(name, str) else ImplDescType(max(name, 0))
-    # "unknown" is a flag's name, so it is allowed, although nothing runs under it.
-    is_placeholder = isinstance(name, str) and name.strip().removeprefix("cpu:") == "unknown"
-    if flags == ImplDescType.unknown and not is_placeholder:
-        raise ArgumentError(
-            f"{argument} has {name!r}, which names no implementation; see cpudispatch.explain"
-        )
-    return flags
+from .names import ANY_NUMBA, Priority, parse_priority
+from .registry import families
 
 
 def target_for(isa: Isa) -> Target:
@@ -80,7 +38,7 @@ class Ranking:
             raise ArgumentTypeError(f"node must be a ConvNode, GemmNode or another node, got {node!r}")
         self.node = node
         self.targets = [target_for(isa) for isa in usable_isas(max_isa)]
-        self.families = [family for family in FAMILIES if type(node).__name__ in family.key.nodes]
+        self.families = families(node)
         self.unused: list[str] = []  # stored results that do not fit, and why
         self._required = Key.of(node)
         self._stored: list[Impl] | None = None
@@ -89,26 +47,35 @@ class Ranking:
         """Why a family cannot run the node, or None."""
         return family.key.refusal(self._required, self.node, target.isa) or family.decline(self.node, target)
 
-    def runnable(self) -> Iterator[tuple[Family, Target]]:
+    def runnable(self, only: Callable[[Family, Isa], bool] | None = None) -> Iterator[tuple[Family, Target]]:
         """Each family that can run the node, once for every instruction set that it has code for."""
         for family in self.families:
             for target in self.targets if family.is_native else self.targets[:1]:
-                if self.refusal(family, target) is None:
+                if (only is None or only(family, target.isa)) and self.refusal(family, target) is None:
                     yield family, target
 
     def in_order(self, priority: Priority) -> Iterator[Impl]:
         """One implementation per name, best first."""
         seen = set()
         for impl in self._with_repeats(parse_priority(priority)):
-            if impl.type not in seen:
-                seen.add(impl.type)
+            if impl.name not in seen:
+                seen.add(impl.name)
                 yield impl
 
-    def named(self, flags: ImplDescType) -> Impl | None:
-        """The best implementation with exactly these flags."""
-        stored = [impl for impl in self.stored() if impl.type == flags]
-        pairs = [(f, target) for f, target in self.runnable() if f.impl_type(self.node, target.isa) == flags]
-        estimated = sorted((self._best_plan(*pair) for pair in pairs), key=lambda impl: impl.estimate)
+    def _answers_to(self, name: str, family: Family, isa: Isa) -> bool:
+        if name == ANY_NUMBA:
+            return bool(family.flags & ImplDescType.numba)
+        return family.impl_name(self.node, isa) == name
+
+    def named(self, name: str) -> Impl | None:
+        """The best implementation with this name, as `names.as_name` spells it."""
+        stored = [impl for impl in self.stored() if self._answers_to(name, impl.family, impl.target.isa)]
+        found: dict[Family, Target] = {}
+        for family, target in self.runnable(lambda family, isa: self._answers_to(name, family, isa)):
+            found.setdefault(family, target)
+        estimated = sorted((self._best_plan(*pair) for pair in found.items()), key=_order)
+        if name == ANY_NUMBA:  # which does not ask for a kernel that has no estimate
+            estimated = [impl for impl in estimated if impl.estimate < LAST_RESORT]
         return next(iter(stored + estimated), None)
 
     def stored(self) -> list[Impl]:
@@ -125,23 +92,23 @@ class Ranking:
                     )
         return self._stored
 
-    def why_not(self, flags: ImplDescType) -> str:
-        """Why no implementation with these flags can run the node."""
+    def why_not(self, name: str) -> str:
+        """Why no implementation with this name can run the node."""
         usable = {target.isa.name: target for target in self.targets}
         # Of families that share a name, the one for this node's type has the more telling reason.
         families = sorted(self.families, key=lambda family: not self._required.types <= family.key.types)
-        for isa in ISAS.values():
+        for isa in (*(target.isa for target in self.targets), *ISAS.values()):
             for family in families:
-                if family.impl_type(self.node, isa) == flags:
+                if self._answers_to(name, family, isa):
                     if family.is_native and isa.name not in usable:
                         return f"needs {isa.name}, but this CPU and max_isa allow {', '.join(usable)}"
                     if reason := self.refusal(family, usable.get(isa.name, self.targets[0])):
                         return reason
         return f"there is no such implementation for a {type(self.node).__name__}"
 
-    def _with_repeats(self, priority: list[ImplDescType]) -> Iterator[Impl]:
-        for flags in priority:
-            if impl := self.named(flags):
+    def _with_repeats(self, priority: list[str]) -> Iterator[Impl]:
+        for name in priority:
+            if impl := self.named(name):
                 yield dataclasses.replace(impl, source="priority")
         yield from self.stored()
 
@@ -152,15 +119,16 @@ class Ranking:
             # Most families do not depend on the instruction set for whether they can run.
             targets = self.targets if family.key.isas else self.targets[:1]
             target = next((target for target in targets if self.refusal(family, target) is None), None)
-            if target is not None:
+            if target is not None and family.is_default(self.node, target):
                 firsts[family] = self._best_plan(family, target)
         best = min(firsts.values(), key=_order)
         yield best
         impls = []
         for family, target in self.runnable():
             impl = self._best_plan(family, target)
+            floor = firsts.get(family, best).estimate
             impls.append(
-                dataclasses.replace(impl, estimate=max(impl.estimate, firsts.get(family, best).estimate))
+                dataclasses.replace(impl, estimate=max(impl.estimate, floor if floor < math.inf else 0))
             )
         yield from sorted(impls, key=_order)
 
@@ -170,9 +138,8 @@ class Ranking:
         return Impl(self.node, family, plan, target, estimate)
 
     def _revive(self, choice: Choice) -> Impl | str:
-        flags = parse_impl_name(choice.impl_name)
-        for family, target in self.runnable():
-            if family.name == choice.family and family.impl_type(self.node, target.isa) == flags:
+        for family, target in self.runnable(lambda family, _: family.name == choice.family):
+            if family.impl_name(self.node, target.isa) == choice.impl_name:
                 names = [field.name for field in dataclasses.fields(family.plan_type)]
                 if set(choice.plan) != set(names):
                     return f"its plan must have the fields {names}"

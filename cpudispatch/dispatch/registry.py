@@ -21,10 +21,12 @@ from ..kernels.gemm.block_quantized import BlockFullyConnected, BlockGemm
 from ..kernels.gemm.fully_connected import FullyConnected
 from ..kernels.gemm.matmul import Gemm
 from ..kernels.gemm.rounded import RoundedProduct
-from . import remembered
+from ..kernels.numba.transposed import NumbaTranspose
+from ..kernels.plain.kernel import REGISTERED
+from ..problem import Node
 
 # Of two families with the same estimate, the earlier one wins.
-FAMILIES: list[Family] = [
+_BUILT_IN: list[Family] = [
     Pointwise(),
     Depthwise(),
     DilatedDepthwise(),
@@ -47,6 +49,7 @@ FAMILIES: list[Family] = [
     BlockGemm(),
     BlockFullyConnected(),
     Fft(),
+    NumbaTranspose(),
     ByQueries(),
     RoundedByQueries(),
     ByKeys(),
@@ -55,7 +58,7 @@ FAMILIES: list[Family] = [
 ]
 
 
-def register(family: Family) -> None:
-    """Add a family while the program runs."""
-    FAMILIES.append(family)
-    remembered.invalidate()
+def families(node: Node | None = None) -> list[Family]:
+    """All of them, with the kernels that are registered now; or those for one kind of node."""
+    every = [*_BUILT_IN, *REGISTERED.values()]
+    return [family for family in every if node is None or type(node).__name__ in family.key.nodes]

@@ -2,11 +2,11 @@
 
 from ..base.locking import LOCK
 from ..errors import UnsupportedError
-from ..impl_type import format_impl_name
 from ..problem import Node
 from ..tuning.lookup import needs_tuning
 from .impl import Impl
-from .ranking import Name, Priority, Ranking, as_flags
+from .names import Name, Priority, as_name
+from .ranking import Ranking
 
 
 def select_impl(node: Node, *, priority: Priority = None, max_isa: str | None = None) -> Impl:
@@ -35,10 +35,10 @@ def demand_impl(node: Node, name: Name | None) -> Impl:
     """The implementation that a one-call function's `impl=` asks for, or the best one."""
     if name is None:
         return select_impl(node)
-    flags, ranking = as_flags(name, "impl"), ranking_for(node, None)
-    impl = ranking.named(flags)
+    wanted, ranking = as_name(name, "impl"), ranking_for(node, None)
+    impl = ranking.named(wanted)
     if impl is None:
-        raise UnsupportedError(f"{format_impl_name(flags)} cannot run this call: {ranking.why_not(flags)}")
+        raise UnsupportedError(f"{wanted} cannot run this call: {ranking.why_not(wanted)}")
     return impl
 
 

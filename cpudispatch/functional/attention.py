@@ -8,8 +8,8 @@ import numpy as np
 from ..base import arrays, capacity
 from ..base.dtypes import as_dtype, result_dtype, sum_dtype
 from ..base.symbols import Range, Scope, symbol
+from ..dispatch.names import Name
 from ..dispatch.primitive import Runner
-from ..dispatch.ranking import Name
 from ..dispatch.selection import demand_impl
 from ..kernels.family import Strides
 from ..problem.attention import AttentionNode, token_range

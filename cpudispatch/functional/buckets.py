@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..base.symbols import Guard, Scope, bucket, symbol
+from ..dispatch.names import Name
 from ..dispatch.primitive import Runner
-from ..dispatch.ranking import Name, target_for
+from ..dispatch.ranking import target_for
 from ..dispatch.selection import demand_impl
 from ..graph.options import Options
 from ..machine.cpu import usable_isas

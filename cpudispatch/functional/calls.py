@@ -6,8 +6,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from ..base import precision
-from ..dispatch import remembered
+from ..base import precision, remembered
 from ..machine.threads import get_num_threads
 
 _Prepared = TypeVar("_Prepared")

@@ -9,6 +9,7 @@ from ..base import settings
 from ..base.precision import get_precision
 from ..base.version import __version__
 from ..codegen import cache
+from ..machine import second_opinion
 from ..machine.cpu import cpu_brand, detect_cpu, usable_isas
 from ..machine.threads import get_num_threads
 from ..tuning import shipped
@@ -40,6 +41,7 @@ def describe_config() -> dict[str, Any]:
         "vnni": usable_isas()[0].has_vnni,
         "features": sorted(cpu.features),
         "cores": cpu.cores,
+        "py-cpuinfo": second_opinion.differences(cpu.features, cpu.cores) or "agrees",
         "threads": get_num_threads(),
         "precision": get_precision(),
         "cpu_caches": {"l1_bytes": cpu.l1_bytes, "l2_bytes": cpu.l2_bytes, "l3_bytes": cpu.l3_bytes},

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..base import arrays, capacity
+from ..dispatch.names import Name
 from ..dispatch.primitive import Runner
-from ..dispatch.ranking import Name
 from ..problem import ConvNode, ConvTransposeNode
 from .buckets import Sizes, runner_for
 from .calls import remember

@@ -12,8 +12,8 @@ from numpy.lib.stride_tricks import as_strided
 from ..base import arrays, capacity
 from ..base.dtypes import as_dtype, is_8bit
 from ..dispatch import quantization
+from ..dispatch.names import Name
 from ..dispatch.primitive import Runner
-from ..dispatch.ranking import Name
 from ..dispatch.selection import demand_impl
 from ..errors import ArgumentError, ArgumentTypeError
 from ..kernels.family import Strides

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..base.precision import HIGHEST, as_precision
 from ..dispatch.impl import Impl
+from ..dispatch.names import parse_priority, portable
 from ..dispatch.ranking import Ranking
 from ..dispatch.selection import ranking_for, select_impl
 from ..errors import ArgumentError
@@ -37,7 +38,7 @@ class Options:
     ) -> Options:
         """A model may have no layer at all, and a mistake should still be an error."""
         select_impl(GemmNode(1, 1, 1), priority=priority, max_isa=max_isa)
-        priority = tuple(priority) if isinstance(priority, list) else priority
+        priority = tuple(portable(parse_priority(priority))) or None
         if weight_bits not in (4, 8, None):
             raise ArgumentError(f"weight_bits must be 4, 8 or None, got {weight_bits!r}")
         return cls(

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
+from functools import cache
 from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 
 from ..base.dtypes import sum_dtype
 from ..base.symbols import example, is_symbolic, upper
-from ..impl_type import ImplDescType
+from ..impl_type import ImplDescType, format_impl_name
 from ..machine.costs import ZEN, Costs
 from ..machine.isa import Isa
 from ..problem import Convolution, Node
@@ -21,6 +22,8 @@ LAST_RESORT = 1e12
 Ref = int | np.ndarray
 
 _Node = TypeVar("_Node", bound=Node)
+
+_spelt = cache(format_impl_name)
 
 ALL_TYPES = frozenset({"float32", "float64", "q8"})
 FEATURES = frozenset({"strict", "stride", "dilation", "padding", "groups", "residual", "activation"})
@@ -197,10 +200,15 @@ class Family:
     are symbolic, with a plan that was made for its `sample`.
     """
 
-    name: ClassVar[str]  # stored in tuning files, so it never changes
-    flags: ClassVar[ImplDescType]  # without the instruction set's
-    key: ClassVar[Key]
-    plan_type: ClassVar[type[Plan]] = Plan
+    name: str  # stored in tuning files, so it never changes
+    flags: ImplDescType  # without the instruction set's
+    key: Key
+    plan_type: type[Plan] = Plan
+    # A user's kernel is checked against the reference before it gives an answer.
+    is_trusted: bool = True
+    is_stored: bool = True  # whether a later process can load its code
+    # Whether its weight formats can `unpack`. Otherwise a primitive keeps a copy to pickle.
+    gives_weights_back: ClassVar[bool] = True
     # A family that is not native runs in Python through `compute`, and has no instruction set in its name.
     is_native: ClassVar[bool] = True
 
@@ -212,6 +220,14 @@ class Family:
     def impl_type(self, node: Any, isa: Isa) -> ImplDescType:
         """The flags that name this family's code for `isa`."""
         return self.flags | isa.flag if self.is_native else self.flags
+
+    def impl_name(self, node: Any, isa: Isa) -> str:
+        """What users call this family's code for `isa`."""
+        return _spelt(self.impl_type(node, isa))
+
+    def is_default(self, node: Any, target: Target) -> bool:
+        """Whether its estimate may put it first. Otherwise it must be asked for, or win in tuning."""
+        return True
 
     def arithmetic(self, node: Any, plan: Any, target: Target) -> str:
         """The type that the products are computed in."""

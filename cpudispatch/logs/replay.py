@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..dispatch.selection import select_impl
+from ..dispatch.workload import Workload, fits_in_memory
 from ..errors import Error
 from ..problem import Node
-from ..tuning.workload import Workload, fits_in_memory
 from .events import Call
 from .rebuild import fusion_of, has_shapes, rebuild, tensor_of
 from .summary import Executions, Summary, group

@@ -13,7 +13,7 @@ import llvmlite.binding as llvm
 
 from ..base.locking import LOCK
 from ..errors import ArgumentError, ArgumentTypeError
-from . import cpuid, topology
+from . import cpuid, second_opinion, topology
 from .isa import ARCHITECTURE, IS_ARM, IS_X86, ISAS, Isa, extended
 from .systems import linux
 
@@ -110,10 +110,6 @@ def _processor() -> tuple[str, dict[int, int]]:
     return re.sub(r"\W+", "-", cpu_brand()), topology.cache_sizes()
 
 
-@cache
 def cpu_brand() -> str:
-    """The CPU's marketing name, for reports. This takes about a second, so x86 dispatch never asks."""
-    with LOCK:
-        import cpuinfo
-
-    return cpuinfo.get_cpu_info().get("brand_raw") or ARCHITECTURE
+    """The CPU's marketing name, for reports."""
+    return second_opinion.report().get("brand_raw") or ARCHITECTURE

@@ -50,12 +50,7 @@ def activate(x: np.ndarray, activation: Activation) -> np.ndarray:
     if activation is None:
         return x
     if bounds := clip_bounds(activation):
-        low, high = bounds
-        if x.dtype.kind in "iu":
-            # Integer bounds keep the comparison exact past 2**53.
-            limits = np.iinfo(x.dtype)
-            low, high = (int(min(max(bound, limits.min), limits.max)) for bound in bounds)
-        return np.clip(x, low, high)
+        return np.clip(x, *(_whole(bounds, x.dtype) if x.dtype.kind in "iu" else bounds))
     with np.errstate(all="ignore"):
         match activation:
             case ("leaky_relu", slope):
@@ -77,14 +72,19 @@ def activate(x: np.ndarray, activation: Activation) -> np.ndarray:
 def activation_parts(activation: Activation, dtype: np.dtype) -> tuple[str | None, np.ndarray]:
     """The name by which generated code knows an activation, and its two constants."""
     if activation is not None and (bounds := clip_bounds(activation)):
-        if dtype.kind == "i":
-            return "clip", np.clip(bounds, -(2**31), 2**31 - 1).astype(dtype)
+        if dtype.kind in "iu":
+            return "clip", np.array(_whole(bounds, dtype), dtype)
         with np.errstate(over="ignore"):
             return "clip", np.array(bounds, dtype)
     if isinstance(activation, tuple):
         with np.errstate(over="ignore"):
             return activation[0], np.array([activation[1], 0], dtype)
     return activation, np.zeros(2, dtype)
+
+
+def _whole(bounds: tuple[float, float], dtype: np.dtype) -> list[int]:
+    """Integer bounds keep a comparison exact past 2**53."""
+    return [int(min(max(bound, np.iinfo(dtype).min), np.iinfo(dtype).max)) for bound in bounds]
 
 
 def _constant(number: Any, activation: Any) -> float:

@@ -9,17 +9,20 @@
 import math
 import statistics
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
+from ..codegen.numba_code import only_if_compiled
+from ..dispatch.admission import ON_TRIAL
 from ..dispatch.impl import Impl
 from ..dispatch.primitive import Runner
 from ..dispatch.ranking import Ranking
+from ..dispatch.workload import Workload
 from ..errors import Error
-from ..kernels.family import LAST_RESORT
+from ..kernels.family import LAST_RESORT, Family, Target
 from ..machine.topology import usable_cores
-from .workload import Workload
 
 # Shares of the budget by which each phase ends. The rest is for saving the result.
 _ADMISSION_END, _HEATS_END, _DUEL_END = 0.55, 0.75, 0.95
@@ -38,6 +41,7 @@ _STANDARD_ERRORS = 3.0
 _MIN_BLAS_GAIN = 0.1
 # About how many times longer than a generated kernel the float64 reference takes.
 _REFERENCE_SLOWDOWN = 50
+_NUMBA_COMPILE_SECONDS = 4.0
 
 
 @dataclass(eq=False)
@@ -94,7 +98,9 @@ class Search:
     def run(self) -> Outcome:
         """Search. What is found wrong never wins, even if only NumPy is left."""
         before = self._begin()
+        self._admit_users_kernels()
         self._admit_all()
+        self._admit_our_numba_kernels()
         best = self._heats(list(self._admitted) or [self._any_right()])
         if before in self._admitted and not self._duel(before, best):
             best = before
@@ -115,11 +121,19 @@ class Search:
     def _has_time(self, seconds: float, phase_end: float) -> bool:
         return time.perf_counter() + seconds < self._start + phase_end * self._budget
 
+    @contextmanager
+    def _clock_stopped(self) -> Iterator[None]:
+        paused = time.perf_counter()
+        yield
+        self._start += time.perf_counter() - paused
+
+    def _prepared(self, impl: Impl) -> Candidate:
+        return Candidate(impl, self._work.prepare(replace(impl, source=ON_TRIAL)))
+
     def _begin(self) -> Candidate:
         """Time the incumbent, and settle what outputs are checked against."""
-        paused = time.perf_counter()
-        first = Candidate(self._incumbent, self._work.prepare(self._incumbent))
-        self._start += time.perf_counter() - paused  # this code would be generated without tuning too
+        with self._clock_stopped():  # this code would be generated without tuning too
+            first = self._prepared(self._incumbent)
         first.times.append(self._work.time(first.runner, cold=self._cold))
         self._admission_seconds = 2 * first.seconds
         if _REFERENCE_SLOWDOWN * min(first.seconds, first.impl.estimate) < self._budget / 10:
@@ -147,7 +161,7 @@ class Search:
 
     def _admit(self, impl: Impl) -> Candidate | None:
         """Prepare, check and time a candidate."""
-        candidate = Candidate(impl, self._work.prepare(impl))
+        candidate = self._prepared(impl)
         start = time.perf_counter()
         is_right = self._is_right(candidate)
         if not is_right and not self._has_reference:  # the fault may be the incumbent's
@@ -161,21 +175,43 @@ class Search:
         self._admitted.append(candidate)
         return candidate
 
-    def _plans(self) -> list[list[Impl]]:
+    def _admit_users_kernels(self) -> None:
+        """Whoever registers a kernel wants it timed. So each variant is, whatever the budget has left."""
+        kernels: dict[Family, Target] = {}
+        for family, target in self._ranking.runnable(lambda family, _: not family.is_trusted):
+            kernels.setdefault(family, target)
+        with self._clock_stopped():
+            for family, target in kernels.items():
+                for plan in family.plans(self._ranking.node, target):
+                    impl = Impl(self._ranking.node, family, plan, target, 0.0)
+                    impl = replace(impl, estimate=family.estimate(impl.node, plan, target))
+                    if math.isfinite(impl.estimate):
+                        self._offer(impl, is_owed=True)
+
+    def _admit_our_numba_kernels(self) -> None:
+        """Those that are not the default come last, and are compiled only if the budget has room for that."""
+        for favourite, *_ in self._plans(are_default=False):
+            may_compile = self._has_time(_NUMBA_COMPILE_SECONDS, _ADMISSION_END)
+            with nullcontext() if may_compile else only_if_compiled():
+                self._offer(favourite)
+
+    def _plans(self, *, are_default: bool = True) -> list[list[Impl]]:
         """The plans of each promising family and instruction set. Both are ordered by estimate."""
         node, groups = self._ranking.node, []
         # A narrower vector can suit few channels. Two steps down, or older code of one width, never pays.
         best, *lower = self._ranking.targets
         targets = [best, *(t for t in lower[:1] if t.isa.vector_bytes < best.isa.vector_bytes)]
         for family, target in self._ranking.runnable():
-            if family.is_tuned and target in targets and not family.repeats_another(node):
+            is_wanted = family.is_tuned and target in targets and not family.repeats_another(node)
+            if is_wanted and are_default == (family.is_default(node, target) or not family.is_trusted):
                 plans = dict.fromkeys([*family.plans(node, target), *family.variants(node, target)])
                 impls = [
                     Impl(node, family, plan, target, family.estimate(node, plan, target)) for plan in plans
                 ]
                 groups.append(sorted(impls, key=lambda impl: impl.estimate))
         groups.sort(key=lambda group: group[0].estimate)
-        return [group for group in groups if group[0].estimate <= _PRUNE_FAMILY * groups[0][0].estimate]
+        limit = _PRUNE_FAMILY * groups[0][0].estimate if groups else 0
+        return [group for group in groups if group[0].estimate <= limit or not group[0].family.is_trusted]
 
     def _admit_all(self) -> None:
         """Try each family's favourite, then the other plans.
@@ -188,13 +224,14 @@ class Search:
         for favourite, *others in groups:
             if candidate := self._offer(favourite):
                 scale = candidate.seconds / max(favourite.estimate, 1e-12)
-                queue += [(scale * impl.estimate, impl) for impl in others if impl.estimate < LAST_RESORT]
+                kept = [impl for impl in others if impl.estimate < LAST_RESORT or not impl.family.is_trusted]
+                queue += [(scale * impl.estimate, impl) for impl in kept]
         fastest = min((candidate.seconds for candidate in self._admitted), default=0.0)
         for expected, impl in sorted(queue, key=lambda pair: pair[0]):
             if expected < _PRUNE_PLAN * fastest:
                 self._offer(impl)
 
-    def _offer(self, impl: Impl) -> Candidate | None:
+    def _offer(self, impl: Impl, *, is_owed: bool = False) -> Candidate | None:
         """Admit a plan, unless it has been tried or time or memory has run out."""
         for candidate in self._admitted:
             if _identity(candidate.impl) == _identity(impl):
@@ -202,7 +239,7 @@ class Search:
         has_room = self._work.packed_bytes < _MAX_PACKED_BYTES
         is_new = _identity(impl) not in map(_identity, self._wrong)
         can_try = has_room and self._has_time(self._admission_seconds, _ADMISSION_END)
-        return self._admit(impl) if is_new and (can_try or not self._admitted) else None
+        return self._admit(impl) if is_new and (can_try or is_owed or not self._admitted) else None
 
     def _rounds(self, candidates: list[Candidate], count: int, phase_end: float) -> list[list[float]]:
         """Time the candidates in turn, for as many of `count` rounds as fit. Return each one's new times."""

@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 from ..base.version import __version__
 from ..dispatch.ranking import target_for
+from ..impl_type import ImplDescType
 from ..machine.cpu import cpu_brand, detect_cpu, usable_isas
 from ..problem import GemmNode, Node, networks
 from . import files, shipped
@@ -46,6 +47,8 @@ def add_to_table(node: Node, budget: float, cold: bool, max_isa: str | None) -> 
         return outcome
     if not outcome.after.family.is_tuned:
         return f"{outcome.after.name} won, and another installation may have another BLAS"
+    if outcome.after.type & ImplDescType.numba:
+        return f"{outcome.after.name} won, but a first call must not wait for Numba"
     if outcome.after.target.isa != outcome.before.target.isa:
         return f"{outcome.after.name} won, but an entry must suit any activation"
     files.update(shipped.path_for(detect_cpu().hw_id), [entry_for(_key(node, max_isa), outcome)], provenance)

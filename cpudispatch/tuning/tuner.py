@@ -7,10 +7,10 @@ from dataclasses import asdict, replace
 from numbers import Real
 from typing import Any, overload
 
-from ..base import settings
-from ..dispatch import remembered
+from ..base import remembered, settings
 from ..dispatch.impl import Impl
 from ..dispatch.ranking import Ranking
+from ..dispatch.workload import fits_in_memory
 from ..errors import ArgumentError, ArgumentTypeError
 from ..kernels.family import LAST_RESORT
 from ..problem import Node
@@ -18,7 +18,6 @@ from .files import Entry, Key
 from .lookup import key_for
 from .search import Outcome, Search
 from .store import open_store
-from .workload import fits_in_memory
 
 DEFAULT_BUDGET = 2.0  # seconds for a node
 
@@ -91,7 +90,7 @@ def measure(node: Node, budget: float, cold: bool = True, max_isa: str | None = 
     if 0 in node.output_shape:
         return "its output is empty"
     if not any(family.is_native for family, _ in ranking.runnable()):
-        return "no generated kernel runs it"
+        return "no compiled kernel runs it"
     if not fits_in_memory(node):
         return "it is too large for this machine's memory"
     if (seconds := incumbent.estimate % LAST_RESORT) > budget:
@@ -99,7 +98,8 @@ def measure(node: Node, budget: float, cold: bool = True, max_isa: str | None = 
     outcome = Search(ranking, incumbent, budget, cold).run()
     if outcome.wrong:
         culprits = ", ".join(map(repr, outcome.wrong))
-        message = f"{culprits} gave a wrong output for {node!r} and was passed over. Please report this."
+        message = f"{culprits} gave a wrong output for {node!r} and was passed over."
+        message += " Please report this." * any(impl.family.is_trusted for impl in outcome.wrong)
         warnings.warn(message, RuntimeWarning, stacklevel=4)
     return outcome
 

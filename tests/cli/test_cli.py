@@ -109,8 +109,9 @@ def test_labels_can_be_given_back():
 
 
 def test_bench_runs_every_implementation_of_a_descriptor(run):
-    report = run("bench", SMALL, "--seconds", 0, "--json")
-    assert [row["impl"] for row in report["results"]] == [i.name for i in cd.rank_impls(parse_problem(SMALL))]
+    report = run("bench", SMALL, "--seconds", 0, "--max-isa", "any", "--json")
+    impls = cd.rank_impls(parse_problem(SMALL), max_isa="any")
+    assert [row["impl"] for row in report["results"]] == [impl.name for impl in impls]
     for row in report["results"]:
         assert row["ok"] and row["share_of_peak"] == row["gflops"] / report["peak_gflops"]["float32"]
 

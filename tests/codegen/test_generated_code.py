@@ -52,7 +52,8 @@ def generate_for(name, triple):
     for node in [*NODES.values(), *(replace(node, weight_dtype=None) for node in half)]:
         ranking = Ranking(node, None)
         for family in ranking.families:
-            if family.is_native and ranking.refusal(family, target) is None:
+            is_generated = family.is_native and not family.flags & family.flags.numba
+            if is_generated and ranking.refusal(family, target) is None:
                 impl = Impl(node, family, family.plans(node, target)[0], target, 0.0)
                 operands = Operands(*map(slot, range(5 if node.residual else 4)), workspace=WORKSPACE)
                 for step in impl.steps(operands) * has_drivers:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import cpudispatch as cd
-from cpudispatch.dispatch import remembered
+from cpudispatch.base import remembered
 from cpudispatch.runtime.program import Program
 
 IMPLS = pytest.mark.parametrize("impl", [None, "gemm_blas", "ref_any"])

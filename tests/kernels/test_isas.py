@@ -20,11 +20,13 @@ import cpudispatch as cd
 from cpudispatch.codegen.compiler import Generator
 from cpudispatch.codegen.dots import ArmQuads, Octets
 from cpudispatch.codegen.tile import by_rows
-from cpudispatch.dispatch.registry import FAMILIES
+from cpudispatch.dispatch.registry import families
 from cpudispatch.machine.cpu import usable_isas
 from cpudispatch.machine.isa import IS_X86, ISAS, extended
 
-NATIVE_FAMILIES = sorted(family.name for family in FAMILIES if family.is_native)
+NATIVE_FAMILIES = sorted(
+    each.name for each in families() if each.is_native and not each.flags & cd.ImplDescType.numba
+)
 VECTOR_ISAS = ["sse42", "avx", "avx2", "avx512", "asimd"]
 
 # For each: the multiplication that its float kernels must use, and what must appear in no kernel.

@@ -43,7 +43,10 @@ def test_every_family_serves_a_whole_bucket_with_one_program(make):
     for family, target in ranking.runnable():
         if not family.is_native or target is not ranking.targets[0]:
             continue
-        plan = min(family.plans(ranking.node, target), key=lambda p: family.estimate(ranking.node, p, target))
+        plans = family.plans(ranking.node, target)
+        if family.flags & cd.ImplDescType.numba:  # one tile, since each takes seconds to compile
+            plans = [plan for plan in plans if getattr(plan, "vectors", 2) == 2]
+        plan = min(plans, key=lambda p: family.estimate(ranking.node, p, target))
         with Scope({a: bucket(11), b: bucket(20)}) as scope:
             node = make(a, b)
             assert sample(node) == ranking.node

@@ -22,7 +22,7 @@ from samples import (
 )
 
 import cpudispatch as cd
-from cpudispatch.dispatch.registry import FAMILIES
+from cpudispatch.dispatch.registry import families
 from cpudispatch.machine.isa import IS_X86
 
 each_layout = pytest.mark.parametrize("channels_last", [False, True])
@@ -38,10 +38,7 @@ def test_the_samples_reach_every_family():
     reached = {
         impl.family.name for node in [*NODES.values(), *WITH_BLOCKS, ATTENTION] for impl in best_impls(node)
     }
-    # Other tests may have registered families of their own.
-    assert reached >= {
-        family.name for family in FAMILIES if type(family).__module__.startswith("cpudispatch")
-    }
+    assert reached >= {family.name for family in families() if family.is_trusted}
 
 
 @each_layout
@@ -134,9 +131,9 @@ def test_operands_broadcast_with_stride_0(name):
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 def test_one_call_functions_take_views(view):
     image, product = replace(sample("3x3 last"), bias=None), replace(sample("packed product"), bias=None)
-    for impl in cd.rank_impls(image.node):
+    for impl in oracle.without_numba(cd.rank_impls(image.node)):
         image.check(impl, cd.conv(view(image.x), view(image.w), channels_last=True, impl=impl.name))
-    for impl in cd.rank_impls(product.node):
+    for impl in oracle.without_numba(cd.rank_impls(product.node)):
         product.check(impl, cd.matmul(view(product.x), view(product.w), impl=impl.name))
 
 

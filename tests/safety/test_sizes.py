@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cases import Case
+from oracle import without_numba
 from samples import EIGHT_BIT, best_impls, each_sample, run_alone, sample
 
 import cpudispatch as cd
@@ -103,7 +104,7 @@ def test_the_largest_stride_dilation_and_padding_take_little_memory():
 def test_what_a_container_would_be_killed_for_is_refused(monkeypatch):
     monkeypatch.setattr(capacity, "memory_bytes", lambda: capacity._bytes_in_use() + 200e6)
     x, w = ones(1, 1, 8, 8), ones(1, 1, 3, 3)
-    for impl in cd.rank_impls(cd.ConvNode(x.shape, w.shape, padding=5000)):
+    for impl in without_numba(cd.rank_impls(cd.ConvNode(x.shape, w.shape, padding=5000))):
         with pytest.raises(MemoryError, match=r"the output .* needs 0.4 GB .* room for 0.2 GB"):
             cd.conv(x, w, padding=5000, impl=impl.name)
     with pytest.raises(MemoryError, match="a dense copy of x"):

@@ -1,6 +1,6 @@
 import pytest
 
-from cpudispatch.dispatch import remembered
+from cpudispatch.base import remembered
 from cpudispatch.tuning import shipped
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cpudispatch as cd
-from cpudispatch.dispatch.registry import FAMILIES
+from cpudispatch.dispatch.registry import families
 from cpudispatch.problem.descriptor import parse_key
 from cpudispatch.tuning import files, shipped, table_making
 
@@ -63,11 +63,11 @@ def test_a_table_loads_once_under_threads(table):
 def test_the_tables_in_the_package_are_valid():
     aliases = json.loads((PACKAGE_FOLDER / "aliases.json").read_text())
     assert all(alias["measured"] is False and alias["table"] not in aliases for alias in aliases.values())
-    families = {family.name: family for family in FAMILIES}
+    by_name = {family.name: family for family in families()}
     for path in set(PACKAGE_FOLDER.glob("*.json")) - {PACKAGE_FOLDER / "aliases.json"}:
         assert path.stem not in aliases
         for key, entry in files.read(path).entries.items():
             node = parse_key(key.node)
             assert key.hw_id == path.stem and shipped.representative(node) == node
-            plan = families[entry["family"]].plan_type(**entry["plan"])
+            plan = by_name[entry["family"]].plan_type(**entry["plan"])
             assert plan.fault() is None and dataclasses.asdict(plan) == entry["plan"]

@@ -21,7 +21,7 @@ from .geometry import Axis, Extents, axes_of, dense_strides, merges_pixels, pixe
 # No plan may want more scratch for a thread than this, beyond what the weights themselves take.
 MAX_SCRATCH = 32 << 20
 
-_ZERO = np.zeros(1, np.float64)
+_ZERO = np.zeros(1, np.complex128)
 Piece = tuple[int, ...]  # see `blocks.PIECE`
 
 

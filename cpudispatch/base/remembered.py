@@ -1,4 +1,4 @@
-"""When remembered selections go stale: after tuning, or when a family is added."""
+"""When remembered selections go stale: after tuning, or when a kernel comes or goes."""
 
 # Part of the key of every cache of selections.
 generation = 0

@@ -1,19 +1,24 @@
 """Made-up operands for a node, on which implementations are run, checked and timed."""
 
+from __future__ import annotations
+
+import copy
 import math
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..base.capacity import memory_bytes
 from ..base.dtypes import is_bfloat16, is_half
-from ..dispatch.impl import Impl, Packed
-from ..dispatch.primitive import Runner
 from ..problem import Node
 from ..problem.quantized_weights import quantized
 from ..runtime import memory
 from .eviction import evict
+from .primitive import Runner
+
+if TYPE_CHECKING:
+    from .impl import Impl, Packed
 
 # Operands repeat after this many elements, since drawing them all would take longer than timing them.
 # It is prime, so no stride of a kernel lines up with it.
@@ -39,6 +44,7 @@ def _random(
     values: np.ndarray
     if _is_float(dtype):
         values = scale * rng.standard_normal(count)
+        values = values + 1j * scale * rng.standard_normal(count) if dtype.kind == "c" else values
     else:
         values = rng.integers(-8 if dtype.kind == "i" else 0, 8, count)
     array = memory.empty(shape, dtype)
@@ -49,7 +55,7 @@ def _random(
 class Workload:
     """One node's operands, and the output that implementations must give for them."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, *, has_bias: bool = False) -> None:
         rng = np.random.default_rng(0)
         depth = node.flops / max(2 * math.prod(node.output_shape), 1)
         self.node = node
@@ -57,7 +63,7 @@ class Workload:
         self.operands = {
             name: _random(rng, shape, dtype, max(depth, 1) ** -0.5 if name == "weights" else 1)
             for name, (shape, dtype, is_optional) in node.operands.items()
-            if not is_optional
+            if not is_optional or (has_bias and name == "bias" and not node.is_quantized)
         }
         self.weights: Any = self.operands["weights"]
         if node.blocks:
@@ -87,12 +93,18 @@ class Workload:
     def packed_bytes(self) -> int:
         return sum(packed.data.nbytes for packed in self._packed.values())
 
+    def sharing(self) -> Workload:
+        """The same operands and expectation, for another thread."""
+        twin = copy.copy(self)
+        twin.out, twin._packed = memory.empty(self.out.shape, self.out.dtype), {}
+        return twin
+
     def prepare(self, impl: Impl) -> Runner:
         """Make an implementation ready. Weights that are not constant are packed in each call, as in use."""
         if not self.node.constant_weights:
-            return Runner(impl, None)
+            return Runner(impl, None, takes_bias="bias" in self.operands)
         if impl.weight_format not in self._packed:
-            self._packed[impl.weight_format] = impl.pack(self.weights)
+            self._packed[impl.weight_format] = impl.pack(self.weights, self.operands.get("bias"))
         return Runner(impl, self._packed[impl.weight_format])
 
     def time(self, runner: Runner, *, cold: bool) -> float:
@@ -105,10 +117,10 @@ class Workload:
         return time.perf_counter() - start
 
     def expect_reference(self) -> None:
-        """Check against the NumPy reference, computed in float64 if the result is a real float."""
+        """Check against the NumPy reference, computed in float64 unless the result is an integer."""
         node = self.node
-        if _is_float(node.output_dtype) and node.output_dtype.kind != "c":
-            node = node.with_options(dtype="float64")
+        if _is_float(node.output_dtype):
+            node = node.with_options(dtype="complex128" if node.output_dtype.kind == "c" else "float64")
         self.expect(node.reference(**self.operands))
 
     def expect(self, output: np.ndarray) -> None:
@@ -120,8 +132,26 @@ class Workload:
         self.out.reshape(-1).view(np.uint8).fill(0xFF)  # NaN, so that an output which is left out shows
         self.time(runner, cold=False)
         got, expected = self.out.reshape(-1), self._expected.reshape(-1)
+        if not _is_float(got.dtype):  # float64 would lose the last bits of a difference
+            return 0.0 if np.array_equal(got, expected) else max(self._difference().max(), 1) / self._largest
         wide = np.result_type(expected, np.float32)
         parts = (slice(start, start + _PERIOD) for start in range(0, got.size, _PERIOD))
         errors = [np.abs(got[part].astype(wide) - expected[part]).max() for part in parts]
         worst = float(np.max(errors, initial=0))
         return math.inf if math.isnan(worst) else worst / self._largest
+
+    def fault(self, runner: Runner) -> str | None:
+        """Run once, and say how the output is wrong if it is."""
+        if self.check(runner) <= self.tolerance:
+            return None
+        difference = np.nan_to_num(self._difference(), nan=math.inf, posinf=math.inf)
+        worst = tuple(map(int, np.unravel_index(difference.argmax(), difference.shape)))
+        wrong = np.count_nonzero(difference > self.tolerance * self._largest)
+        return (
+            f"{wrong} of {difference.size} outputs differ from the reference, by up to {difference[worst]:.3g}. "
+            f"y{list(worst)} is {self.out[worst]:.7g}, but should be {self._expected[worst]:.7g}"
+        )
+
+    def _difference(self) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return np.abs(self.out.astype(np.result_type(self._expected, np.float64)) - self._expected)

@@ -1,0 +1,29 @@
+"""`jit_<isa>_numba` for a transposed convolution: its phases, each on the direct Numba kernel."""
+
+from dataclasses import replace
+from typing import Any
+
+from ...impl_type import ImplDescType
+from ..conv.parts import Part
+from ..conv.transposed import ConvTranspose
+from ..family import Family, Plan, Target
+from ..plain.family import work_dtype
+from .common import ALL, lacks_generated_code
+from .direct import direct
+
+
+class NumbaTranspose(ConvTranspose):
+    name = "numba transposed"
+    flags = ImplDescType.jit | ImplDescType.numba
+    key = replace(ConvTranspose.key, types=frozenset(ALL))
+    plan_type = Plan
+    gives_weights_back = False
+
+    def is_default(self, node: Any, target: Target) -> bool:
+        return lacks_generated_code(node, work_dtype(node))
+
+    def plans(self, node: Any, target: Target) -> list[Any]:
+        return [] if self.misfit(node, Plan(), target) else [Plan()]
+
+    def families(self, part: Part, plan: Any) -> tuple[Family, ...]:
+        return (direct.family,)
