@@ -65,9 +65,8 @@ def main() -> None:
         ratios[family].append(ratio(testing.prepared(generated), testing.prepared(ours), options.seconds))
         print(f"{family:28} {case:42} {ratios[family][-1]:.2f}  {ours.plan}")
     for family, values in {**ratios, "all": sum(ratios.values(), [])}.items() if ratios else ():
-        print(
-            f"{family:28} mean {statistics.geometric_mean(values):.2f}, worst {min(values):.2f}, of {len(values)}"
-        )
+        mean = statistics.geometric_mean(values)
+        print(f"{family:28} mean {mean:.2f}, worst {min(values):.2f}, of {len(values)}")
 
     with threadpool_limits(options.threads, "blas"):
         for dtype in OTHER_TYPES:

@@ -70,9 +70,9 @@ __all__ = [
     "AttentionNode", "ConvNode", "ConvTransposeNode", "Error", "FullyConnectedNode", "GemmNode", "Impl",
     "ImplDescType", "Kernel", "Primitive", "QuantizedWeights", "UnsupportedError", "attention", "conv",
     "conv_transpose", "detect_cpu", "explain", "format_impl_name", "get_flush_subnormals", "get_num_threads",
-    "get_precision", "kernel", "linear", "load", "matmul", "parse_impl_name", "patch_onnxruntime", "quantize_weights",
-    "quantized_matmul", "rank_impls", "select_impl", "set_flush_subnormals", "set_num_threads",
-    "set_precision", "show_config", "tune",
+    "get_precision", "kernel", "linear", "load", "matmul", "parse_impl_name", "patch_onnxruntime",
+    "quantize_weights", "quantized_matmul", "rank_impls", "select_impl", "set_flush_subnormals",
+    "set_num_threads", "set_precision", "show_config", "tune",
 ]  # fmt: skip
 
 

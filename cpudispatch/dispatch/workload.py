@@ -148,7 +148,7 @@ class Workload:
         worst = tuple(map(int, np.unravel_index(difference.argmax(), difference.shape)))
         wrong = np.count_nonzero(difference > self.tolerance * self._largest)
         return (
-            f"{wrong} of {difference.size} outputs differ from the reference, by up to {difference[worst]:.3g}. "
+            f"{wrong} of {difference.size} outputs are off, by up to {difference[worst]:.3g}. "
             f"y{list(worst)} is {self.out[worst]:.7g}, but should be {self._expected[worst]:.7g}"
         )
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ...base.symbols import upper
 from ...codegen.epilogue import Epilogue, finish
 from ...codegen.numba_parameters import Array, Parameter, Values
 from ...machine.isa import Isa
@@ -95,7 +96,7 @@ def call_record(
         "no_bounds": activation_parts(("clip", -math.inf, math.inf), real)[1],
     }
     if args["takes_bias"]:
-        args["zeros"] = np.zeros(int(y[-1]), dtype)
+        args["zeros"] = np.zeros(upper(y[-1]), dtype)
     further: dict[str, Parameter] = {
         "bias": Array(6, dtype, 1),
         "bounds": Values(10, real, 2),

@@ -1,6 +1,7 @@
 """What the families of all kernels on the plain form share: their names, plans, estimates and code."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, make_dataclass
 from functools import cached_property
@@ -9,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ...base.dtypes import sum_dtype
+from ...base.symbols import is_symbolic, upper
 from ...codegen.numba_code import NumbaFunction
 from ...errors import ArgumentError
 from ...machine.isa import Isa
@@ -92,10 +94,13 @@ class PlainFamily(Family):
         """The shape and the type of the array that `packed` or `scratch` describes."""
         answer = self.ask(callback, node, isa, **facts)
         try:
-            shape, dtype = tuple(map(int, answer[0])), np.dtype(answer[1])
+            shape, dtype = (
+                tuple(n if is_symbolic(n) else operator.index(n) for n in answer[0]),
+                np.dtype(answer[1]),
+            )
         except (TypeError, ValueError, IndexError):
             shape, dtype = (), np.dtype(object)
-        if not shape or min(shape) < 0 or dtype.kind not in "fciu":
+        if not shape or min(map(upper, shape)) < 0 or dtype.kind not in "fciu":
             raise ArgumentError(
                 f"{callback} of kernel {self.definition.name!r} must give (shape, dtype), got {answer!r}"
             )
@@ -151,7 +156,7 @@ class PlainFamily(Family):
     def _packed(
         self, node: Any, columns: int, constants: dict[str, int], target: Target
     ) -> tuple[Shape, np.dtype]:
-        shape = *map(int, self.depth(node)), columns
+        shape = *self.depth(node), columns
         return self.array("packed", node, target.isa, w=shape, **constants)
 
     def _packed_bytes(self, node: Any, columns: int, constants: dict[str, int], target: Target) -> int:
@@ -164,11 +169,11 @@ class PlainFamily(Family):
         """The arguments after `target` are `KernelWeights`'."""
         columns, packing = outputs, None
         if self.pack_code:
-            constants, outputs = self.constants(plan), int(outputs)
-            columns = max(1, min(plan.columns, outputs))
+            constants = self.constants(plan)
+            columns = max(1, min(plan.columns, upper(outputs)))
             (shape, dtype), (last, _) = (
                 self._packed(node, count, constants, target)
-                for count in (columns, outputs % columns or columns)
+                for count in (columns, (outputs - 1) % columns + 1)
             )
             given = tuple(constants[name] for name in self.definition.pack_parameters)
             packing = Packing(self.pack_code, given, dtype, (shape, last))

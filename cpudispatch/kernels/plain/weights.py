@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...base.symbols import surely_equal
+from ...base.symbols import most, surely_equal
 from ...codegen import moves
 from ...codegen.numba_code import NumbaFunction, reraise
 from ...codegen.numba_parameters import Array
@@ -107,8 +107,7 @@ class KernelWeights:
 
     @property
     def part_bytes(self) -> int:
-        count = max(map(math.prod, self.shapes)) if self.packing else math.prod(self.shapes[0])
-        return aligned(count * self.part_dtype.itemsize)
+        return aligned(most(*map(math.prod, self.shapes)) * self.part_dtype.itemsize)
 
     @property
     def nbytes(self) -> int:
