@@ -88,6 +88,29 @@ def test_only_the_known_cases_fail(kind, at_least):
     assert not native & failed.keys()
 
 
+def with_defaults_spelt_out(case):
+    model = onnx.ModelProto()
+    model.CopyFrom(case.model)
+    (node,) = model.graph.node
+    declared = onnx.defs.get_schema(node.op_type, model.opset_import[0].version).attributes
+    missing = declared.keys() - {attribute.name for attribute in node.attribute}
+    node.attribute.extend(
+        declared[name].default_value for name in missing if declared[name].default_value.name
+    )
+    return replace(case, model=model)
+
+
+def test_no_native_operator_overlooks_an_attribute_of_its_schema():
+    """It would refuse the node."""
+    cases = [with_defaults_spelt_out(case) for case in load_cases("node") if is_native(case)]
+    forms = {}
+    for case in cases:
+        (node,) = case.model.graph.node
+        words = frozenset(attribute.s for attribute in node.attribute)
+        forms.setdefault((node.op_type, words, len(node.input), len(node.attribute)), case)
+    assert failures(forms.values()) == {}
+
+
 def test_the_manual_lists_the_native_operators():
     page = (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
     listed = set()

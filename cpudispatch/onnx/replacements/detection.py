@@ -8,14 +8,14 @@ import numpy as np
 
 from ...base.stopping import stop_if_asked
 from ..operators.registry import Call, check_shape
-from .registry import choice, replaces
+from .registry import replaces
 
 
 @replaces("RoiAlign")
 def roi_align(call: Call, x: np.ndarray, regions: np.ndarray, images: np.ndarray) -> np.ndarray:
     """Both modes can be done along one axis of a region and then along the other."""
-    pool = _average if choice(call, "mode", "avg", "max") == "avg" else _maximum
-    convention = choice(call, "coordinate_transformation_mode", "half_pixel", "output_half_pixel")
+    pool = _average if call.choice("mode", "avg", "max") == "avg" else _maximum
+    convention = call.choice("coordinate_transformation_mode", "half_pixel", "output_half_pixel")
     is_shifted = call.opset >= 16 and convention == "half_pixel"
     bins = call.attribute("output_height", 1), call.attribute("output_width", 1)
     check_shape("rois", regions, images.size, 4)

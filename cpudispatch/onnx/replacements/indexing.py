@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from ..operators.registry import Call, check_shape, normal_axes
-from .registry import choice, replaces
+from .registry import replaces
 
 _REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -48,7 +48,7 @@ def scatter_elements(call: Call, data: np.ndarray, indices: np.ndarray, updates:
 
 
 def _scatter(call: Call, data: np.ndarray, places: tuple[np.ndarray, ...], updates: np.ndarray) -> np.ndarray:
-    reduction = choice(call, "reduction", "none", "mean", *_REDUCTIONS)
+    reduction = call.choice("reduction", "none", "mean", *_REDUCTIONS)
     y = data.copy()
     if reduction == "none":
         y[places] = updates

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...base.stopping import stop_if_asked
 from ..operators.registry import Call, check_shape
-from .registry import choice, replaces
+from .registry import replaces
 
 Activation = Callable[[np.ndarray], np.ndarray]
 
@@ -91,7 +91,7 @@ def recurrent(
     peepholes: np.ndarray | None = None,
 ) -> tuple[np.ndarray, ...]:
     step, gates, state_count, defaults = _KINDS[call.node.operator]
-    direction = choice(call, "direction", "forward", "reverse", "bidirectional")
+    direction = call.choice("direction", "forward", "reverse", "bidirectional")
     backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
     activations = _activations(call, defaults, len(backwards))
     batch_axis = 0 if call.attribute("layout") else 1  # of the input and the states

@@ -110,11 +110,3 @@ def _register(adapter: type[_Adapter], names: Sequence[str], function: Function,
         domain, _, name = operator.rpartition(".")
         REPLACEMENTS.append(type(name, (adapter,), members | {"operator": operator, "op_domain": domain}))
     return function
-
-
-def choice(call: Call, name: str, *allowed: str) -> str:
-    """An attribute that is one of some words. The first is the default."""
-    word = call.attribute(name, allowed[0])
-    if word not in allowed:
-        raise ValueError(f"{name} must be one of {', '.join(allowed)}, got {word!r}")
-    return word

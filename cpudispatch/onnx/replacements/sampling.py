@@ -12,7 +12,7 @@ import numpy as np
 
 from ..operators import geometry
 from ..operators.registry import Call, check_shape
-from .registry import choice, replaces
+from .registry import replaces
 
 # Along one axis, a pixel near each point and its weight there. The pixel may lie outside the image.
 Tap = tuple[np.ndarray, np.ndarray]
@@ -22,8 +22,8 @@ CUBIC_SLOPE = -0.75  # of the cubic kernel at distance 1, as ONNX defines it
 
 @replaces("GridSample")
 def grid_sample(call: Call, x: np.ndarray, grid: np.ndarray) -> np.ndarray:
-    mode = choice(call, "mode", "linear", "nearest", "cubic", "bilinear", "bicubic").removeprefix("bi")
-    padding = choice(call, "padding_mode", "zeros", "border", "reflection")
+    mode = call.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic").removeprefix("bi")
+    padding = call.choice("padding_mode", "zeros", "border", "reflection")
     sizes, points = x.shape[2:], grid.shape[1:-1]
     if not sizes or grid.ndim != x.ndim or (len(grid), grid.shape[-1]) != (len(x), len(sizes)):
         raise ValueError(f"a grid of shape {grid.shape} does not fit an input of shape {x.shape}")

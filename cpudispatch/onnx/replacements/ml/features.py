@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from ...operators.registry import Call
-from ..registry import Function, choice, prepares, replaces
+from ..registry import Function, prepares, replaces
 from .attributes import DOMAIN, numbers, same_length, typed
 
 _DEFAULTS = {"O": ("string", "_Unused"), "i": ("int64", -1), "f": ("float", -0.0)}
@@ -49,7 +49,7 @@ def impute(call: Call, x: np.ndarray) -> np.ndarray:
 
 @replaces(f"{DOMAIN}.Normalizer")
 def normalize(call: Call, x: np.ndarray) -> np.ndarray:
-    norm, x = choice(call, "norm", "MAX", "L1", "L2"), x.astype(np.float64)
+    norm, x = call.choice("norm", "MAX", "L1", "L2"), x.astype(np.float64)
     if norm == "MAX":
         sizes = x.max(-1, keepdims=True)
     else:

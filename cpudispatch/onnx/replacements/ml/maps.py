@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...operators.registry import Call
-from ..registry import Function, choice, prepares
+from ..registry import Function, prepares
 from .attributes import DOMAIN, samples, typed
 
 _CASTS: dict[str, Any] = {"TO_FLOAT": np.float32, "TO_STRING": object, "TO_INT64": np.int64}
@@ -38,8 +38,8 @@ def vectorize(call: Call) -> Function:
 
 @prepares(f"{DOMAIN}.CastMap")
 def cast_map(call: Call) -> Function:
-    dtype = np.dtype(_CASTS[choice(call, "cast_to", *_CASTS)])
-    is_dense = choice(call, "map_form", "DENSE", "SPARSE") == "DENSE"
+    dtype = np.dtype(_CASTS[call.choice("cast_to", *_CASTS)])
+    is_dense = call.choice("map_form", "DENSE", "SPARSE") == "DENSE"
 
     def cast(given: Mapping[int, Any]) -> np.ndarray:
         keys = sorted(given) if is_dense else list(range(call.attribute("max_map", 1)))

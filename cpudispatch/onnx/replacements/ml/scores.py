@@ -8,7 +8,6 @@ from statistics import NormalDist
 import numpy as np
 
 from ...operators.registry import Call
-from ..registry import choice
 
 # SOFTMAX_ZERO leaves out the scores that are this close to zero.
 _ZERO = 1e-7
@@ -46,7 +45,7 @@ TRANSFORMS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 def transformed(call: Call, scores: np.ndarray) -> np.ndarray:
     """The node's `post_transform` of each row, in float32."""
-    return TRANSFORMS[choice(call, "post_transform", *TRANSFORMS)](scores).astype(np.float32)
+    return TRANSFORMS[call.choice("post_transform", *TRANSFORMS)](scores).astype(np.float32)
 
 
 def is_raw(call: Call) -> bool:

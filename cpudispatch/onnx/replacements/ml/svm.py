@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ...operators.registry import Call
-from ..registry import Function, choice, prepares
+from ..registry import Function, prepares
 from .attributes import DOMAIN, matrix, numbers, same_length, samples, typed
 from .scores import for_both_classes, logistic, transformed
 
@@ -20,7 +20,7 @@ _MAX_SWEEPS = 100
 def _machines(call: Call, weights: np.ndarray) -> Function:
     """From samples to the sums of their kernels, by `weights` of shape (support vectors, machines)."""
     vectors = matrix(numbers(call, "support_vectors"), len(weights), "support_vectors")
-    kind = choice(call, "kernel_type", "LINEAR", "POLY", "RBF", "SIGMOID")
+    kind = call.choice("kernel_type", "LINEAR", "POLY", "RBF", "SIGMOID")
     gamma, offset, degree = call.attribute("kernel_params") or (0.0, 0.0, 0.0)
     # Distances come from products, which lose fewer digits about the vectors' centre.
     centre = vectors.mean(0) * (kind == "RBF")

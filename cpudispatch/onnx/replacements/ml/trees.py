@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...operators.registry import Call
-from ..registry import Function, choice, prepares
+from ..registry import Function, prepares
 from .attributes import DOMAIN, numbers, same_length, samples, typed
 from .forest import AGGREGATES, MEMBER, MODES, Branches, Forest, Votes
 from .scores import TRANSFORMS, for_both_classes, is_raw, transformed
@@ -80,7 +80,7 @@ def _base_values(call: Call, targets: int) -> np.ndarray:
 def regressor(call: Call) -> Function:
     targets = call.attribute("n_targets", 1)
     forest, base = _forest_by_ids(call, "target", targets), _base_values(call, targets)
-    aggregate = choice(call, "aggregate_function", "SUM", "AVERAGE", "MIN", "MAX")
+    aggregate = call.choice("aggregate_function", "SUM", "AVERAGE", "MIN", "MAX")
     return lambda x: transformed(call, forest.scores(samples(x), aggregate) + base)
 
 
