@@ -77,14 +77,11 @@ def progress(items: Sequence[_Item], description: str) -> Iterator[_Item]:
     from rich.progress import Progress
 
     screen = console(stderr=True)
+    if not screen.is_terminal:  # where even a disabled bar of rich 13 prints an empty line
+        yield from items
+        return
     # No thread redraws it, since that would disturb whatever is being timed.
-    with Progress(
-        console=screen,
-        auto_refresh=False,
-        transient=True,
-        redirect_stderr=False,
-        disable=not screen.is_terminal,
-    ) as bar:
+    with Progress(console=screen, auto_refresh=False, transient=True, redirect_stderr=False) as bar:
         task = bar.add_task(description, total=len(items))
         for item in items:
             bar.refresh()

@@ -44,9 +44,9 @@ _IMPORT_NAME, _LOAD_GLOBAL, _LOAD_NAME = (dis.opmap[op] for op in ("IMPORT_NAME"
 # What Python keeps in a class or a module for itself. Some of it appears only when it is first used.
 _BOOKKEEPING = frozenset(
     """__annotate__ __annotate_func__ __annotations__ __annotations_cache__ __builtins__ __cached__
-    __dataclass_fields__ __dataclass_params__ __dict__ __doc__ __file__ __firstlineno__ __loader__
-    __orig_bases__ __parameters__ __path__ __slotnames__ __spec__ __warningregistry__ __weakref__
-    _abc_impl""".split()
+    __classdictcell__ __conditional_annotations__ __dataclass_fields__ __dataclass_params__ __dict__ __doc__
+    __file__ __firstlineno__ __loader__ __orig_bases__ __parameters__ __path__ __slotnames__ __spec__
+    __static_attributes__ __warningregistry__ __weakref__ _abc_impl""".split()
 )
 
 
@@ -97,7 +97,7 @@ def bytecode(code: CodeType) -> _Bytecode:
             inner = bytecode(constant)
             constant = [inner.digest]
             names, read, imports = names + inner.names, read + inner.globals, imports + inner.imports
-        constants.append(constant)
+        constants.append([repr(constant)] if isinstance(constant, slice) else constant)  # as in Python 3.14
     arguments = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
     variables = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
     # Later formats of `marshal` depend on reference counts.
