@@ -18,6 +18,7 @@ EMPTY = [
     ("Einsum", [(2, 0), (0, 3)], {"equation": "ij,jk"}),
     ("MatMulInteger", [np.zeros((0, 4), u8), np.ones((4, 2), u8), u8(1)], {}),
     ("Conv", [(0, 2, 5), (3, 2, 2)], {}),
+    ("ConvTranspose", [(1, 1, 0), (1, 2, 3), (2,)], {}),
     ("ReduceSum", [(2, 0), [1]], {}),
     ("ReduceMax", [(2, 0), [1]], {}),
     ("ReduceMin", [np.zeros((2, 0), np.int32), [1]], {}),
@@ -126,6 +127,19 @@ def test_a_value_without_meaning_is_refused(operator, inputs, attributes):
     proto = s.model(*added(s, operator, inputs, attributes))
     with pytest.raises(cd.Error, match=next(iter(attributes))):
         cd.load(proto).run(None, s.feed)
+
+
+@pytest.mark.parametrize("activation", ["ThresholdedRelu", "ScaledTanh", "ParametricSoftplus"])
+def test_the_rarer_activations_of_a_fused_gemm(activation):
+    s = Sketch()
+    options = {"activation": activation, "activation_alpha": 0.3, "activation_beta": 0.7}
+    s.check(s.node(MS + "FusedGemm", s.input(s.normal(3, 5)), s.normal(5, 4), **options))
+
+
+def test_a_missing_bound_of_clip_is_the_largest_number():
+    s = Sketch()
+    x = s.input(f32([np.inf, -np.inf, 2]))
+    s.check(s.node("Clip", x, 0.0), s.node("Clip", x, "", 0.0))
 
 
 def test_a_padded_formula_is_computed_in_its_place():

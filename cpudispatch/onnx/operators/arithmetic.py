@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from functools import reduce
+from typing import Any
 
 import numpy as np
 from onnx import helper
@@ -158,9 +158,8 @@ def cast(g: GraphBuilder, call: Call) -> Tensor:
 @operator("Clip", types=NUMBERS)
 def clip(g: GraphBuilder, call: Call) -> Tensor:
     x = call.x
-    low, high = -math.inf, math.inf
-    if x.dtype.name not in FLOATS:
-        low, high = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
+    limits: Any = np.finfo(x.dtype) if x.dtype.name in FLOATS else np.iinfo(x.dtype)
+    low, high = limits.min, limits.max
     bounds = call.optional(1) or call.attribute("min", low), call.optional(2) or call.attribute("max", high)
     return g.apply("clip", x, *(g.reshape(end, ()) if isinstance(end, Tensor) else end for end in bounds))
 

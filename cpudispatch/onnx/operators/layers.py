@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...graph.builder import GraphBuilder, broadcast
-from ...graph.tensors import Shape, Tensor
+from ...graph.tensors import Shape, Tensor, literal
 from . import geometry
 from .registry import Call, Declined, operator, same_type
 
@@ -73,6 +73,10 @@ def conv_transpose(g: GraphBuilder, call: Call) -> Tensor:
             surplus = (size - 1) * stride[axis] + span + extra[axis] - length
             extra[axis] += max(-surplus, 0)
             padding[axis] = geometry.share_out(max(surplus, 0), extra_at_end=mode == "SAME_UPPER")
+    # An empty axis can still give outputs. It gets one zero, and what that adds at the end is cut off.
+    added = [int(size == 0) for size in x.shape[2:]]
+    x = g.pad(x, [(0, 0), (0, 0), *((0, count) for count in added)], literal(0, x.dtype))
+    padding = [(a, b + count * step) for (a, b), count, step in zip(padding, added, stride, strict=True)]
     return g.conv(
         x,
         weights,

@@ -16,6 +16,7 @@ from ..registry import OPERATORS, Call, operator, same_type
 
 INT32 = np.dtype(np.int32)
 EPSILON = 1e-12
+_SCALED = {"ScaledTanh": "tanh", "ParametricSoftplus": "softplus"}  # alpha * function(beta * x)
 
 
 def _sum(g: GraphBuilder, *terms: Tensor | None) -> Tensor:
@@ -91,6 +92,11 @@ def fused_matmul(g: GraphBuilder, call: Call) -> Tensor:
 def _activated(g: GraphBuilder, call: Call, y: Tensor, **parameters: float) -> Tensor:
     if not (name := call.attribute("activation")):
         return y
+    alpha, beta = (parameters.get(key) for key in ("alpha", "beta"))
+    if name == "ThresholdedRelu":
+        return g.apply("where", g.apply("less", 1.0 if alpha is None else alpha, y), y, 0)
+    if name in _SCALED and alpha is not None and beta is not None:
+        return g.apply("mul", g.apply(_SCALED[name], g.apply("mul", y, beta)), alpha)
     if name not in OPERATORS:
         raise ValueError(f"it has the unknown activation {name!r}")
     return OPERATORS[name].translation(g, call.like(name, y, **parameters))  # type: ignore[return-value]
