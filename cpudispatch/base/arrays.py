@@ -20,8 +20,22 @@ def as_array(value: Any, name: str, *, is_written: bool = False) -> np.ndarray:
         array = np.asarray(value)
     except (RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(f"{name} is not an array: {error}") from None
+    refuse_masked(value, name)
     as_dtype(array.dtype, f"the type of {name}")
     return array
+
+
+def refuse_masked(value: Any, name: str) -> None:
+    """NumPy would drop the mask of a masked array, also in a list, and hand over the values under it."""
+    if isinstance(value, list | tuple):
+        if any(issubclass(kind, list | tuple | np.ndarray) for kind in set(map(type, value))):
+            for item in value:
+                refuse_masked(item, name)
+    elif isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
+        raise ArgumentError(
+            f"{name} is a masked array, whose mask would be lost: "
+            "pass its .filled(0) or .filled(np.nan), or its .data for the values under the mask"
+        )
 
 
 def dense(value: Any, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -70,7 +70,7 @@ class Backend(base.Backend):
     ) -> tuple[Any, ...]:
         if not isinstance(inputs, Mapping):
             inputs = dict(zip(filter(None, node.input), inputs, strict=True))
-        arrays = {name: np.asarray(value) for name, value in inputs.items()}
+        arrays = {name: np.asanyarray(value) for name, value in inputs.items()}
         declared = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
             for name, array in arrays.items()

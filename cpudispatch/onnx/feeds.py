@@ -10,7 +10,7 @@ import onnx
 from onnx import helper
 
 from ..base.arguments import as_shape
-from ..base.arrays import as_array
+from ..base.arrays import as_array, refuse_masked
 from ..base.capacity import contiguous
 from ..errors import ArgumentError, ArgumentTypeError
 from ..graph.errors import ModelError
@@ -123,6 +123,7 @@ class Input:
         except (ValueError, RuntimeError) as error:
             raise ArgumentError(f"input {self.name!r} is no array: {error}") from None
         if is_text:
+            refuse_masked(value, f"input {self.name!r}")
             fits = array.dtype.kind in "OUST" or not array.size
             array = np.asarray(_TEXTS(array), object) if fits else array
         elif isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic):
