@@ -405,6 +405,19 @@ class Scope:
         if own.lower == own.upper:
             self._fix(own, own.lower)
 
+    def fit_example(self) -> None:
+        """Where a guard rules the example out as too small, as a large kernel does, take the largest sizes.
+
+        Call it before any choice is made for the example.
+        """
+        largest = Valuation((symbol, known.upper) for symbol, known in self.ranges)
+        short = [g.size for g in self.guards if self.example(g.size) < g.lower <= largest(g.size) <= g.upper]
+        moved = symbols_in(short)
+        self.example = Valuation(
+            (symbol, known.upper if atom_of(symbol) in moved else known.example)
+            for symbol, known in self.ranges
+        )
+
     def narrowed(self, x: Any) -> tuple[int, int]:
         """As `bounds`, but with what the guards so far say about `x` or its multiples."""
         if type(x) is not Size:

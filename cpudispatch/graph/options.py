@@ -13,7 +13,7 @@ from ..dispatch.ranking import Ranking
 from ..dispatch.selection import ranking_for, select_impl
 from ..errors import ArgumentError
 from ..problem import Convolution, GemmNode, Node
-from .problems import example_of
+from .problems import example_of, pinned_if_needed
 
 USUAL_LENGTH = 448
 MAX_COST_OF_SHARING = 1.6
@@ -52,6 +52,7 @@ class Options:
     def select(self, node: Node) -> Impl:
         """A symbolic node gets the best implementation for its example that also takes all of its sizes."""
         node = node if node.precision == self.precision else node.with_options(precision=self.precision)
+        node = pinned_if_needed(node)
         example = example_of(node)
         impls = ranking_for(example, self.max_isa).in_order(self.priority)
         if example is node:
@@ -72,7 +73,8 @@ class Options:
         """
         channels = node.in_channels
         shape = (1, USUAL_LENGTH, channels) if node.channels_last else (1, channels, USUAL_LENGTH)
-        if best.source != "estimate" or node.dilation[0] * node.kernel_size[0] > USUAL_LENGTH:
+        needed = node.dilation[0] * node.kernel_size[0] + node.is_transposed * sum(node.padding[0])
+        if best.source != "estimate" or needed >= USUAL_LENGTH:
             return best
         usual = next(ranking_for(node.with_options(input_shape=shape), self.max_isa).in_order(None))
         family, target, wanted = usual.family, usual.target, usual.weight_format

@@ -68,13 +68,18 @@ def _mapped(value: Callable[[Any], Any], given: Any) -> Any:
     return value(given) if is_symbolic(given) else given
 
 
-def example_of(node: Node) -> Node:
-    """The plain node that selection sees. Where the example makes no layer, the sizes are pinned instead."""
+def pinned_if_needed(node: Node) -> Node:
+    """The node, or where its example makes no layer, the plain node for the sizes at hand."""
     with suppress(ArgumentError):
-        found = with_sizes(node, _example_within_guards)
-        if found is node or 0 not in found.output_shape + found.input_shape:
-            return found
+        found = example_of(node)
+        if found is node or (with_sizes(node, example) and 0 not in found.output_shape + found.input_shape):
+            return node
     return with_sizes(node, int)
+
+
+def example_of(node: Node) -> Node:
+    """The plain node that selection sees."""
+    return with_sizes(node, _example_within_guards)
 
 
 def _example_within_guards(size: int) -> int:

@@ -152,6 +152,7 @@ class Trace:
         scope = Scope(zip(self._scope.symbols, ranges, strict=True))
         for guard in self._guards:
             scope.assume(guard)
+        scope.fit_example()
         return scope
 
 
