@@ -15,9 +15,9 @@ from cpudispatch.problem.quantized_weights import quantized
 # In units of the epsilon of the type that is summed in. docs/guarantees.md states both.
 PLAIN_ERROR = 16  # times the sum of an output's absolute terms
 ROUNDED_ERROR = 2**13  # times the norms of an output's inputs and of its weights
-ROUNDED_WINOGRAD_ERROR = 2**15  # times the largest such product
-WINOGRAD_ERROR = 1024  # times the largest such sum
-FFT_ERROR = 16  # times the largest input and the largest sum of a filter's absolute weights
+ROUNDED_WINOGRAD_ERROR = 2**15  # times the norms of its window and of its filter
+WINOGRAD_ERROR = 2048  # the same, with each channel's inputs times its gain and its weights over it
+FFT_ERROR = 256  # likewise, times the window's largest input and the sum of the filter's absolute weights
 
 
 def is_quantized(node):
@@ -96,6 +96,7 @@ class Case:
     bias: np.ndarray | None = None
     residual: np.ndarray | None = None
     quantization: dict = field(default_factory=dict)  # keywords of `prepare`
+    is_uneven: bool = False  # an outlier keeps a running sum large, so that every later term rounds it
 
     @staticmethod
     def random(node, rng, *, has_bias=True, quantization=None):
@@ -173,13 +174,33 @@ class Case:
         return self._total(lambda array: np.nan_to_num(abs(array), posinf=0))
 
     @cached_property
-    def _largest_product(self):
-        """Winograd mixes all inputs and weights of a tile, also those that meet only zeros or padding."""
-        least = float(np.finfo("float32").smallest_normal) if self.node.may_round else 0
-        x, w = (
-            np.nan_to_num(abs(_widened(array)), posinf=0).max(initial=least) for array in (self.x, self.w)
-        )
-        return max(x * w, least)
+    def _balanced(self):
+        """The absolute inputs times their channel's gain, and the absolute weights over it."""
+        node, (x, w) = self.node, (np.nan_to_num(abs(_widened(a)), posinf=0) for a in (self.x, self.w))
+        grouped = w.reshape(node.groups, len(w) // node.groups, *w.shape[1:])
+        gains = grouped.sum((2 if node.is_transposed else 1, *range(3, grouped.ndim)), keepdims=True)
+        w = (grouped / np.where(gains, gains, 1)).reshape(w.shape)
+        return x * self._for_each_channel(gains), w
+
+    def _for_each_filter(self, w):
+        """The sum of each output channel's weights."""
+        totals = w.sum(tuple(range(2, w.ndim)))
+        if self.node.is_transposed:
+            totals = totals.reshape(self.node.groups, len(w) // self.node.groups, w.shape[1])
+        return self._for_each_channel(totals.sum(1))
+
+    def _window_norms(self, x, w):
+        x, w = (np.nan_to_num(_widened(array), posinf=0, neginf=0) ** 2 for array in (x, w))
+        return np.sqrt(sums(self.node, x, np.ones_like(w))) * np.sqrt(self._for_each_filter(w))
+
+    @cached_property
+    def _winograd_norms(self):
+        return self._window_norms(*self._balanced)
+
+    @cached_property
+    def _fft_norms(self):
+        x, w = self._balanced
+        return oracle.window_maxima(self.node, x) * self._for_each_filter(w)
 
     @cached_property
     def _norms(self):
@@ -200,21 +221,17 @@ class Case:
         if self.dtype.kind in "iu":
             return 0
         epsilon = np.finfo("float64" if self.dtype in (np.float64, np.complex128) else "float32").eps
-        if impl.type & cd.ImplDescType.winograd:
-            error = WINOGRAD_ERROR * epsilon * max(self._magnitude.max(initial=0), self._largest_product)
-        else:
-            error = PLAIN_ERROR * epsilon * self._magnitude
-        if impl.arithmetic == "int16" and not (is_quantized(self.node) or self.node.blocks):
-            is_winograd = impl.type & cd.ImplDescType.winograd
-            norms = (
-                ROUNDED_WINOGRAD_ERROR * max(self._norms.max(initial=0), self._largest_product)
-                if is_winograd
-                else ROUNDED_ERROR * self._norms
-            )
-            error = error + epsilon * norms
+        plain = max(PLAIN_ERROR, self.node.depth // 2 * self.is_uneven)
+        error, is_winograd = plain * epsilon * self._magnitude, impl.type & cd.ImplDescType.winograd
+        is_rounded = impl.arithmetic == "int16" and not (is_quantized(self.node) or self.node.blocks)
+        if is_rounded and is_winograd:
+            error = error + ROUNDED_WINOGRAD_ERROR * epsilon * self._window_norms(self.x, self.w)
+        elif is_rounded:
+            error = error + ROUNDED_ERROR * epsilon * self._norms
+        if is_winograd and not is_quantized(self.node):
+            error = error + WINOGRAD_ERROR * epsilon * self._winograd_norms
         if impl.type & cd.ImplDescType.fft:
-            x, w = (np.nan_to_num(abs(_widened(array)), posinf=0) for array in (self.x, self.w))
-            error = error + FFT_ERROR * epsilon * x.max() * w.reshape(len(w), -1).sum(axis=1).max()
+            error = error + FFT_ERROR * epsilon * self._fft_norms
         if self.node.blocks and impl.arithmetic.startswith("int"):
             error = error + self._error_of_rounded_spans(np.iinfo(impl.arithmetic).max)
         if self.node.activation is not None:
@@ -222,7 +239,7 @@ class Case:
         limits = ml_dtypes.finfo(self.dtype)
         rounding = float(limits.eps) / 2 * (np.nan_to_num(abs(self.expected), posinf=0) + error)
         return (
-            error + rounding + float(limits.smallest_subnormal) * (1 + self.node.depth * self.node.may_round)
+            error + rounding + float(limits.smallest_subnormal) * (1 + self.node.depth * (limits.bits >= 32))
         )
 
     def check(self, impl, y):

@@ -5,6 +5,7 @@
 
 A case is one node on one implementation with one plan. Generating a kernel takes as long as twenty cases, so
 a seed fixes what kernels are made for (types, filter, outputs, tile), and its nodes differ in the rest.
+Each seed ends with a few calls of `cd.conv` and its like.
 Every buffer lies against an unmapped page. Seeds run in a child process, so the run goes on after a crash.
 """
 
@@ -24,6 +25,7 @@ from unittest import mock
 import attention_cases
 import fences
 import numpy as np
+import one_calls
 from cases import Case, channel_axis, crowded, is_quantized
 
 import cpudispatch as cd
@@ -59,6 +61,7 @@ CURVES = ["sigmoid", "tanh", "silu", "gelu", "hardswish", ("leaky_relu", 0.1)]
 ATTENTION_SHARE = 0.1  # of the seeds
 NODES_PER_SEED = 12
 PLANS_PER_FAMILY = 8
+CALLS_PER_SEED = 2  # of one-call functions
 # The fields of plans that kernels are generated for.
 TILE_FIELDS = {"rows", "vectors", "channels", "pixels", "points", "kernel", "tile_rows", "tile_columns"}
 TILE_FIELDS |= {"arithmetic", "decode"}
@@ -207,6 +210,33 @@ def make_hard_to_round(array, rng):
                 part *= np.float32(pick(rng, [0, 1e-42, 1e-25, 1e-14, 1e15]))
 
 
+def make_uneven(case, rng):
+    """Outliers in pixels, channels and weights, regions of zeros, and channels in other units."""
+    x, w, node = case.x, case.w, case.node
+    if not (x.size and w.size and all(a.dtype.kind in "fV" and a.dtype != np.float16 for a in (x, w))):
+        return
+
+    def box(array):
+        ends = [sorted(rng.integers(0, n + 1, 2)) if rng.random() < 0.6 else (0, n) for n in array.shape]
+        return tuple(slice(low, high + 1) for low, high in ends)
+
+    factors = [0, 0, 1e-42, 1e-20, 1e-6, 0.02, 50, 1e3, 1e6, 1e12]
+    if rng.random() < 0.2 and not node.is_transposed and node.groups == 1:
+        units = 10 ** rng.uniform(-5, 5, node.in_channels)
+        x[...] = x * (units if node.channels_last else units.reshape(-1, *[1] * node.rank))
+        w[...] = w / units.reshape(-1, *[1] * node.rank)
+    if rng.random() < 0.2:
+        x[x < pick(rng, [0, 2])] = 0
+    if rng.random() < 0.4:
+        part = box(x)
+        x[part] = x[part] * np.float64(pick(rng, factors))
+    if rng.random() < 0.4:
+        x.flat[rng.integers(x.size, size=2)] = pick(rng, [100, -9999, 1e6, 1e20])
+    if rng.random() < 0.15:
+        part = pick(rng, [box(w), tuple(rng.integers(w.shape))])
+        w[part] = w[part] * np.float64(pick(rng, factors[:-1]))
+
+
 def random_case(node, rng):
     if isinstance(node, cd.AttentionNode):
         return attention_cases.AttentionCase.random(node, rng)
@@ -214,10 +244,13 @@ def random_case(node, rng):
     if is_quantized(node) and rng.random() < 0.5:
         x = crowded(rng, node.input_shape, node.dtype, case.quantization.get("input_zero_point", 0))
         case = replace(case, x=x, w=case.w // pick(rng, [1, 2]))  # as with a quantiser's reduced range
-    for array in (
-        (case.x, case.w) if node.may_round and not node.blocks and node.activation not in CURVES else ()
-    ):
-        make_hard_to_round(array, rng)
+    if node.blocks or node.activation in CURVES:
+        pass
+    elif isinstance(node, cd.ConvNode | cd.ConvTransposeNode) and rng.random() < 0.6:
+        make_uneven(case := replace(case, is_uneven=True), rng)
+    elif node.may_round:
+        make_hard_to_round(case.x, rng)
+        make_hard_to_round(case.w, rng)
     if case.x.size and case.x.dtype.kind in "fV" and rng.random() < 0.15:
         # A curve's limit at infinity depends on how its formula is written.
         # Rounding an input turns an infinity into NaN.
@@ -271,7 +304,7 @@ def random_impls(node, isa, tiles, rng):
 def run_case(case, impl, rng):
     at_end = rng.random() < 0.7
     # Small programs would never be shared between threads, or cut into several launches.
-    limits = {"_SECONDS_PER_THREAD": 1e-30, "_SECONDS_PER_LAUNCH": pick(rng, [1, 1, 1e-5])}
+    limits = {"_SECONDS_PER_THREAD": 1e-30, "SECONDS_PER_LAUNCH": pick(rng, [1, 1, 1e-5])}
     with (
         fences.around_own_memory(at_end=at_end),
         mock.patch.multiple(program, **limits),
@@ -294,6 +327,8 @@ def cases_of(seed):
             where = f"{threads} threads, {isa} with {isa.vector_bytes}-byte vectors"
             description = f"{impl.family.name} ({impl.plan}) on {where}: {node!r}"
             yield impl.family.name, description, partial(run_case, case, impl, rng)
+    for node in itertools.islice(one_calls.random_nodes(rng, extent, pick), CALLS_PER_SEED):
+        yield "one call", f"one call of {node!r}", partial(one_calls.run_case, random_case(node, rng))
 
 
 def _work(seeds, pipe):

@@ -44,6 +44,18 @@ def convolve(node, x, w, bias=None, residual=None):
         return ACTIVATIONS[name](y, *constants)
 
 
+def window_maxima(node, x):
+    """For each output, the largest of the inputs that it reads, which are not negative."""
+    x = np.pad(x if node.channels_last else np.moveaxis(x, 1, -1), [(0, 0), *node.padding, (0, 0)])
+    x = x.reshape(*x.shape[:-1], node.groups, node.weight_shape[1]).max(-1, initial=0)
+    y = np.zeros((node.batch, *node.output_size, node.groups))
+    for tap in itertools.product(*map(range, node.kernel_size)):
+        spans = zip(tap, node.dilation, node.stride, node.output_size, strict=True)
+        y = np.maximum(y, x[:, *(slice(t * d, t * d + n * s, s) for t, d, s, n in spans)])
+    y = y.repeat(node.out_channels // node.groups, -1)
+    return y if node.channels_last else np.moveaxis(y, -1, 1)
+
+
 def operands(node, rng, *, integers=False):
     """x, weights, bias and residual (or None). Sums of the small integers are exact in float32."""
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import reduce
 
 import numpy as np
 
@@ -97,20 +98,28 @@ class _Sandwich:
         count: int | None = None,
         dtype: np.dtype | None = None,
         shift: int = 0,
+        squares: Value | None = None,
     ) -> None:
-        """Transform each column of a tile of `dtype` plus `shift`, to `size` bytes of channels."""
+        """Transform each column of a tile of `dtype` plus `shift`, to `size` bytes of channels.
+
+        `squares` gets each channel's sum of squares, which costs least while the inputs are in registers.
+        """
         k = self._k
         growth = k.itemsize // (dtype or k.dtype).itemsize
-        with k.loop(self._columns) as column:
-            top, place = source + column * strides[1], self._buffer + column * _SLICE
-            starts = [top + strides[0] * row for row in range(len(self._left[0]))]
-            with k.loop(size, step=k.vector_bytes) as offset:
-                values = self._apply(
-                    k, self._left, [k.load(at + offset // growth, count, dtype) for at in starts]
-                )
+        rows = [strides[0] * row for row in range(len(self._left[0]))]
+        with k.loop(size, step=k.vector_bytes) as offset:
+            total = [] if squares is None else [k.splat(0)]
+            with k.loop(self._columns, carry=total) as column:
+                top = source + (offset // growth + column * strides[1])
+                inputs = [k.load(top + row, count, dtype) for row in rows]
+                if total:
+                    total[0] += reduce(lambda sum_, x: k.fma(x, x, sum_), inputs[1:], inputs[0] * inputs[0])
+                values, place = self._apply(k, self._left, inputs), self._buffer + (offset + column * _SLICE)
                 for row, (x, factors) in enumerate(zip(values, self._left, strict=True)):
                     x = x + float(shift * sum(factors)) if shift * sum(factors) else x
-                    k.store(x, place + offset + row * self._columns * _SLICE)
+                    k.store(x, place + row * self._columns * _SLICE)
+            if squares is not None:
+                k.store(total[0], squares + offset)
 
     def across(self, row: Value, offset: Value) -> list[Value]:
         """One row of the result."""
@@ -124,15 +133,17 @@ class _Sandwich:
 def to_planes(k: Builder, shape: Filter, operand: str, dtype: np.dtype) -> None:
     """Transform a tile of "data", or a "weight" filter: `size` bytes of whole vectors go to each plane.
 
-    Unsigned bytes are made signed, less 128, which halves the largest result.
+    Unsigned bytes are made signed, less 128, which halves the largest result. Of data in floats, each
+    channel's sum of squares goes to `squares`.
     """
-    source, planes, size, row_stride, column_stride, plane_stride = k.arguments(2, 4)
+    source, planes, squares, size, row_stride, column_stride, plane_stride = k.arguments(3, 4)
     left, right = (getattr(matrices, operand) for matrices in shape.matrices)
     sandwich = _Sandwich(k, _evaluate, left, right)
     with k.loop(size, step=_SLICE) as first:
         part = k.at_most(size - first, _SLICE)
         start, shift = source + first // (k.itemsize // dtype.itemsize), -128 if dtype.kind == "u" else 0
-        sandwich.down(start, (row_stride, column_stride), part, None, dtype, shift)
+        totals = squares + first if operand == "data" and not shape.is_whole else None
+        sandwich.down(start, (row_stride, column_stride), part, None, dtype, shift, totals)
         with k.loop(len(left)) as row:
             start = planes + (first + row * plane_stride * len(right))
             targets = [start + plane_stride * column for column in range(len(right))]
@@ -142,11 +153,12 @@ def to_planes(k: Builder, shape: Filter, operand: str, dtype: np.dtype) -> None:
 
 
 @Generator
-def from_planes(k: Builder, shape: Filter, epilogue: Epilogue, count: int) -> None:
+def from_planes(k: Builder, shape: Filter, epilogue: Epilogue, count: int, checks: bool) -> None:
     """Transform a tile of products to `rows` by `columns` outputs, from channel `skipped` on.
 
-    `size` is in bytes of whole vectors, of which `count` lanes are used. Tells if a sum was not finite.
-    Integers come in `slices` sets of planes, each from so little of the depth that its result is exact.
+    `size` is in bytes of whole vectors, of which `count` lanes are used. With `checks`, it tells if a sum
+    was not finite. Integers come in `slices` sets of planes, each from so little of the depth that its result
+    is exact.
     """
     planes, sums, operands, *integers = k.arguments(3, 9, returns=True)
     skipped, size, plane_stride, rows, columns, row_stride, column_stride, slices, slice_stride = integers
@@ -191,6 +203,7 @@ def from_planes(k: Builder, shape: Filter, epilogue: Epilogue, count: int) -> No
             if shape.is_whole:
                 add_slice(values, index, row, first, offset)
             else:
-                poison[0] = k.fma(sum(values[1:], values[0]), 0, poison[0])
+                if checks:
+                    poison[0] = k.fma(sum(values[1:], values[0]), 0, poison[0])
                 finish(values, row, first + offset)
     k.give(k.any(poison[0].differs(0)))

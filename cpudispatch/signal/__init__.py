@@ -146,12 +146,15 @@ def _with_boundary(
     kind = _BOUNDARIES[boundary]
     options = {"constant_values": _fill(fillvalue, x.dtype)} if kind == "constant" else {}
     is_zero = kind == "constant" and options["constant_values"] == 0
+    if is_zero and w.dtype.kind in "fcV":  # the fill is an input, whose product with an infinity is NaN
+        is_zero = np.isfinite(w).all()
     if w.size and mode != "valid" and not is_zero and (x.size or kind == "constant"):
         axes = list(zip(window, x.shape, w.shape, strict=True))
         x = np.pad(x, [(k - 1 - start, start + size - n) for (start, size), n, k in axes], kind, **options)
         window = [(k - 1, size) for (_, size), _, k in axes]
     shape = [size for _, size in window]
-    return convolution(x, w, window, "auto") if x.size and w.size and all(shape) else np.zeros(shape, x.dtype)
+    is_empty = not (x.size and w.size and all(shape))
+    return np.zeros(shape, x.dtype) if is_empty else convolution(x, w, window, "as direct")
 
 
 def _fill(fillvalue: Any, dtype: np.dtype) -> np.ndarray:

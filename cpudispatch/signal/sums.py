@@ -6,6 +6,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -13,8 +14,11 @@ import numpy as np
 from ..base.capacity import contiguous
 from ..base.dtypes import sum_dtype
 from ..functional.convolution import conv
+from ..kernels.conv.fft_outliers import with_infinities
+from .checked import as_direct
 
 Method = Literal["auto", "direct", "fft"]
+Way = Method | Literal["as direct"]  # by any means that is as accurate
 Window = list[tuple[int, int]]  # for each axis, the first output and their number
 Padding = list[tuple[int, int]]
 
@@ -22,15 +26,20 @@ _FEW_PRODUCTS = 100_000  # `numpy.convolve` has done as many before `conv` has b
 # Sums below this power of two leave float64 enough spare bits that any algorithm's error is less than a half.
 _EXACT_BITS = 40
 _OPTIONS: dict[str, dict[str, Any]] = {"auto": {}, "direct": {"strict": True}, "fft": {"impl": "fft_any"}}
+_MOST_WINOGRAD_TAPS = 7  # along an axis
 
 
-def convolution(x: np.ndarray, w: np.ndarray, window: Window, method: Method) -> np.ndarray:
+def convolution(x: np.ndarray, w: np.ndarray, window: Window, method: Way) -> np.ndarray:
     """The arrays have one type and the same number of axes, and none of the three is empty."""
     if x.ndim == 1 and x.size * w.size <= _FEW_PRODUCTS and method != "fft":
         ((start, size),) = window
         return np.convolve(x, w)[start : start + size]
     if w.size > x.size:
         x, w = w, x
+    if x.dtype.kind in "fcV" and not np.isfinite(w).all():
+        return _without_padding(x, w, window, method)
+    if method == "auto" and x.dtype.kind not in "biu" and _is_short(x, w, window):
+        method = "direct"
     crop, padding = [], []
     for (start, size), taps, extent in zip(window, w.shape, x.shape, strict=True):
         first = start - taps + 1
@@ -38,12 +47,38 @@ def convolution(x: np.ndarray, w: np.ndarray, window: Window, method: Method) ->
         padding.append((max(-first, 0), max(start + size - extent, 0)))
     x, w, kind = x[*crop], w[(slice(None, None, -1),) * w.ndim], x.dtype.kind
     if kind in "biu":
-        return _of_integers(x, w, padding, method)
+        return _of_integers(x, w, padding, "auto" if method == "as direct" else method)
     if x.dtype.char in "OgG":
         return _tap_by_tap(x, w, padding)
     if kind == "c":
-        return _of_complex(x, w, padding, method)
+        return _of_complex(x, w, padding, "direct" if method == "as direct" else method)
+    if method == "as direct":
+        return as_direct(x, w, padding)
     return _of_channels(x[..., None], w[None, None], padding, method)[..., 0]
+
+
+def _is_short(x: np.ndarray, w: np.ndarray, window: Window) -> bool:
+    """Whether SciPy might add up the plain products. An FFT in their place would be less accurate."""
+    whole = math.prod(n + k - 1 for n, k in zip(x.shape, w.shape, strict=True))
+    products = w.size * min(x.size, math.prod(size for _, size in window))
+    return products < (
+        48 * whole * math.log(whole) + 2**23 if x.ndim == 1 else whole * math.log(whole) + 2**16
+    )
+
+
+def _without_padding(x: np.ndarray, w: np.ndarray, window: Window, method: Way) -> np.ndarray:
+    """For a filter that is not finite, whose products with `conv`'s padding would be NaN."""
+    with np.errstate(all="ignore"):
+        if x.dtype.kind == "c":
+            (rr, ri), (ir, ii) = (
+                [convolution(a, b, window, method) for b in (w.real, w.imag)] for a in (x.real, x.imag)
+            )
+            y = (rr - ii).astype(x.dtype)
+            y.imag = ri + ir
+            return y
+        finite = (np.where(np.isfinite(a), a, 0).astype(a.dtype) for a in (x, w))
+        counting = partial(convolution, window=window, method="auto")
+        return with_infinities(convolution(*finite, window, method), x, w, counting).astype(x.dtype)
 
 
 def _of_channels(x: np.ndarray, w: np.ndarray, padding: Padding, method: Method) -> np.ndarray:
@@ -52,11 +87,14 @@ def _of_channels(x: np.ndarray, w: np.ndarray, padding: Padding, method: Method)
     plain = next((axis for axis in range(rank) if w.shape[2 + axis] > 1), rank - 1)
     outer = max(rank - 3, plain)
     is_planar = w.shape[:2] == (1, 1)
+    # Winograd's algorithm rounds more than either of SciPy's methods.
+    is_small = max(w.shape[2:][-2:]) <= _MOST_WINOGRAD_TAPS
+    options = _OPTIONS["direct" if method == "auto" and is_small else method] | {"precision": "highest"}
 
     def inner(images: np.ndarray, filters: np.ndarray) -> np.ndarray:
         sizes = images.shape[outer:]
         batch = images.reshape(-1, 1, *sizes[:-1]) if is_planar else images.reshape(-1, *sizes)
-        y = conv(batch, filters, padding=padding[outer:], channels_last=not is_planar, **_OPTIONS[method])
+        y = conv(batch, filters, padding=padding[outer:], channels_last=not is_planar, **options)
         return y.reshape(*images.shape[:outer], *((*y.shape[2:], 1) if is_planar else y.shape[1:]))
 
     if outer == plain:
@@ -107,10 +145,12 @@ def _digits(array: np.ndarray, bits: int, width: int) -> Iterator[tuple[int, np.
 
 def _tap_by_tap(x: np.ndarray, w: np.ndarray, padding: Padding) -> np.ndarray:
     """For long doubles and Python's numbers, which no kernel has."""
-    padded = np.zeros(
-        [before + n + after for n, (before, after) in zip(x.shape, padding, strict=True)], x.dtype
-    )
-    padded[*(slice(before, before + n) for n, (before, _) in zip(x.shape, padding, strict=True))] = x
+    axes = list(zip(x.shape, w.shape, padding, strict=True))
+    y = np.zeros([before + n + after - k + 1 for n, k, (before, after) in axes], x.dtype)
     with np.errstate(all="ignore"):
-        terms = (padded[seen] * w[tap] for tap, seen in _taps(padded.shape, w.shape))
-        return sum(terms, next(terms))
+        for tap in np.ndindex(w.shape):
+            shifts = [t - before for t, (before, _) in zip(tap, padding, strict=True)]
+            seen = x[*(slice(max(s, 0), max(s + n, 0)) for s, n in zip(shifts, y.shape, strict=True))]
+            reached = (slice(max(-s, 0), max(-s, 0) + n) for s, n in zip(shifts, seen.shape, strict=True))
+            y[*reached] += seen * w[tap]
+    return y

@@ -15,7 +15,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ from ...machine.threads import get_num_threads
 from ...problem import ConvNode
 from ...problem.activation import activate
 from ...runtime import memory
+from .fft_outliers import Weights, Windows, correlate_with_care, in_one_pass, is_even
 
 LANE_BYTES = 16  # of the vectors that NumPy's FFT is built for
 _ITEM_ELEMENTS = 1 << 16  # so that an item's blocks, spectra and results stay in L2
@@ -110,8 +111,7 @@ class Blocks:
         return itertools.product(*parts)
 
     def read(self, x: np.ndarray, box: Box, dtype: np.dtype) -> np.ndarray:
-        """An item's blocks, as overlapping views of the input, or of a copy with its padding."""
-        counts = [part.stop - part.start for part in box[2:]]
+        """An item's patch: a view of the input, or a copy with its padding."""
         extents, sources, targets = [], [], []
         for part, span, step, size in zip(box[2:], self.spans, self.steps, self.sizes, strict=True):
             start, extent = part.start * step - span.before, (part.stop - part.start - 1) * step + size
@@ -123,25 +123,45 @@ class Blocks:
         if list(inside.shape[3:]) != extents or x.dtype != dtype or x.strides[-1] > x.itemsize:
             patch = np.zeros((*inside.shape[:3], *extents), dtype)
             patch[..., *targets] = inside
+        return patch
+
+    def cut(self, patch: np.ndarray, box: Box) -> np.ndarray:
+        """Its blocks, as overlapping views."""
+        counts = [part.stop - part.start for part in box[2:]]
         leaps = [step * stride for step, stride in zip(self.steps, patch.strides[3:], strict=True)]
         strides = (*patch.strides[:3], *leaps, *patch.strides[3:])
         return as_strided(patch, (*patch.shape[:3], *counts, *self.sizes), strides, writeable=False)
 
+    def outputs(self, box: Box) -> tuple[int, ...]:
+        """How many an item gives along each axis, at a stride of 1."""
+        axes = zip(box[2:], self.spans, self.steps, strict=True)
+        return tuple(min(part.stop * step, span.outputs) - part.start * step for part, span, step in axes)
+
+    def _paired(self, sums: np.ndarray) -> np.ndarray:
+        """With each axis of blocks beside the axis that runs along a block."""
+        rank = len(self.steps)
+        return sums.transpose(0, 1, 2, *(3 + axis + rank * i for axis in range(rank) for i in (0, 1)))
+
+    def join(self, sums: np.ndarray, box: Box) -> np.ndarray:
+        """An item's outputs, from those of its blocks."""
+        extents = [(part.stop - part.start) * step for part, step in zip(box[2:], self.steps, strict=True)]
+        return self._paired(sums).reshape(*sums.shape[:3], *extents)[..., *map(slice, self.outputs(box))]
+
     def write(self, sums: np.ndarray, y: np.ndarray, box: Box, strides: tuple[int, ...]) -> None:
-        """Join an item's blocks, and store the outputs that the strides keep."""
-        rank = len(strides)
-        paired = sums.transpose(0, 1, 2, *(3 + axis + rank * i for axis in range(rank) for i in (0, 1)))
-        extents, sources, targets = [], [], []
+        """Store the outputs that the strides keep. They may be joined, or still in blocks."""
+        sources, targets = [], []
         for part, span, step, stride in zip(box[2:], self.spans, self.steps, strides, strict=True):
             start, stop = part.start * step, min(part.stop * step, span.outputs)
-            extents.append((part.stop - part.start) * step)
-            sources.append(slice(-start % stride, stop - start, stride))
+            sources.append(slice(-start % stride, None, stride))
             targets.append(slice(-(-start // stride), -(-stop // stride)))
         target = y[*box[:2], :, *targets]
-        if target.size == sums.size:  # which spares a copy
+        if sums.ndim == target.ndim:
+            paired = sums[..., *sources]
+        elif target.size == sums.size:  # which spares a copy
+            paired = self._paired(sums)
             target = target.reshape(paired.shape)
         else:
-            paired = paired.reshape(*sums.shape[:3], *extents)[..., *sources]
+            paired = self.join(sums, box)[..., *sources]
         # Where a few channels lie last, NumPy would make them its inner loop.
         for channel in np.ndindex(target.shape[1:3]) if math.prod(target.shape[1:3]) < 8 else [()]:
             target[:, *channel] = paired[:, *channel]
@@ -207,27 +227,13 @@ class Filters:
             total += spectra[:, :, channel : channel + 1] * filters[:, :, channel]
         return self._backward(total, steps)[..., *map(slice, steps)]
 
-    def correlate_with_care(self, blocks: np.ndarray, groups: slice, steps: list[int]) -> np.ndarray:
-        """The same where a value is not finite, or a spectrum overflowed: what plain sums would give."""
+    def like(self, weights: np.ndarray) -> "Filters":
+        """Other filters for the same blocks."""
+        return Filters(weights, self.sizes, self._dilation, self._axes)
 
-        def correlate(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
-            filters = Filters(weights.astype(np.float64), self.sizes, self._dilation, self._axes)
-            return filters.correlate(x.astype(np.float64), slice(None), steps)
-
-        x, w = blocks, self.weights[groups]
-        x_odd, w_odd = ~np.isfinite(x), ~np.isfinite(w)
-        finite = [np.where(odd, 0, values).astype(np.float64) for odd, values in ((x_odd, x), (w_odd, w))]
-        shifts = [np.frexp(abs(values).max())[1] for values in finite]
-        sums = np.ldexp(correlate(*map(np.ldexp, finite, np.negative(shifts))), sum(shifts))
-
-        # Count each output's terms that are not finite, and add their signs. NaN and 0 have none.
-        x_sign, w_sign = np.nan_to_num(np.sign(x)), np.nan_to_num(np.sign(w))
-        count, balance = correlate(x_odd, np.ones_like(w)), correlate(x_sign * x_odd, w_sign)
-        if w_odd.any():
-            count += correlate(~x_odd, w_odd)
-            balance += correlate(x_sign * ~x_odd, w_sign * w_odd)
-        agree = abs(balance) > count - 0.5
-        return np.where(count < 0.5, sums, np.where(agree, np.copysign(np.inf, balance), np.nan))
+    @cached_property
+    def weighed(self) -> Weights:
+        return Weights.of(self.weights)
 
 
 def convolve(
@@ -248,14 +254,24 @@ def convolve(
 
     source, target = grouped(x), grouped(result)
 
+    def sums_of(patch: np.ndarray, box: Box) -> np.ndarray:
+        return filters.correlate(blocks.cut(patch, box), box[1], blocks.steps)
+
+    def checked_sums_of(patch: np.ndarray, box: Box) -> np.ndarray:
+        def fft(x: np.ndarray, w: np.ndarray) -> np.ndarray:
+            return blocks.join(filters.like(w).correlate(blocks.cut(x, box), slice(None), blocks.steps), box)
+
+        weights, windows = filters.weighed.of_groups(box[1]), whole._replace(outputs=blocks.outputs(box))
+        sums = in_one_pass(patch, weights, windows, lambda: blocks.join(sums_of(patch, box), box))
+        return correlate_with_care(patch, weights.values, windows, fft) if sums is None else sums
+
     def work(box: Box) -> None:
         with np.errstate(all="ignore"):
-            patches = blocks.read(source, box, dtype)
-            sums = filters.correlate(patches, box[1], blocks.steps)
-            if not np.isfinite(sums).all():
-                sums = filters.correlate_with_care(patches, box[1], blocks.steps)
-            blocks.write(sums, target, box, node.stride)
+            blocks.write(method(blocks.read(source, box, dtype), box), target, box, node.stride)
 
+    whole = Windows(tuple(span.outputs for span in blocks.spans), node.kernel_size, node.dilation)
+    with np.errstate(all="ignore"):
+        method = sums_of if is_even(source, filters.weighed, whole, node.padding) else checked_sums_of
     _share(work, blocks.boxes(), min(blocks.items, get_num_threads()))
     with np.errstate(all="ignore"):
         if bias is not None:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from ...codegen.outliers import screen_tile
 from ...codegen.toom_cook import PAIRS
 from ...codegen.winograd import Filter, from_planes, to_planes
 from ...impl_type import ImplDescType
@@ -25,7 +26,7 @@ from ..tiles import TILE_BOUNDS, Arithmetic, best_tile, panel_kernels, register_
 from . import staging
 from .family import BlockFamily
 from .geometry import BlockPlan, Extents, axes_of, count_blocks, fit_block
-from .winograd_driver import WORK, convolve
+from .winograd_driver import MASKS, WORK, convolve
 from .winograd_weights import TransformedPanels
 
 _MARGIN = 1.1  # in a near tie, the more accurate direct convolution wins
@@ -253,15 +254,18 @@ class Winograd(BlockFamily):
             np.int16 if shape.is_whole else how.sum_dtype,
             weights.planes * memory.products_plane,
         )
+        tail = plain.outputs % how.lanes or how.lanes
         args = self._kernels(weights, how, plan.rows, tiles, around) | {
             "blocks": around.record(axes, block, memory.patch, sums, units=tiling.units),
             "h": {"outputs": tiling.outputs[0], "dilation": tiling.units[2] // tiling.outputs[0]},
             "w": {"outputs": tiling.outputs[1], "dilation": tiling.units[3] // tiling.outputs[1]},
             "weights": operands.weights,
             "to_planes": to_planes(how.isa, data_dtype, shape, "data", how.patch_dtype),
-            "from_planes": from_planes(how.isa, how.sum_dtype, shape, around.epilogue, how.lanes),
+            "from_planes": from_planes(
+                how.isa, how.sum_dtype, shape, around.epilogue, how.lanes, self._rounds
+            ),
             "from_planes_tail": from_planes(
-                how.isa, how.sum_dtype, shape, around.epilogue, plain.outputs % how.lanes or how.lanes
+                how.isa, how.sum_dtype, shape, around.epilogue, tail, self._rounds
             ),
             "rows": np.outer(np.arange(tiles, dtype=np.int64), [memory.data_pitch, memory.products_pitch]),
             "no_operands": _NO_OPERANDS,
@@ -299,6 +303,18 @@ class Winograd(BlockFamily):
             "products_plane": memory.products_plane,
             "products_slice": products if memory.product_sets > 1 else 0,
         }
+        if not shape.is_whole:
+            input_tiles = tiles // block[1] * axes[1].patch(block[1])
+            args |= {
+                "screen": screen_tile(how.isa, how.sum_dtype, shape, self._rounds),
+                "squares_offset": scratch.take(
+                    node.in_channels * how.sum_dtype.itemsize + how.isa.vector_bytes
+                ),
+                "masks_offset": scratch.take(MASKS.itemsize * node.groups * input_tiles),
+                "gains_offset": weights.gains_offset,
+                "gains_bytes": weights.gains_bytes,
+                "uneven_offset": weights.uneven_offset,
+            }
         items = count_blocks(axes, block) * node.groups * ceil_div(plain.per_group, plan.chunk)
         return [Step(convolve, args, items, self.seconds(node, plan, target), scratch.size)]
 

@@ -5,10 +5,14 @@ d tiles are interleaved along an axis, each with its inputs and outputs d apart.
 
 In int16 the depth comes in slices. Rounded ones have their own scales, and add up in float32. Exact ones
 each have their own planes of products.
+
+The transforms spread an outlier's rounding error, or a NaN, over its tile. So each tile of floats is
+screened, and the outputs in doubt are done again by direct convolution. So are those of uneven filters.
 """
 
 import numpy as np
 
+from ...codegen.outliers import MASK_ROW
 from ...runtime.native import Record, call, ceil_div, fields, helper, pointer, record_at, task
 from ...runtime.program import is_new, resolve
 from ..finishing import EPILOGUE, open_epilogue
@@ -16,7 +20,10 @@ from .blocks import BLOCKS, Box, close_output, locate, open_output, stage
 
 _TILING = fields("outputs dilation")
 # An item's own values, in scratch: its group, its panels from `begin` to `end`, and its addresses.
-WORK = fields("group begin end channels frame weights sums")
+WORK = fields("group begin end channels frame weights sums is_uneven")
+# What the screen found in one group of one tile. The bits are outputs.
+MASKS = fields("doubtful occupied")
+_MASKS_BYTES = MASKS.itemsize
 
 
 @helper
@@ -43,8 +50,9 @@ def _valid(tiling: Record, remaining: int) -> int:
 def _transform_input(args: Record, source: int, tile: int, scratch: int) -> None:
     g, target = args.blocks, scratch + args.data_offset + tile * args.data_pitch
     strides = g.h.patch * args.h.dilation, g.w.patch * args.w.dilation
+    squares = scratch + args.squares_offset
     if not args.round:
-        call(args.to_planes, source, target, args.data_bytes, *strides, args.data_plane)
+        call(args.to_planes, source, target, squares, args.data_bytes, *strides, args.data_plane)
         return
     floats, scales = scratch + args.floats_offset, scratch + args.scales_offset + 4 * tile
     for part in range(args.slices):
@@ -54,6 +62,7 @@ def _transform_input(args: Record, source: int, tile: int, scratch: int) -> None
             args.to_planes,
             source + 4 * first,
             floats,
+            squares + 4 * first,
             4 * ceil_div(depth, args.lanes) * args.lanes,
             *strides,
             args.floats_plane,
@@ -71,14 +80,39 @@ def _transform_input(args: Record, source: int, tile: int, scratch: int) -> None
 
 
 @helper
-def _transform_inputs(args: Record, count: Box, scratch: int) -> None:
+def _screen(args: Record, weights: int, source: int, tile: int, valid: tuple[int, int], scratch: int) -> None:
+    g = args.blocks
+    strides = g.h.patch * args.h.dilation, g.w.patch * args.w.dilation
+    for group in range(args.groups):
+        gains = weights + args.gains_offset + group * args.gains_bytes
+        masks = scratch + args.masks_offset + (tile * args.groups + group) * _MASKS_BYTES
+        first = group * args.inputs * args.itemsize
+        call(
+            args.screen,
+            source + first,
+            scratch + args.squares_offset + first,
+            gains,
+            masks,
+            args.inputs,
+            *strides,
+            *valid,
+        )
+
+
+@helper
+def _transform_inputs(args: Record, weights: int, count: Box, scratch: int) -> None:
     g, tile = args.blocks, 0
     for d in range(count[1] - 1 + g.d.span):
         for n in range(count[0]):
             for i in range(_tiles(args.h, count[2])):
-                line = g.patch_offset + n * g.n.patch + d * g.d.patch + _origin(args.h, i) * g.h.patch
+                h = _origin(args.h, i)
+                line = scratch + g.patch_offset + n * g.n.patch + d * g.d.patch + h * g.h.patch
                 for j in range(_tiles(args.w, count[3])):
-                    _transform_input(args, scratch + line + _origin(args.w, j) * g.w.patch, tile, scratch)
+                    w = _origin(args.w, j)
+                    valid = _valid(args.h, count[2] - h), _valid(args.w, count[3] - w)
+                    _transform_input(args, line + w * g.w.patch, tile, scratch)
+                    if args.screen and valid[0] and valid[1]:
+                        _screen(args, weights, line + w * g.w.patch, tile, valid, scratch)
                     tile += 1
 
 
@@ -136,14 +170,44 @@ def _multiply(args: Record, work: Record, count: Box, scratch: int) -> None:
 
 
 @helper
-def _redo(args: Record, work: Record, patch: int, place: int, rows: int, columns: int, scratch: int) -> None:
-    """The transforms spread a NaN or an infinity over a tile, so do it again by direct convolution."""
+def _is_uneven(args: Record, work: Record) -> int:
+    flags, first, found = pointer(work.weights + args.uneven_offset, np.int64), work.group * args.per_group, 0
+    for part in range((first + work.begin) * args.depth_taps, (first + work.end) * args.depth_taps):
+        found |= flags[part]
+    return found
+
+
+@helper
+def _masks(args: Record, work: Record, tile: int, per_layer: int, scratch: int) -> tuple[int, int]:
+    """`MASKS` of a tile of outputs, which reads a tile of input for each tap along the depth."""
+    doubtful, occupied = 0, 0
+    for tap in range(args.depth_taps if args.screen else 0):
+        index = (tile + tap * args.depth_dilation * per_layer) * args.groups + work.group
+        masks = record_at(scratch + args.masks_offset + index * _MASKS_BYTES, MASKS)
+        doubtful, occupied = doubtful | masks.doubtful, occupied | masks.occupied
+    return doubtful, occupied
+
+
+@helper
+def _list_outputs(
+    args: Record, mask: int, patch: int, place: int, valid: tuple[int, int], scratch: int
+) -> int:
+    """Put the windows and the places of a tile's outputs in `mask` in the table, and count them."""
+    g, offsets, pixels = args.blocks, pointer(scratch + args.redo_offset, np.int64), 0
+    for row in range(valid[0]):
+        for column in range(valid[1]):
+            if mask & 1 << row * MASK_ROW + column:
+                h, w = row * args.h.dilation, column * args.w.dilation
+                offsets[2 * pixels] = patch + h * g.h.patch + w * g.w.patch
+                offsets[2 * pixels + 1] = place + h * g.h.sums + w * g.w.sums
+                pixels += 1
+    return pixels
+
+
+@helper
+def _redo(args: Record, work: Record, pixels: int, taps: int, scratch: int) -> None:
+    """The listed outputs by direct convolution. With no taps, that is the epilogue alone."""
     g, table = args.blocks, scratch + args.redo_offset
-    offsets = pointer(table, np.int64)
-    for pixel in range(rows * columns):
-        h, w = pixel // columns * args.h.dilation, pixel % columns * args.w.dilation
-        offsets[2 * pixel] = patch + h * g.h.patch + w * g.w.patch
-        offsets[2 * pixel + 1] = place + h * g.h.sums + w * g.w.sums
     epilogue, inputs = (
         record_at(scratch, EPILOGUE),
         scratch + g.patch_offset + work.group * args.inputs * args.itemsize,
@@ -164,8 +228,27 @@ def _redo(args: Record, work: Record, patch: int, place: int, rows: int, columns
             args.direct_taps,
         )
         kernel = args.redo_kernel if panel + 1 < args.per_group else args.last_redo_kernel
-        call(kernel, *pointers, rows * columns, args.inputs, 0, args.direct_tap_count)
+        call(kernel, *pointers, pixels, args.inputs, 0, taps)
     epilogue.column = first
+
+
+@helper
+def _mend(
+    args: Record,
+    work: Record,
+    masks: tuple[int, int],
+    at: tuple[int, int],
+    valid: tuple[int, int],
+    scratch: int,
+) -> None:
+    """Redo a tile's outputs. Beside an outlier that is all of them: it may meet a small weight in any."""
+    doubtful, occupied = masks
+    if _list_outputs(args, doubtful & occupied, *at, valid, scratch):
+        doubtful = -1
+    for has_terms in range(2):
+        pixels = _list_outputs(args, doubtful & (occupied if has_terms else ~occupied), *at, valid, scratch)
+        if pixels:
+            _redo(args, work, pixels, has_terms * args.direct_tap_count, scratch)
 
 
 @helper
@@ -193,9 +276,13 @@ def _transform_outputs(args: Record, work: Record, count: Box, scratch: int) -> 
             rows, columns = _valid(args.h, count[2] - h), _valid(args.w, count[3] - w)
             products = scratch + args.products_offset + (line * across + j) * args.products_pitch
             place = n * g.n.sums + d * g.d.sums + h * g.h.sums + w * g.w.sums
-            if columns and _transform_tile(args, work, products, place, rows, columns, scratch):
+            if rows and columns:
+                doubtful, occupied = _masks(args, work, line * across + j, count[0] * down * across, scratch)
+                if work.is_uneven or _transform_tile(args, work, products, place, rows, columns, scratch):
+                    doubtful, occupied = -1, -1
                 patch = n * g.n.patch + d * g.d.patch + h * g.h.patch + w * g.w.patch
-                _redo(args, work, patch, place, rows, columns, scratch)
+                if doubtful:
+                    _mend(args, work, (doubtful, occupied), (patch, place), (rows, columns), scratch)
 
 
 @task(
@@ -205,6 +292,7 @@ def _transform_outputs(args: Record, work: Record, count: Box, scratch: int) -> 
         "planes planes_offset panel_bytes row_bytes ahead_step groups inputs outputs width lanes "
         "per_group chunk itemsize depth_taps depth_dilation taps_offset work_offset "
         "words slices slice_words slice_bytes round floats_offset floats_plane scales_offset scales_bytes "
+        "screen squares_offset masks_offset gains_offset gains_bytes uneven_offset "
         "data_offset data_bytes data_pitch data_plane "
         "products_offset products_pitch products_plane products_slice",
         h=_TILING,
@@ -219,13 +307,15 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     start, count = locate(g, block)
     if is_new(scratch, 0, block):
         stage(g, frame, start, count, 0, args.groups * args.inputs, scratch)
-        _transform_inputs(args, count, scratch)
+        _transform_inputs(args, resolve(frame, args.weights), count, scratch)
 
     work = record_at(scratch + args.work_offset, WORK)
     work.frame, work.weights = frame, resolve(frame, args.weights)
     work.group, work.begin = item // chunks % args.groups, item % chunks * args.chunk
     work.end = min(work.begin + args.chunk, args.per_group)
-    _multiply(args, work, count, scratch)
+    work.is_uneven = _is_uneven(args, work) if args.screen else 0
+    if not work.is_uneven:
+        _multiply(args, work, count, scratch)
 
     first = work.group * args.outputs + work.begin * args.width
     work.channels = min(work.end * args.width, args.outputs) - work.begin * args.width
