@@ -196,7 +196,7 @@ def _list_outputs(
     g, offsets, pixels = args.blocks, pointer(scratch + args.redo_offset, np.int64), 0
     for row in range(valid[0]):
         for column in range(valid[1]):
-            if mask & 1 << row * MASK_ROW + column:
+            if mask & 1 << ((row * MASK_ROW + column) & 63):
                 h, w = row * args.h.dilation, column * args.w.dilation
                 offsets[2 * pixels] = patch + h * g.h.patch + w * g.w.patch
                 offsets[2 * pixels + 1] = place + h * g.h.sums + w * g.w.sums
