@@ -45,6 +45,12 @@ def test_sums_are_plain_where_scipys_are(samples, taps, method):
     assert np.array_equal(signal.convolve(x, w, method=method), np.convolve(x, w))
 
 
+def test_a_long_plain_sum_rounds_as_little_as_blas():
+    x, w = (np.random.default_rng(n).random(n, "float32") for n in (6000, 4000))
+    exact = np.convolve(x.astype("float64"), w.astype("float64"))
+    assert (abs(signal.convolve(x, w, method="direct") - exact) <= 6 * 2**-23 * exact).all()
+
+
 def without_padding(x, w):
     y = np.zeros(np.add(x.shape, w.shape) - 1, x.dtype)
     with np.errstate(all="ignore"):
