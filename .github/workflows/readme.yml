@@ -49,4 +49,5 @@ jobs:
           uv pip compile pyproject.toml --extra onnx --extra bfloat16 --no-deps --resolution lowest -o lowest.txt
           uv pip install --constraint lowest.txt -e '.[test]'
       - name: Test
-        run: . .venv/bin/activate && pytest -n 2
+        # The conformance cases come with onnx, and our list of known failures is for its newest release.
+        run: . .venv/bin/activate && pytest -n 2 --ignore tests/onnx/test_onnx_suite.py

@@ -90,6 +90,7 @@ def digest(value: Any, *, afresh: bool = False) -> str | None:
     return hashlib.sha256(marshal.dumps(whole, 2)).hexdigest()
 
 
+@functools.lru_cache(maxsize=4096)
 def bytecode(code: CodeType) -> _Bytecode:
     constants, names, read, imports = [], code.co_names, _globals(code), tuple(_imports(code))
     for constant in code.co_consts:

@@ -86,6 +86,8 @@ def tensor_of(array, dlpack, copies):
 @pytest.mark.parametrize(("dlpack", "copies"), [(OnlyDLPack, True), (OldDLPack, False), (None, False)])
 def test_out_is_written_by_whichever_protocol_gives_its_memory(write, expected, dlpack, copies):
     memory = np.zeros_like(expected)
+    if copies and not np.from_dlpack(memory).flags.writeable:
+        pytest.skip("this NumPy takes every DLPack tensor as read-only")
     write(tensor_of(memory, dlpack, copies))
     np.testing.assert_array_equal(memory, expected)
 

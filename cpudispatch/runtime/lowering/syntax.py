@@ -59,7 +59,7 @@ def _definitions(text: str | bytes) -> dict[tuple[str, bytes], ast.FunctionDef]:
     for code in codes:  # which grows
         codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
     by_place = {
-        (node.name, (node.decorator_list or [node])[0].lineno): node
+        (node.name, node.decorator_list[0].lineno if node.decorator_list else node.lineno): node
         for node in ast.walk(tree)
         if isinstance(node, ast.FunctionDef)
     }
