@@ -286,7 +286,8 @@ def random_impls(node, isa, tiles, rng):
     if rng.random() < 0.3:  # with tiny caches, small nodes are cut up as large ones are
         target = replace(target, l1_bytes=4 << 10, l2_bytes=16 << 10)
     for family in ranking.families:
-        if ranking.refusal(family, target) is not None:
+        # Numba takes seconds to compile each of its kernels.
+        if family.flags & cd.ImplDescType.numba or ranking.refusal(family, target) is not None:
             continue
         variants = family.variants(node, target)
         is_first = family not in tiles
@@ -304,7 +305,7 @@ def random_impls(node, isa, tiles, rng):
 def run_case(case, impl, rng):
     at_end = rng.random() < 0.7
     # Small programs would never be shared between threads, or cut into several launches.
-    limits = {"_SECONDS_PER_THREAD": 1e-30, "SECONDS_PER_LAUNCH": pick(rng, [1, 1, 1e-5])}
+    limits = {"_SECONDS_PER_THREAD": 1e-30, "_SECONDS_PER_LAUNCH": pick(rng, [1, 1, 1e-5])}
     with (
         fences.around_own_memory(at_end=at_end),
         mock.patch.multiple(program, **limits),
