@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ..base.dtypes import storage_type
 from ..base.symbols import example, is_symbolic, least, lower, surely_equal, upper
-from ..codegen import moves
 from ..codegen.compiler import Generator
+from ..kernels.box_copy import ITEM_ELEMENTS, SECONDS_PER_ELEMENT, Place, copy_step
 from ..machine.isa import Isa
 from ..runtime.native import Record, call, ceil_div, fields, pointer, task
 from ..runtime.program import Step, resolve
@@ -20,15 +19,8 @@ from .linker import Linker
 from .tensors import is_one
 from .views import Order, View
 
-# An item is about this many copied elements' worth of work: a few microseconds, well above a claim's cost.
-ITEM_ELEMENTS = 8192
-SECONDS_PER_ELEMENT = 2e-10
-# A transposition reads part of many cache lines. This many columns of them stay in L1 until they are used up.
-TILE_COLUMNS = 256
-TILE_ROWS = 32
-
 ARGS = fields(
-    "kernel short_kernel lanes is_copy operands axes refs extents strides parameters"
+    "kernel short_kernel lanes operands axes refs extents strides parameters"
     " rows item_rows pieces piece_length"
 )
 
@@ -56,25 +48,7 @@ def sweep_task(args: Record, frame: int, item: int, scratch: int) -> None:
                 starts[operand] += position * strides[axis * operands + operand]
         # One call takes the rows that are evenly spaced.
         count = min(stop - row, extents[last - 1] - row % extents[last - 1])
-        if args.is_copy:
-            to_row, from_row = strides[row_strides], strides[row_strides + 1]
-            to_column, from_column = strides[column_strides], strides[column_strides + 1]
-            call(
-                args.kernel,
-                starts[1],
-                starts[0],
-                1,
-                count,
-                length,
-                0,
-                from_row,
-                from_column,
-                0,
-                to_row,
-                to_column,
-            )
-        else:
-            call(kernel, scratch, args.strides + 8 * row_strides, args.parameters, count, length)
+        call(kernel, scratch, args.strides + 8 * row_strides, args.parameters, count, length)
         row += count
 
 
@@ -123,8 +97,8 @@ class Sweep:
     in_order: bool = False
 
     def __post_init__(self) -> None:
-        # Only a copy is told the strides along a row. Any other kernel would silently read the wrong places.
-        if self.generator is not moves.copy and not is_one(self.views[0].shape[-1]):
+        # A kernel is not told the strides along a row, and would silently read the wrong places.
+        if not is_one(self.views[0].shape[-1]):
             assert not any(map(_is_strided, self.views)), "a row kernel needs dense or uniform rows"
 
     def bind(self, linker: Linker) -> list[Step]:
@@ -134,11 +108,9 @@ class Sweep:
             view.strides[axis] for axis in range(len(extents) - 1) for view in views
         ]
         rows, length = math.prod(extents[:-1]), extents[-1]
-        is_copy = self.generator is moves.copy
-        item_rows, piece_length = self._item_shape(length, is_copy)
+        item_rows, piece_length = self._item_shape(length)
         pieces = least(length, 1) if piece_length is length else ceil_div(length, piece_length)
-        args = self._kernels(length, is_copy) | {
-            "is_copy": int(is_copy),
+        args = self._kernels(length) | {
             "operands": len(views),
             "axes": len(extents),
             "refs": _table([linker.ref(view) for view in views]),
@@ -153,9 +125,7 @@ class Sweep:
         seconds = max(example(rows), 1) * max(example(length), 8) * self.cost * SECONDS_PER_ELEMENT
         return [Step(sweep_task, args, ceil_div(rows, item_rows) * pieces, seconds, 8 * len(views))]
 
-    def _kernels(self, length: int, is_copy: bool) -> dict[str, Any]:
-        if is_copy:
-            return {"kernel": self.generator(self.isa, self.dtype, *self.details)}
+    def _kernels(self, length: int) -> dict[str, Any]:
         lanes, kernels = self.isa.lanes(self.dtype), {}
         if upper(length) >= lanes:
             kernels["kernel"] = self.generator(self.isa, self.dtype, lanes, *self.details)
@@ -164,13 +134,11 @@ class Sweep:
             kernels["short_kernel"] = self.generator(self.isa, self.dtype, width, *self.details)
         return {"lanes": lanes, **kernels}
 
-    def _item_shape(self, length: int, is_copy: bool) -> tuple[int, int]:
+    def _item_shape(self, length: int) -> tuple[int, int]:
         """How many rows an item has, and how much of each."""
         if self.in_order:
             return max(upper(math.prod(self.views[0].shape[:-1])), 1), length
         usual = max(example(length), 1)
-        if is_copy and _is_strided(self.views[1]) and len(self.views[0].shape) > 1:
-            return TILE_ROWS * (TILE_COLUMNS // min(usual, TILE_COLUMNS)), TILE_COLUMNS
         elements = max(int(ITEM_ELEMENTS / self.cost), 256)
         if self.whole_rows or upper(length) <= elements:
             return max(elements // usual, 1), length
@@ -188,14 +156,24 @@ def _is_strided(view: View) -> bool:
     return not (view.is_dense_along(-1) or view.is_uniform_along(-1))
 
 
-def copy(source: View, target: View, isa: Isa) -> Sweep:
+@dataclass(frozen=True)
+class Copy:
+    """From the second of `views` to the first."""
+
+    isa: Isa
+    views: Sequence[View]
+
+    def bind(self, linker: Linker) -> list[Step]:
+        target, source = (Place(linker.ref(view), view.strides) for view in self.views)
+        return [copy_step(self.isa, self.views[0].dtype.itemsize, self.views[0].shape, source, target)]
+
+
+def copy(source: View, target: View, isa: Isa) -> Copy:
     """A copy between any two views of one shape."""
-    itemsize = target.dtype.itemsize
     views = loop_nest([target, source], target.order)
     if _is_strided(views[1]):
         # The kernel transposes if the source is dense along the rows' axis.
         *outer, columns = range(len(views[0].shape))
         outer.sort(key=lambda axis: views[1].is_dense_along(axis))
         views = [view.transposed([*outer, columns]) for view in views]
-    dtype = storage_type(itemsize)
-    return Sweep(moves.copy, isa, dtype, (dtype, dtype), views)
+    return Copy(isa, views)

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..base.strides import dense_strides
 from ..base.symbols import lower, surely_equal, upper
 from .tensors import Shape, Tensor, is_one, is_zero
 
@@ -149,14 +150,6 @@ class View(NamedTuple):
         groups.sort(key=lambda axes: -min(_largest(self.strides[axis]) or math.inf for axis in axes))
         units = [axis for axis, length in enumerate(self.shape) if is_one(length)]
         return (*units, *(axis for axes in groups for axis in axes))
-
-
-def dense_strides(shape: Shape, itemsize: int, order: Order | None = None) -> tuple[int, ...]:
-    strides = [0] * len(shape)
-    for axis in reversed(range(len(shape)) if order is None else order):
-        strides[axis] = itemsize
-        itemsize *= shape[axis]
-    return tuple(strides)
 
 
 def channels_last(ndim: int) -> Order:

@@ -1,4 +1,4 @@
-"""Steps that copy a box of up to six axes, with any strides on either side."""
+"""The step that copies a box of any rank, with any strides on either side."""
 
 import math
 from collections.abc import Sequence
@@ -7,36 +7,49 @@ from typing import NamedTuple
 import numpy as np
 
 from ..base.dtypes import storage_type
-from ..base.symbols import example
+from ..base.strides import dense_strides
+from ..base.symbols import example, surely_equal
 from ..codegen import moves
-from ..machine.costs import ZEN
 from ..machine.isa import Isa
-from ..runtime.native import Record, address_of, call, ceil_div, fields, pointer, task
+from ..runtime.native import Record, call, ceil_div, fields, helper, record_at, task
 from ..runtime.program import Step, resolve
-from .conv.geometry import dense_strides
-from .family import Ref
+from .family import Ref, balanced, table
 
-_ITEM_BYTES = 64 << 10
-_SIX = np.dtype((np.int64, 6))
+# An item is about this many copied elements' worth of work: a few microseconds, well above a claim's cost.
+ITEM_ELEMENTS = 8192
+SECONDS_PER_ELEMENT = 2e-10
+# A transposition reads part of many cache lines. This many columns of them stay in L1 until they are used up.
+_TRANSPOSED_COLUMNS = 256
+_MOST_LANES = 16  # of the kernel, which needs so many rows or columns to use vectors
+
+# An item takes a `part` of each axis. `of` and `to` are the strides of source and target.
+_AXIS = fields("extent part of to")
+_AXIS_BYTES = _AXIS.itemsize
 
 
-@task(fields("kernel source target rows_per_item", extents=_SIX, of=_SIX, to=_SIX))
+@helper
+def _count(axis: Record, item: int) -> tuple[int, int, int]:
+    """An item's start and extent along one axis, and what is left of its number for the slower axes."""
+    if axis.extent <= axis.part:
+        return 0, axis.extent, item
+    rest, index = divmod(item, ceil_div(axis.extent, axis.part))
+    return index * axis.part, min(axis.part, axis.extent - index * axis.part), rest
+
+
+@task(fields("kernel source target outer outer_count", planes=_AXIS, rows=_AXIS, columns=_AXIS))
 def _copy_box(args: Record, frame: int, item: int, scratch: int) -> None:
-    """`of` and `to` are the strides of source and target. Items count three axes, and parts of the rows."""
-    extents, of, to = (
-        pointer(address_of(args, "extents"), np.int64),
-        pointer(address_of(args, "of"), np.int64),
-        pointer(address_of(args, "to"), np.int64),
-    )
-    item, part = divmod(item, ceil_div(extents[4], args.rows_per_item))
-    top = part * args.rows_per_item
-    source, target = resolve(frame, args.source) + top * of[4], resolve(frame, args.target) + top * to[4]
-    for axis in range(2, -1, -1):
-        item, position = divmod(item, extents[axis])
-        source += position * of[axis]
-        target += position * to[axis]
-    box = extents[3], min(args.rows_per_item, extents[4] - top), extents[5]
-    call(args.kernel, source, target, *box, of[3], of[4], of[5], to[3], to[4], to[5])
+    p, r, c = args.planes, args.rows, args.columns
+    column, columns, item = _count(c, item)
+    row, rows, item = _count(r, item)
+    plane, planes, item = _count(p, item)
+    source = resolve(frame, args.source) + plane * p.of + row * r.of + column * c.of
+    target = resolve(frame, args.target) + plane * p.to + row * r.to + column * c.to
+    for number in range(args.outer_count - 1, -1, -1):
+        axis = record_at(args.outer + number * _AXIS_BYTES, _AXIS)
+        item, position = divmod(item, axis.extent)
+        source += position * axis.of
+        target += position * axis.to
+    call(args.kernel, source, target, planes, rows, columns, p.of, r.of, c.of, p.to, r.to, c.to)
 
 
 class Place(NamedTuple):
@@ -47,28 +60,33 @@ class Place(NamedTuple):
 
 
 def copy_step(isa: Isa, itemsize: int, extents: Sequence[int], source: Place, target: Place) -> Step:
-    """An item copies some of the last two axes, or of three if there are six."""
-
-    def six(values: Sequence[int], unit: int) -> list[int]:
-        return (
-            list(values)
-            if len(values) == 6
-            else [*[unit] * (5 - len(values)), *values[:-2], unit, *values[-2:]]
-        )
-
-    bits, box = storage_type(itemsize), six(extents, 1)
-    rows = max(16, _ITEM_BYTES // max(1, example(box[3] * box[5]) * itemsize))
+    """The last axis is the inner loop. It is fast if each side is dense along one of the last two."""
+    axes = [*[(1, 0, 0)] * (3 - len(extents)), *zip(extents, source.strides, target.strides, strict=True)]
+    is_straight = all(surely_equal(step, itemsize) or surely_equal(step, 0) for step in axes[-1][1:])
+    planes, rows, columns = (max(example(extent), 1) for extent, _, _ in axes[-3:])
+    width = _part(columns, ITEM_ELEMENTS if is_straight else _TRANSPOSED_COLUMNS, 64)
+    height = _part(rows, ITEM_ELEMENTS // min(columns, width), 1 if is_straight else _MOST_LANES)
+    depth = _part(planes, ITEM_ELEMENTS // (min(rows, height) * min(columns, width)), 1)
+    parts = [*[1] * (len(axes) - 3), depth, height, width]
+    *outer, p, r, c = cuts = [(n, part, of, to) for (n, of, to), part in zip(axes, parts, strict=True)]
+    bits = storage_type(itemsize)
     args = {
         "kernel": moves.copier(isa, bits, bits),
         "source": source.ref,
         "target": target.ref,
-        "rows_per_item": rows,
-        "extents": box,
-        "of": six(source.strides, 0),
-        "to": six(target.strides, 0),
+        "outer": table(outer) if outer else 0,
+        "outer_count": len(outer),
     }
-    items = math.prod(box[:3]) * ceil_div(box[4], rows)
-    return Step(_copy_box, args, items, ZEN.seconds(example(math.prod(box)) / 2))
+    for name, axis in (("planes", p), ("rows", r), ("columns", c)):
+        args[name] = dict(zip(("extent", "part", "of", "to"), axis, strict=True))
+    items = math.prod(ceil_div(extent, part) for extent, part, _, _ in cuts)
+    elements = max(example(math.prod(extents[:-1])), 1) * max(columns, 8)
+    return Step(_copy_box, args, items, elements * SECONDS_PER_ELEMENT)
+
+
+def _part(usual: int, limit: int, unit: int) -> int:
+    """An item's share of an axis. One that is whole at its usual extent has room to grow."""
+    return limit + unit - 1 if usual <= limit else balanced(usual, limit, unit)
 
 
 def reorder_step(

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ...base.strides import dense_strides
 from ...base.symbols import Size, is_symbolic, surely_equal
 from ...codegen.compiler import Generator
 from ...dispatch.impl import Impl
@@ -19,7 +20,7 @@ from ..ops import Op, Table, Trim
 from ..options import Options
 from ..schedule import Entry, Schedule, Work
 from ..tensors import Shape, Tensor, derived, is_zero
-from ..views import Buffer, Order, View, dense_strides
+from ..views import Buffer, Order, View
 from .joins import Joins
 
 # A constant may be broadcast to this size in advance, such as one scale to all channels.

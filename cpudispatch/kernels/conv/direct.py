@@ -204,19 +204,9 @@ class Direct(BlockFamily):
             "blocks": around.record(patch.axes, block, patch.layout, sums, patch.pieces),
             "weights": operands.weights,
             "taps": table(patch.taps[::run]),
-            "passes": passes,
-            "pass_count": len(passes),
             "clips": self._clips,
-            "rows_offset": around.scratch.take(16 * pixels),
             "spare_offset": around.scratch.take(words * plan.vectors * how.isa.vector_bytes if wide else 0),
-            "verdict_offset": around.scratch.take(8),
-            "channels": node.in_channels,
             "group_bytes": node.weight_shape[1] * how.patch_dtype.itemsize,
-            "outputs": panels.outputs,
-            "width": panels.width,
-            "per_group": panels.per_group,
-            "panels": node.groups * panels.per_group,
-            "chunk": plan.chunk,
             "panel_bytes": panels.panel_bytes,
         }
         if sifts:
@@ -230,7 +220,8 @@ class Direct(BlockFamily):
             per_step = UNROLL * plan.rows * panels.width * sums.dtype.itemsize // max(1, panels.words)
             args["next_sums"] = node.out_channels * sums.dtype.itemsize
             args["ahead_step"] = min(2 * panels.row_bytes, per_step)
-        items = count_blocks(patch.axes, block) * ceil_div(node.groups * panels.per_group, plan.chunk)
+        args |= shared_fields(node, plan, panels, passes, pixels, around.scratch)
+        items = count_blocks(patch.axes, block) * ceil_div(args["panels"], plan.chunk)
         return [Step(convolve, args, items, self.seconds(node, plan, target), around.scratch.size)]
 
     # The patch and the passes over it. Subclasses override these.
@@ -299,14 +290,11 @@ class Direct(BlockFamily):
                 at * size,
                 (first * words + at) * panels.row_bytes,
                 min(part, words - at),
-                0,
-                0,
-                0,
             )
             for first in range(0, runs, together)
             for at in range(0, max(1, words), part)
         ]
-        return np.array(passes, PASS)
+        return np.array([(*each, 0, 0, 0, 0) for each in passes], PASS)
 
 
 class Pointwise(Direct):
@@ -343,6 +331,24 @@ class Im2col(Direct):
         return Patch(
             layout, [axis._replace(kernel=1) for axis in axes], pieces, [piece[3] for piece in pieces]
         )
+
+
+def shared_fields(
+    node: ConvNode, plan: DirectPlan, panels: Panels, passes: np.ndarray, pixels: int, scratch: Scratch
+) -> dict[str, Any]:
+    """The driver's fields that do not depend on the arithmetic."""
+    return {
+        "passes": passes,
+        "pass_count": len(passes),
+        "rows_offset": scratch.take(16 * pixels),
+        "verdict_offset": scratch.take(8),
+        "channels": node.in_channels,
+        "outputs": panels.outputs,
+        "width": panels.width,
+        "per_group": panels.per_group,
+        "panels": node.groups * panels.per_group,
+        "chunk": plan.chunk,
+    }
 
 
 def _is_bound_by_stores(node: ConvNode, target: Target) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, Self
 
+from ...base.strides import dense_strides
 from ...base.symbols import example, lower, most, surely_equal, upper
 from ...problem import ConvNode
 from ..family import Plan, Strides, balanced, stretched
@@ -135,8 +136,3 @@ def patch_pixels(axes: Sequence[Axis], block: Extents) -> int:
 def tap_places(axes: Sequence[Axis]) -> list[tuple[int, ...]]:
     """How far into a window each tap lies along depth, height and width, in the weights' order."""
     return list(itertools.product(*(range(0, axis.reach + 1, axis.dilation) for axis in axes[1:])))
-
-
-def dense_strides(extents: Sequence[int], innermost: int) -> Extents:
-    """The strides of an array in C order whose last axis has this stride."""
-    return tuple(innermost * math.prod(extents[i + 1 :]) for i in range(len(extents)))

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ...base.strides import dense_strides
 from ...base.symbols import least, most
 from ...impl_type import ImplDescType
 from ...problem import ConvTransposeNode
@@ -22,7 +23,6 @@ from ..box_copy import Place, copy_step
 from ..family import FEATURES, Family, Key, Operands, Plan, Ref, Strides, Target, after, is_given
 from . import staging
 from .direct import Direct
-from .geometry import dense_strides
 from .parts import Chosen, Decomposition, Part, Reach
 from .rounded import RoundedDirect
 from .rowwise import Rowwise

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...base.strides import dense_strides
 from ...base.symbols import least, most
 from ...machine.isa import Isa
 from ...problem import ConvNode, Convolution
@@ -18,7 +19,6 @@ from ...runtime.program import Step
 from ..box_copy import Place, copy_step
 from ..family import Family, Operands, Ref, Strides, Target, WeightFormat, after, is_given, quickest, sample
 from . import layouts
-from .geometry import dense_strides
 
 _INHERITED = (
     "dtype",

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ...base.strides import dense_strides
 from ...base.symbols import surely_equal
 from ...codegen.addressing import Tabled
 from ...codegen.epilogue import Epilogue, finish
@@ -27,9 +28,9 @@ from ..panels import Panels
 from ..rounded_panels import RoundedPanels, Slices
 from ..tiles import Arithmetic, rounded_arithmetic, rounded_kernels, scaled
 from . import staging
-from .direct import Direct, DirectPlan
-from .geometry import Extents, axes_of, count_blocks, dense_strides, patch_pixels
-from .rounded_driver import PASS, convolve
+from .direct import Direct, DirectPlan, shared_fields
+from .direct_driver import PASS, convolve
+from .geometry import Extents, axes_of, count_blocks, patch_pixels
 
 MIN_INPUTS = 16  # with fewer, a pass is all epilogue
 MAX_TAPS = 1024
@@ -117,36 +118,30 @@ class RoundedDirect(Direct):
         scales_offset = 2 * ceil_div(node.in_channels, how.lanes) * how.lanes
         extents = [axis.patch(size) for axis, size in zip(axes, block, strict=True)]
         strides = dense_strides(extents, odd_lines(scales_offset + 4 * slices.count))
-        passes = list(_passes(plain, staging.tap_offsets(axes, strides), scales_offset))
-        args: dict[str, Any] = rounded_kernels(plain, how, plan.rows, pixels, around.epilogue) | {
-            "blocks": around.record(axes, block, patch.layout, sums),
-            "weights": operands.weights,
-            "rounded_weights": after(operands.weights, weights.offset),
-            "round": round_rows(how.isa, how.sum_dtype),
-            "passes": np.array(passes, PASS),
-            "pass_count": len(passes),
+        passes = np.array(list(_passes(plain, staging.tap_offsets(axes, strides), scales_offset)), PASS)
+        args = rounded_kernels(plain, how, plan.rows, pixels, around.epilogue)
+        rounding = {name: args.pop(name) for name in ("redo_kernel", "last_redo_kernel")} | {
+            "kernel": round_rows(how.isa, how.sum_dtype),
+            **dict(zip("ndhw", strides, strict=True)),
+            "offset": scratch.take(extents[0] * strides[0]),
+            "slice": slices.size,
+            "scales_offset": scales_offset,
+            "row_scales_offset": scratch.take(4 * pixels),
+            "plain_weights": operands.weights,
+            "plain_bytes": plain.panel_bytes,
+            "redo_offset": scratch.take(16 * pixels),
             "taps": table(patch.taps),
             "tap_count": len(patch.taps),
-            "first_tap": _ONE_TAP,
-            "channels": node.in_channels,
-            "slice": slices.size,
-            "outputs": plain.outputs,
-            "width": plain.width,
-            "panels": plain.per_group,
-            "chunk": plan.chunk,
-            "row_bytes": plain.row_bytes,
-            "panel_bytes": weights.panel_bytes,
-            "plain_bytes": plain.panel_bytes,
-            "rounded": dict(zip("ndhw", strides, strict=True)),
-            "rounded_offset": scratch.take(extents[0] * strides[0]),
-            "scales_offset": scales_offset,
-            "rows_offset": scratch.take(16 * pixels),
-            "row_scales_offset": scratch.take(4 * pixels),
-            "redo_offset": scratch.take(16 * pixels),
-            "flag_offset": scratch.take(8),
         }
         if surely_equal(pixels, 1) and plan.chunk == _side_by_side(plan, target) > 1:
-            args |= _all_at_once(plain, how, plan.chunk, around)
+            rounding |= _all_at_once(plain, how, plan.chunk, around)
+        args |= shared_fields(node, plan, plain, passes, pixels, scratch) | {
+            "blocks": around.record(axes, block, patch.layout, sums),
+            "weights": after(operands.weights, weights.offset),
+            "taps": _ONE_TAP,
+            "panel_bytes": weights.panel_bytes,
+            "rounding": rounding,
+        }
         items = count_blocks(axes, block) * ceil_div(plain.per_group, plan.chunk)
         return [Step(convolve, args, items, self.seconds(node, plan, target), scratch.size)]
 
@@ -179,5 +174,5 @@ def _passes(plain: Panels, taps: list[int], scales_offset: int) -> Iterator[tupl
     for tap in taps:
         for index, first in enumerate(range(0, plain.inputs, size)):
             words = ceil_div(min(size, plain.inputs - first), 2)
-            yield tap + 2 * first, tap + scales_offset + 4 * index, offset, words
+            yield 0, 1, tap + 2 * first, offset, words, 0, 0, 0, tap + scales_offset + 4 * index
             offset += (words + 1) * plain.row_bytes

@@ -73,7 +73,7 @@ class SparseTaps(Direct):
         words, places = node.weight_shape[1], tap_places(axes_of(node))
         part, size = balanced(words, reduction, UNROLL), node.dtype.itemsize
         passes = [
-            (8 * tap, 1, at * size, (tap * words + at) * panels.row_bytes, min(part, words - at), *place)
+            (8 * tap, 1, at * size, (tap * words + at) * panels.row_bytes, min(part, words - at), *place, 0)
             for tap, place in enumerate(places)
             for at in range(0, words, part)
         ]

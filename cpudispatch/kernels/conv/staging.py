@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...base.dtypes import sum_dtype
+from ...base.strides import dense_strides
 from ...codegen import moves
 from ...codegen.epilogue import finish
 from ...machine.isa import Isa
@@ -16,7 +17,7 @@ from ...problem import ConvNode
 from ..family import Operands, Strides, is_given
 from ..finishing import Centring, Finishing, Scratch
 from . import blocks
-from .geometry import Axis, Extents, axes_of, dense_strides, merges_pixels, pixel_stride
+from .geometry import Axis, Extents, axes_of, merges_pixels, pixel_stride
 
 # No plan may want more scratch for a thread than this, beyond what the weights themselves take.
 MAX_SCRATCH = 32 << 20
