@@ -13,12 +13,12 @@ import click
 
 import cpudispatch as cd
 from cpudispatch.cli.output import print_table, print_text, progress
+from cpudispatch.dispatch.search import Outcome
+from cpudispatch.dispatch.tuner import measure
 from cpudispatch.dispatch.workload import Workload
 from cpudispatch.machine.cpu import cpu_brand
 from cpudispatch.problem import Node
 from cpudispatch.tuning.lookup import forced_mode
-from cpudispatch.tuning.search import Outcome
-from cpudispatch.tuning.tuner import measure
 
 TARGET = 0.9
 ROUNDS = 15

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from .dispatch.impl import Impl
     from .dispatch.primitive import Primitive
     from .dispatch.selection import rank_impls, select_impl
+    from .dispatch.tuner import tune
     from .functional.attention import attention
     from .functional.config import show_config
     from .functional.convolution import conv, conv_transpose
@@ -37,7 +38,6 @@ if TYPE_CHECKING:
     from .onnx import load, patch_onnxruntime
     from .problem.quantized_weights import QuantizedWeights, quantize_weights
     from .runtime.pool import get_flush_subnormals, set_flush_subnormals
-    from .tuning.tuner import tune
 
 # These load LLVM or an extra, so they are imported when first used.
 _LAZY = {
@@ -62,7 +62,7 @@ _LAZY = {
     "patch_onnxruntime": "onnx",
     "get_flush_subnormals": "runtime.pool",
     "set_flush_subnormals": "runtime.pool",
-    "tune": "tuning.tuner",
+    "tune": "dispatch.tuner",
 }
 _SUBPACKAGES = ("logs", "onnx", "signal", "simd", "testing", "torch")
 

@@ -6,16 +6,17 @@ from typing import Any
 import click
 
 from ..base import settings
+from ..dispatch import table_making
+from ..dispatch.search import Outcome
+from ..dispatch.tuner import DEFAULT_BUDGET, check_budget, tune_node
 from ..errors import ArgumentError
 from ..machine.cpu import detect_cpu
 from ..machine.threads import get_num_threads
 from ..problem import Node
 from ..problem.descriptor import node_key
-from ..tuning import shipped, table_making
+from ..tuning import shipped
 from ..tuning.lookup import forced_mode
-from ..tuning.search import Outcome
 from ..tuning.store import open_store
-from ..tuning.tuner import DEFAULT_BUDGET, check_budget, tune_node
 from . import INTERRUPTED
 from .output import json_option, print_json, print_table, print_text, progress
 from .problems import HELP, Options, problem_options, read_problems

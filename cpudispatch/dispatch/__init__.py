@@ -1,1 +1,1 @@
-"""Choosing an implementation for a node, and preparing it to run."""
+"""Choosing an implementation for a node, by estimate or by measuring, and preparing it to run."""

@@ -83,6 +83,9 @@ def explain(node: Node, *, priority: Priority = None, max_isa: str | None = None
     refused = [name for name in dict.fromkeys(parse_priority(priority) + known) if name not in ranked]
     refusals = {name: ranking.why_not(name) for name in refused}
     best = impls[0]
-    return Explanation(
-        node, impls, refusals, [*best.family.remarks(node, best.plan, best.target), *ranking.unused]
-    )
+    notes = best.family.remarks(node, best.plan, best.target)
+    if (other := ranking.for_any_length(best)) is not best:
+        notes.append(
+            f"a model whose lengths vary takes {other.name} ({other.plan}), to pack its weights once"
+        )
+    return Explanation(node, impls, refusals, [*notes, *ranking.unused])

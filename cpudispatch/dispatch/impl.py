@@ -9,7 +9,8 @@ from ..base import arrays
 from ..base.pickles import remake
 from ..errors import ArgumentError, ArgumentTypeError
 from ..impl_type import ImplDescType
-from ..kernels.family import Family, Operands, Plan, Target, WeightFormat, quickest
+from ..kernels.candidates import ranked
+from ..kernels.family import Family, Operands, Plan, Target, WeightFormat
 from ..problem import Node
 from ..problem.quantized_weights import QuantizedWeights, quantized
 from ..runtime import memory
@@ -112,12 +113,8 @@ class Impl:
         if node.blocks is None:
             raise ArgumentTypeError(f"a {type(node).__name__} takes no quantised weights")
         namesakes = [each for each in families(node) if each.impl_name(node, self.target.isa) == self.name]
-        found = quickest(namesakes, node, self.target) or quickest(families(node), node, self.target)
-        assert found is not None  # the reference takes every node
-        estimate, family, plan = found
-        return Impl(
-            node, family, plan, self.target, estimate, "priority" if self.source == "priority" else "estimate"
-        )
+        best, *_ = ranked(namesakes, node, self.target) or ranked(families(node), node, self.target)
+        return Impl(node, *best, "priority" if self.source == "priority" else "estimate")
 
     @property
     def is_native(self) -> bool:

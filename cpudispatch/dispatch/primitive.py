@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..base import arrays, settings
-from ..base.locking import LOCK
+from ..base import arrays, hooks, settings
 from ..base.pickles import remake
 from ..base.symbols import upper
 from ..errors import ArgumentError, ArgumentTypeError, UnsupportedError
@@ -213,9 +212,7 @@ class Primitive:
     def _numba_type_(self) -> Any:
         """Numba asks every argument that it does not know for this attribute."""
         if self._numba_type is None:
-            with LOCK:
-                from ..integrations.numba_primitive import PrimitiveType
-            self._numba_type = PrimitiveType.of(self)
+            self._numba_type = hooks.numba_type_of(self)
         return self._numba_type
 
     def __reduce__(self) -> tuple[Any, ...]:

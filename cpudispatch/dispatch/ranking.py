@@ -7,16 +7,20 @@ from functools import lru_cache
 
 from ..errors import ArgumentTypeError
 from ..impl_type import ImplDescType
+from ..kernels.candidates import by_estimate, ranked, refusal, revived
 from ..kernels.family import LAST_RESORT, Family, Key, Target
 from ..machine.costs import costs_for
 from ..machine.cpu import detect_cpu, usable_isas
 from ..machine.isa import ISAS, Isa
 from ..machine.threads import get_num_threads
-from ..problem import Node
+from ..problem import Convolution, Node
 from ..tuning.lookup import Choice, stored_choices
 from .impl import Impl
 from .names import ANY_NUMBA, Priority, parse_priority
 from .registry import families
+
+_USUAL_LENGTH = 448  # of a sequence
+_MAX_COST_OF_SHARING = 1.6
 
 
 def target_for(isa: Isa) -> Target:
@@ -36,7 +40,7 @@ class Ranking:
     def __init__(self, node: Node, max_isa: str | None) -> None:
         if not isinstance(node, Node):
             raise ArgumentTypeError(f"node must be a ConvNode, GemmNode or another node, got {node!r}")
-        self.node = node
+        self.node, self._max_isa = node, max_isa
         self.targets = [target_for(isa) for isa in usable_isas(max_isa)]
         self.families = families(node)
         self.unused: list[str] = []  # stored results that do not fit, and why
@@ -45,7 +49,7 @@ class Ranking:
 
     def refusal(self, family: Family, target: Target) -> str | None:
         """Why a family cannot run the node, or None."""
-        return family.key.refusal(self._required, self.node, target.isa) or family.decline(self.node, target)
+        return refusal(family, self.node, target, self._required)
 
     def runnable(self, only: Callable[[Family, Isa], bool] | None = None) -> Iterator[tuple[Family, Target]]:
         """Each family that can run the node, once for every instruction set that it has code for."""
@@ -61,6 +65,27 @@ class Ranking:
             if impl.name not in seen:
                 seen.add(impl.name)
                 yield impl
+
+    def for_any_length(self, best: Impl) -> Impl:
+        """What takes the place of `best` where the length of a sequence changes from call to call.
+
+        Lengths span many buckets, which should share one copy of the packed weights. So a layer takes the
+        format that is best at a usual length, unless that is much slower at this one.
+        """
+        node = self.node
+        if not (isinstance(node, Convolution) and node.rank == 1 and node.constant_weights):
+            return best
+        needed = node.dilation[0] * node.kernel_size[0] + node.is_transposed * sum(node.padding[0])
+        if best.source != "estimate" or needed >= _USUAL_LENGTH:
+            return best
+        channels = node.in_channels
+        shape = (1, _USUAL_LENGTH, channels) if node.channels_last else (1, channels, _USUAL_LENGTH)
+        usual = next(Ranking(node.with_options(input_shape=shape), self._max_isa).in_order(None))
+        if (wanted := usual.weight_format) in (None, best.weight_format):
+            return best
+        impls = (Impl(node, *each) for each in ranked([usual.family], node, usual.target))
+        found = next((impl for impl in impls if impl.weight_format == wanted), best)
+        return found if found.estimate <= _MAX_COST_OF_SHARING * best.estimate else best
 
     def _answers_to(self, name: str, family: Family, isa: Isa) -> bool:
         if name == ANY_NUMBA:
@@ -133,22 +158,13 @@ class Ranking:
         yield from sorted(impls, key=_order)
 
     def _best_plan(self, family: Family, target: Target) -> Impl:
-        timed = ((family.estimate(self.node, plan, target), plan) for plan in family.plans(self.node, target))
-        estimate, plan = min(timed, key=lambda pair: pair[0])
-        return Impl(self.node, family, plan, target, estimate)
+        return Impl(self.node, *by_estimate(family, self.node, target)[0])
 
     def _revive(self, choice: Choice) -> Impl | str:
         for family, target in self.runnable(lambda family, _: family.name == choice.family):
             if family.impl_name(self.node, target.isa) == choice.impl_name:
-                names = [field.name for field in dataclasses.fields(family.plan_type)]
-                if set(choice.plan) != set(names):
-                    return f"its plan must have the fields {names}"
-                plan = family.plan_type(**choice.plan)
-                if fault := plan.fault() or family.misfit(self.node, plan, target):
-                    return f"its plan does not fit: {fault}"
-                return Impl(
-                    self.node, family, plan, target, family.estimate(self.node, plan, target), choice.source
-                )
+                found = revived(family, self.node, target, choice.plan)
+                return found if isinstance(found, str) else Impl(self.node, *found, choice.source)
         return f"no family {choice.family!r} runs this node under that name"
 
 

@@ -1,8 +1,13 @@
 """Selecting as users do: a ranking, for which the mode "tune" first measures a node that is new."""
 
+from dataclasses import replace
+from itertools import chain
+
 from ..base.locking import LOCK
 from ..errors import UnsupportedError
+from ..kernels.candidates import refusal
 from ..problem import Node
+from ..problem.sizes import example_of, pinned_if_needed
 from ..tuning.lookup import needs_tuning
 from .impl import Impl
 from .names import Name, Priority, as_name
@@ -31,6 +36,21 @@ def rank_impls(node: Node, *, priority: Priority = None, max_isa: str | None = N
     return list(ranking_for(node, max_isa).in_order(priority))
 
 
+def select_for_bucket(node: Node, priority: Priority = None, max_isa: str | None = None) -> Impl:
+    """A symbolic node gets the best implementation for its example that also takes all of its sizes."""
+    node = pinned_if_needed(node)
+    example = example_of(node)
+    ranking = ranking_for(example, max_isa)
+    best = next(impls := ranking.in_order(priority))
+    if example is node:
+        return best
+    return next(
+        replace(impl, node=node)
+        for impl in chain([ranking.for_any_length(best), best], impls)
+        if not (refusal(impl.family, node, impl.target) or impl.family.misfit(node, impl.plan, impl.target))
+    )
+
+
 def demand_impl(node: Node, name: Name | None) -> Impl:
     """The implementation that a one-call function's `impl=` asks for, or the best one."""
     if name is None:
@@ -46,6 +66,6 @@ def ranking_for(node: Node, max_isa: str | None) -> Ranking:
     ranking = Ranking(node, max_isa)
     if needs_tuning(node, ranking.targets[0]):
         with LOCK:
-            from ..tuning.tuner import tune_node
+            from .tuner import tune_node
         tune_node(node, max_isa=max_isa)
     return ranking

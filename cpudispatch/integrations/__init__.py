@@ -6,8 +6,19 @@ Importing Numba takes longer than a first convolution, so nothing here does that
 import sys
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
+from ..base import hooks
 from ..base.locking import LOCK
+
+
+def _numba_type_of(primitive: Any) -> Any:
+    with LOCK:
+        from .numba_primitive import PrimitiveType
+    return PrimitiveType.of(primitive)
+
+
+hooks.numba_type_of = _numba_type_of
 
 
 def connect_threadpoolctl() -> None:

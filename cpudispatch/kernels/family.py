@@ -1,6 +1,6 @@
 """What a kernel family is: a key of what it supports, further checks, plans, their cost and their steps."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cache
 from typing import Any, ClassVar, Protocol, TypeVar
@@ -118,7 +118,7 @@ class Plan:
         return None
 
     def __str__(self) -> str:
-        return " ".join(f"{field.name}={getattr(self, field.name)}" for field in fields(self)) or "-"
+        return " ".join(f"{name}={value}" for name, value in vars(self).items() if value != "") or "-"
 
 
 class WeightFormat(Protocol):
@@ -293,18 +293,6 @@ class Family:
     ) -> np.ndarray:
         """The work of a family that is not native, with the arguments of `Node.reference`."""
         raise NotImplementedError
-
-
-def quickest(families: Iterable[Family], node: Node, target: Target) -> tuple[float, Family, Any] | None:
-    """The lowest estimate among these families, with its family and plan. None if all decline the node."""
-    required = Key.of(node)
-    timed = [
-        (family.estimate(node, plan, target), family, plan)
-        for family in families
-        if not (family.key.refusal(required, node, target.isa) or family.decline(node, target))
-        for plan in family.plans(node, target)
-    ]
-    return min(timed, key=lambda entry: entry[0], default=None)
 
 
 def sample(node: _Node) -> _Node:

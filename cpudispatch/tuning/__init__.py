@@ -1,1 +1,1 @@
-"""Measuring which plan is fastest, and remembering it in the user's store or in a shipped table."""
+"""What has been measured: the user's tuning file, the shipped tables, and the machine's arithmetic limit."""

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import cpudispatch as cd
+from cpudispatch.dispatch import eviction, search, tuner
 from cpudispatch.dispatch.workload import Workload
-from cpudispatch.tuning import eviction, files, search, tuner
+from cpudispatch.tuning import files
 
 NODE = cd.ConvNode((1, 14, 14, 32), (32, 32, 3, 3), padding=1, channels_last=True)
 OTHER = cd.ConvNode((1, 8, 10, 10), (8, 8, 1, 1), constant_weights=False, residual=True)

@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cpudispatch as cd
+from cpudispatch.dispatch import table_making
 from cpudispatch.dispatch.registry import families
 from cpudispatch.problem.descriptor import parse_key
-from cpudispatch.tuning import files, shipped, table_making
+from cpudispatch.tuning import files, shipped
 
 PACKAGE_FOLDER = shipped.FOLDER
 
@@ -70,4 +71,4 @@ def test_the_tables_in_the_package_are_valid():
             node = parse_key(key.node)
             assert key.hw_id == path.stem and shipped.representative(node) == node
             plan = by_name[entry["family"]].plan_type(**entry["plan"])
-            assert plan.fault() is None and dataclasses.asdict(plan) == entry["plan"]
+            assert plan.fault() is None and entry["plan"].items() <= dataclasses.asdict(plan).items()

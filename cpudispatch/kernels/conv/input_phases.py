@@ -15,7 +15,7 @@ from .. import cost
 from ..family import FEATURES, Family, Key, Operands, Plan, Ref, Strides, Target
 from . import staging
 from .direct import Direct
-from .parts import Chosen, Decomposition, Part, Reach
+from .parts import Chosen, Decomposition, Part, PartsPlan, Reach
 from .rounded import RoundedDirect
 from .winograd import Winograd
 from .winograd_integer import RoundedWinograd
@@ -42,7 +42,7 @@ class InputPhases(Decomposition):
             return f"needs at least {MIN_CHANNELS} inputs and outputs to gain anything at stride 2"
         if node.output_dtype != staging.work_dtype(node):
             return "needs an output of the type that is summed in"
-        return self.misfit(node, Plan(), target)
+        return self.misfit(node, PartsPlan(), target)
 
     def parts(self, node: ConvNode) -> list[Part]:
         """Each adds to the one before. The last has the most taps, and takes the activation."""

@@ -23,7 +23,7 @@ from ..box_copy import Place, copy_step
 from ..family import FEATURES, Family, Key, Operands, Plan, Ref, Strides, Target, after, is_given
 from . import staging
 from .direct import Direct
-from .parts import Chosen, Decomposition, Part, Reach
+from .parts import Chosen, Decomposition, Part, PartsPlan, Reach
 from .rounded import RoundedDirect
 from .rowwise import Rowwise
 from .winograd import Winograd
@@ -53,7 +53,7 @@ class MergedPhases(Decomposition):
             return f"needs a stride that divides the kernel, got {node.stride} and {node.kernel_size}"
         if math.prod(node.stride) > MAX_PHASES:
             return f"needs strides whose product is at most {MAX_PHASES}, got {node.stride}"
-        return self.misfit(node, Plan(), target)
+        return self.misfit(node, PartsPlan(), target)
 
     def parts(self, node: ConvTransposeNode) -> list[Part]:
         axes, phases = [], []

@@ -2,10 +2,12 @@
 
 import itertools
 import math
+import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -17,7 +19,8 @@ from ...runtime.memory import aligned
 from ...runtime.native import ceil_div
 from ...runtime.program import Step
 from ..box_copy import Place, copy_step
-from ..family import Family, Operands, Ref, Strides, Target, WeightFormat, after, is_given, quickest, sample
+from ..candidates import Candidate, ranked, refusal, revived
+from ..family import Family, Operands, Plan, Ref, Strides, Target, WeightFormat, after, is_given, sample
 from . import layouts
 
 _INHERITED = (
@@ -30,6 +33,10 @@ _INHERITED = (
     "strict",
     "precision",
 )
+
+_ENTRY = re.compile(r"([0-9x]+) ([a-z ]+): ((?:[a-z]+=[0-9]{1,9}\b ?)+)")
+# What the tuner is offered: so many other plans of each family, unless the parts are too many to plan again.
+_OTHERS_PER_FAMILY, _MAX_SEARCHED_PARTS = 4, 64
 
 Taps = tuple[range, ...]  # along each axis, in the order in which a part takes them
 
@@ -80,6 +87,11 @@ class Part(NamedTuple):
             (layer.batch, *sizes, channels), weights, 1, padding, dilation, groups, **inherited | options
         )
         return Part(node, tuple(axes), tuple(filters))
+
+    @property
+    def taps(self) -> str:
+        """Its shape, such as "2x1"."""
+        return "x".join(str(len(axis.taps)) for axis in self.axes)
 
     def views(self, layer: Convolution, operands: Operands) -> Operands:
         """Its operands, as views of the layer's."""
@@ -155,6 +167,39 @@ class PartWeights:
         return weights.reshape(self.shape)
 
 
+@dataclass(frozen=True)
+class PartsPlan(Plan):
+    """Each part runs as its ranking says, unless the tuner found better for the parts of some shape."""
+
+    # Such as "2x1 direct: images=1 depth=1 …; 2x2 winograd: …", with the taps of a part and its plan.
+    parts: str = field(default="", kw_only=True)
+
+    ALLOWED: ClassVar = {"parts": ("",)}
+
+    def fault(self) -> str | None:
+        """The parts' own plans are checked against their families, in `misfit`."""
+        if type(self.parts) is not str or not all(map(_ENTRY.fullmatch, _entries(self.parts))):
+            return f"parts cannot be {self.parts!r}"
+        return Plan.fault(replace(self, parts=""))
+
+
+def _entries(parts: str) -> list[str]:
+    return parts.split("; ") if parts else []
+
+
+@lru_cache(maxsize=256)
+def _choice(
+    families: tuple[Family, ...], node: ConvNode, target: Target, tuned: tuple[str, str] | None
+) -> Candidate | None:
+    """The first of a part's ranking, or else the family and the plan that an entry names, if they fit."""
+    if tuned is None:
+        return next(iter(ranked(families, node, target)), None)
+    plan = {name: int(value) for name, value in (word.split("=") for word in tuned[1].split())}
+    named = (each for each in families if each.name == tuned[0] and not refusal(each, node, target))
+    found = next((revived(family, node, target, plan) for family in named), None)
+    return found if isinstance(found, Candidate) else None
+
+
 class Chosen(NamedTuple):
     """A part, and how it is run."""
 
@@ -164,11 +209,10 @@ class Chosen(NamedTuple):
     plan: Any
 
 
-_quickest = lru_cache(maxsize=256)(quickest)
-
-
 class Decomposition(Family):
-    """Each part gets the quickest of some families. A layer with channels first changes its layout once."""
+    """Runs parts on other families. A layer with channels first changes its layout once."""
+
+    plan_type: type[Plan] = PartsPlan
 
     def parts(self, node: Any) -> list[Part]:
         """Of a node with channels last."""
@@ -193,13 +237,39 @@ class Decomposition(Family):
 
     @lru_cache(maxsize=32)  # noqa: B019 - families live as long as the process
     def _chosen(self, node: Convolution, plan: Any, target: Target) -> list[Chosen]:
-        """Empty if a part has no family."""
-        chosen = []
+        """Empty if a part has no family, or does not fit the plan."""
+        entries = [_ENTRY.findall(entry)[0] for entry in _entries(getattr(plan, "parts", ""))]
+        chosen, tuned = [], {taps: (name, text) for taps, name, text in entries}
         for part in self.parts(layouts.channels_last(node)):
-            if not (found := _quickest(self.families(part, plan), sample(part.node), target)):
+            if not (
+                found := _choice(self.families(part, plan), sample(part.node), target, tuned.get(part.taps))
+            ):
                 return []
-            chosen.append(Chosen(part, *found))
+            chosen.append(Chosen(part, found.estimate, found.family, found.plan))
         return chosen
+
+    def plans(self, node: Any, target: Target) -> Sequence[Any]:
+        return [PartsPlan()]
+
+    def variants(self, node: Convolution, target: Target) -> list[Any]:
+        """Beside the usual plans: the parts of one shape run otherwise, and then those of all shapes."""
+        found = list(usual := self.plans(node, target))
+        for plan in (plan for plan in usual if isinstance(plan, PartsPlan)):
+            if len(parts := self._chosen(node, plan, target)) > _MAX_SEARCHED_PARTS:
+                continue
+            shapes = {chosen.part.taps: chosen for chosen in parts}
+            others = [self._others(chosen, plan, target) for chosen in shapes.values()]
+            texts = [*itertools.chain(*others), *map("; ".join, zip(*filter(None, others), strict=False))]
+            found += [replace(plan, parts=text) for text in dict.fromkeys(texts)]
+        return [plan for plan in found if not self.misfit(node, plan, target)]
+
+    def _others(self, chosen: Chosen, plan: PartsPlan, target: Target) -> list[str]:
+        """The next best plans of each family that can run a part, as entries of a `PartsPlan`."""
+        part, by_family = chosen.part, defaultdict(list)
+        for each in ranked(self.families(part, plan), sample(part.node), target, is_thorough=True):
+            if (each.family, each.plan) != (chosen.family, chosen.plan):
+                by_family[each.family].append(f"{part.taps} {each.family.name}: {each.plan}")
+        return [entry for entries in by_family.values() for entry in entries[:_OTHERS_PER_FAMILY]]
 
     def arithmetic(self, node: Convolution, plan: Any, target: Target) -> str:
         """The coarsest among the parts."""
@@ -220,9 +290,14 @@ class Decomposition(Family):
         return parts + target.costs.seconds(cycles) / target.threads
 
     def remarks(self, node: Convolution, plan: Any, target: Target) -> list[str]:
-        names = [chosen.family.name for chosen in self._chosen(node, plan, target)]
-        counts = ", ".join(f"{names.count(name)} {name}" for name in dict.fromkeys(names))
-        return [f"{self.name}: the layer runs as convolutions of stride 1 ({counts})"]
+        parts = Counter(
+            f"{part.taps} {family.name}: {inner}, {1e3 * seconds:.3f} ms"
+            for part, seconds, family, inner in self._chosen(node, plan, target)
+        )
+        return [
+            f"{self.name}: the layer runs as {parts.total()} convolution(s) of stride 1",
+            *(f"{count} of {text}" for text, count in parts.items()),
+        ]
 
     def weight_format(self, node: Convolution, plan: Any, target: Target) -> PartWeights:
         parts: Any = tuple(

@@ -13,10 +13,10 @@ from ...impl_type import ImplDescType
 from ...problem import ConvTransposeNode
 from ...runtime.native import ceil_div
 from ...runtime.program import Step
-from ..family import ALL_TYPES, Family, Key, Operands, Plan, Ref, Target
+from ..family import ALL_TYPES, Family, Key, Operands, Ref, Target
 from .depthwise import Depthwise
 from .direct import Direct
-from .parts import Chosen, Decomposition, Part, Reach
+from .parts import Chosen, Decomposition, Part, PartsPlan, Reach
 from .rounded import RoundedDirect
 
 # Each phase is a step, and takes a millisecond to plan.
@@ -26,10 +26,10 @@ _INNER: dict[str, tuple[Family, ...]] = {"direct": (Direct(), RoundedDirect()), 
 
 
 @dataclass(frozen=True)
-class PhasePlan(Plan):
+class PhasePlan(PartsPlan):
     inner: str  # the family that runs the phases
 
-    ALLOWED: ClassVar = {"inner": tuple(_INNER)}
+    ALLOWED: ClassVar = PartsPlan.ALLOWED | {"inner": tuple(_INNER)}
 
 
 class ConvTranspose(Decomposition):

@@ -3,21 +3,21 @@
 import math
 import warnings
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from numbers import Real
 from typing import Any, overload
 
 from ..base import remembered, settings
-from ..dispatch.impl import Impl
-from ..dispatch.ranking import Ranking
-from ..dispatch.workload import fits_in_memory
 from ..errors import ArgumentError, ArgumentTypeError
 from ..kernels.family import LAST_RESORT
 from ..problem import Node
-from .files import Entry, Key
-from .lookup import key_for
+from ..tuning.files import Entry, Key
+from ..tuning.lookup import key_for
+from ..tuning.store import open_store
+from .impl import Impl
+from .ranking import Ranking
 from .search import Outcome, Search
-from .store import open_store
+from .workload import fits_in_memory
 
 DEFAULT_BUDGET = 2.0  # seconds for a node
 
@@ -113,7 +113,7 @@ def entry_for(key: Key, outcome: Outcome) -> Entry:
     return key._asdict() | {
         "impl": outcome.after.name,
         "family": outcome.after.family.name,
-        "plan": asdict(outcome.after.plan),
+        "plan": {name: value for name, value in vars(outcome.after.plan).items() if value != ""},
         "time_us": round(outcome.after_seconds * 1e6, 1),
         "before_us": round(outcome.before_seconds * 1e6, 1),
     }

@@ -15,14 +15,15 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 
 from ..codegen.numba_code import only_if_compiled
-from ..dispatch.admission import ON_TRIAL
-from ..dispatch.impl import Impl
-from ..dispatch.primitive import Runner
-from ..dispatch.ranking import Ranking
-from ..dispatch.workload import Workload
 from ..errors import Error
+from ..kernels.candidates import by_estimate
 from ..kernels.family import LAST_RESORT, Family, Target
 from ..machine.topology import usable_cores
+from .admission import ON_TRIAL
+from .impl import Impl
+from .primitive import Runner
+from .ranking import Ranking
+from .workload import Workload
 
 # Shares of the budget by which each phase ends. The rest is for saving the result.
 _ADMISSION_END, _HEATS_END, _DUEL_END = 0.55, 0.75, 0.95
@@ -45,7 +46,7 @@ _NUMBA_COMPILE_SECONDS = 4.0
 
 
 @dataclass(eq=False)
-class Candidate:
+class Contender:
     impl: Impl
     runner: Runner
     times: list[float] = field(default_factory=list)
@@ -90,7 +91,7 @@ class Search:
         self._budget, self._cold = budget, cold
         self._start = time.perf_counter()
         self._work = Workload(ranking.node)
-        self._admitted: list[Candidate] = []
+        self._admitted: list[Contender] = []
         self._wrong: list[Impl] = []
         self._has_reference = False  # until then, outputs are checked against the incumbent's
         self._admission_seconds = 0.0  # what the latest candidate took to admit
@@ -111,7 +112,7 @@ class Search:
             before.impl, best.impl, before.seconds, best.seconds, len(self._admitted), tuple(self._wrong)
         )
 
-    def _any_right(self) -> Candidate:
+    def _any_right(self) -> Contender:
         """The first in the whole ranking that passes the check, however long it takes."""
         for candidate in chain(self._admitted, map(self._offer, self._ranking.in_order(None))):
             if candidate:
@@ -127,10 +128,10 @@ class Search:
         yield
         self._start += time.perf_counter() - paused
 
-    def _prepared(self, impl: Impl) -> Candidate:
-        return Candidate(impl, self._work.prepare(replace(impl, source=ON_TRIAL)))
+    def _prepared(self, impl: Impl) -> Contender:
+        return Contender(impl, self._work.prepare(replace(impl, source=ON_TRIAL)))
 
-    def _begin(self) -> Candidate:
+    def _begin(self) -> Contender:
         """Time the incumbent, and settle what outputs are checked against."""
         with self._clock_stopped():  # this code would be generated without tuning too
             first = self._prepared(self._incumbent)
@@ -148,7 +149,7 @@ class Search:
         self._admitted.append(first)
         return first
 
-    def _is_right(self, candidate: Candidate) -> bool:
+    def _is_right(self, candidate: Contender) -> bool:
         return self._work.check(candidate.runner) <= self._work.tolerance
 
     def _consult_reference(self) -> None:
@@ -159,7 +160,7 @@ class Search:
             self._admitted.remove(candidate)
             self._wrong.append(candidate.impl)
 
-    def _admit(self, impl: Impl) -> Candidate | None:
+    def _admit(self, impl: Impl) -> Contender | None:
         """Prepare, check and time a candidate."""
         candidate = self._prepared(impl)
         start = time.perf_counter()
@@ -182,11 +183,9 @@ class Search:
             kernels.setdefault(family, target)
         with self._clock_stopped():
             for family, target in kernels.items():
-                for plan in family.plans(self._ranking.node, target):
-                    impl = Impl(self._ranking.node, family, plan, target, 0.0)
-                    impl = replace(impl, estimate=family.estimate(impl.node, plan, target))
-                    if math.isfinite(impl.estimate):
-                        self._offer(impl, is_owed=True)
+                for each in by_estimate(family, self._ranking.node, target):
+                    if math.isfinite(each.estimate):
+                        self._offer(Impl(self._ranking.node, *each), is_owed=True)
 
     def _admit_our_numba_kernels(self) -> None:
         """Those that are not the default come last, and are compiled only if the budget has room for that."""
@@ -204,11 +203,9 @@ class Search:
         for family, target in self._ranking.runnable():
             is_wanted = family.is_tuned and target in targets and not family.repeats_another(node)
             if is_wanted and are_default == (family.is_default(node, target) or not family.is_trusted):
-                plans = dict.fromkeys([*family.plans(node, target), *family.variants(node, target)])
-                impls = [
-                    Impl(node, family, plan, target, family.estimate(node, plan, target)) for plan in plans
-                ]
-                groups.append(sorted(impls, key=lambda impl: impl.estimate))
+                groups.append(
+                    [Impl(node, *each) for each in by_estimate(family, node, target, is_thorough=True)]
+                )
         groups.sort(key=lambda group: group[0].estimate)
         limit = _PRUNE_FAMILY * groups[0][0].estimate if groups else 0
         return [group for group in groups if group[0].estimate <= limit or not group[0].family.is_trusted]
@@ -231,7 +228,7 @@ class Search:
             if expected < _PRUNE_PLAN * fastest:
                 self._offer(impl)
 
-    def _offer(self, impl: Impl, *, is_owed: bool = False) -> Candidate | None:
+    def _offer(self, impl: Impl, *, is_owed: bool = False) -> Contender | None:
         """Admit a plan, unless it has been tried or time or memory has run out."""
         for candidate in self._admitted:
             if _identity(candidate.impl) == _identity(impl):
@@ -241,9 +238,9 @@ class Search:
         can_try = has_room and self._has_time(self._admission_seconds, _ADMISSION_END)
         return self._admit(impl) if is_new and (can_try or is_owed or not self._admitted) else None
 
-    def _rounds(self, candidates: list[Candidate], count: int, phase_end: float) -> list[list[float]]:
+    def _rounds(self, candidates: list[Contender], count: int, phase_end: float) -> list[list[float]]:
         """Time the candidates in turn, for as many of `count` rounds as fit. Return each one's new times."""
-        fresh: dict[Candidate, list[float]] = {candidate: [] for candidate in candidates}
+        fresh: dict[Contender, list[float]] = {candidate: [] for candidate in candidates}
         cost = sum(candidate.seconds for candidate in candidates)
         for number in range(count):
             if not self._has_time(cost, phase_end):
@@ -260,7 +257,7 @@ class Search:
                 candidate.times += times
         return list(fresh.values())
 
-    def _heats(self, runners: list[Candidate]) -> Candidate:
+    def _heats(self, runners: list[Contender]) -> Contender:
         while len(runners) > 1:
             # Each halving gets an equal part of the time left, so the close ones at the end get more rounds.
             left = self._start + _HEATS_END * self._budget - time.perf_counter()
@@ -271,21 +268,20 @@ class Search:
             runners = sorted(runners, key=lambda candidate: candidate.seconds)[: (len(runners) + 1) // 2]
         return runners[0]
 
-    def _duel(self, incumbent: Candidate, challenger: Candidate) -> bool:
+    def _duel(self, incumbent: Contender, challenger: Contender) -> bool:
         if challenger is incumbent:
             self._rounds([incumbent], _HEAT_ROUNDS, _DUEL_END)
             return False
         return is_clear_win(*self._rounds([incumbent, challenger], _DUEL_ROUNDS, _DUEL_END))
 
-    def _try_blas(self, best: Candidate) -> Candidate:
+    def _try_blas(self, best: Contender) -> Contender:
         """BLAS goes last, because its idle threads spin and would slow down whatever is timed next."""
         node = self._ranking.node
         for family, target in self._ranking.runnable():
             # It brings its own threads, so it would win unfairly where we are held to fewer than all cores.
             if family.is_tuned or family is self._incumbent.family or target.threads < usable_cores():
                 continue
-            plan = family.plans(node, target)[0]
-            impl = Impl(node, family, plan, target, family.estimate(node, plan, target))
+            impl = Impl(node, *by_estimate(family, node, target)[0])
             if math.isfinite(impl.estimate) and self._has_time(20 * best.seconds, _DUEL_END):
                 if (rival := self._admit(impl)) and rival.seconds < 2 * best.seconds:
                     (times,) = self._rounds([rival], _HEAT_ROUNDS, _DUEL_END)

@@ -5,12 +5,12 @@ from dataclasses import replace
 from importlib.metadata import version
 
 from ..base.version import __version__
-from ..dispatch.ranking import target_for
 from ..impl_type import ImplDescType
 from ..machine.cpu import cpu_brand, detect_cpu, usable_isas
 from ..problem import GemmNode, Node, networks
-from . import files, shipped
-from .lookup import forced_mode, key_for
+from ..tuning import files, shipped
+from ..tuning.lookup import forced_mode, key_for
+from .ranking import target_for
 from .search import Outcome
 from .tuner import entry_for, measure
 
