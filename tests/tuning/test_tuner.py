@@ -172,7 +172,7 @@ def test_every_kind_of_node_is_tuned():
     ("node", "reason"),
     [
         (cd.GemmNode(0, 4, 4), "empty"),
-        (cd.GemmNode(4, 4, 4, dtype="complex64"), "no generated kernel"),
+        (cd.GemmNode(4, 4, 4, dtype="bool"), "no compiled kernel"),
         (cd.ConvNode((2**15, 64, 256, 256), (64, 64, 1, 1)), "memory"),
         (cd.ConvNode((1, 512, 64, 64), (512, 512, 3, 3)), "more than the budget"),
     ],
