@@ -22,7 +22,8 @@ def list_objects():
         return load(origin, isa, details, write)
 
     compiler.load = noting_load
-    compiler._linker.link = lambda name, code: print(name, drivers.pop()) or link(name, code)
+    # What is linked by its name alone comes from Numba, and compiles as slowly as a driver.
+    compiler._linker.link = lambda name, code: print(name, not drivers or drivers.pop()) or link(name, code)
     prepare_all()
 
 
