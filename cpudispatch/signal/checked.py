@@ -38,7 +38,7 @@ def _by_fft(x: np.ndarray, w: np.ndarray, padding: Padding, itemsize: int) -> tu
     if (w == np.rint(w)).all():
         is_fraction = np.abs(x - np.rint(x)) > 0
         if largest * np.abs(w).sum() < _EXACT and not is_fraction.any():
-            return np.rint(y) + 0.0, np.False_  # the addition takes the sign off a zero
+            return np.rint(y) + 0.0, np.array(False)  # the addition takes the sign off a zero
         if itemsize == 8 and x[~is_fraction].any():  # the plain sums of some windows may be exact
             return y, np.ones(y.shape, bool)
     # The FFT is off by about one ε of `scale`, and the plain sum by a few ε of its absolute terms.

@@ -76,9 +76,9 @@ def _without_padding(x: np.ndarray, w: np.ndarray, window: Window, method: Way) 
             y = (rr - ii).astype(x.dtype)
             y.imag = ri + ir
             return y
-        finite = (np.where(np.isfinite(a), a, 0).astype(a.dtype) for a in (x, w))
+        plain_x, plain_w = (np.where(np.isfinite(a), a, 0).astype(a.dtype) for a in (x, w))
         counting = partial(convolution, window=window, method="auto")
-        return with_infinities(convolution(*finite, window, method), x, w, counting).astype(x.dtype)
+        return with_infinities(convolution(plain_x, plain_w, window, method), x, w, counting).astype(x.dtype)
 
 
 def _of_channels(x: np.ndarray, w: np.ndarray, padding: Padding, method: Method) -> np.ndarray:

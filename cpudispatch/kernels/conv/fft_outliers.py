@@ -93,14 +93,14 @@ def _dominant(sizes: np.ndarray, totals: np.ndarray) -> np.ndarray:
     axes = tuple(range(2, sizes.ndim))
     least = sizes.max(axes, keepdims=True) / MAX_RANGE
     if (totals.sum(2, keepdims=True) > least * (MAX_RANGE * _MAX_DOMINANT_TAPS + 1)).all():
-        return np.False_
+        return np.array(False)
     is_large = sizes > least
     is_few = is_large.sum(axes, keepdims=True) <= _MAX_DOMINANT_TAPS
     return is_large & is_few & (np.where(is_large, 0, sizes).sum(axes, keepdims=True) < least)
 
 
 def _in_any_channel(marked: np.ndarray) -> np.ndarray:
-    return marked if marked.shape[2] == 1 else marked.any(2, keepdims=True)
+    return marked if marked.shape[2] == 1 else np.logical_or.reduce(marked, 2, keepdims=True)
 
 
 def _least_loud(patch: np.ndarray, weights: Weights) -> np.ndarray | None:

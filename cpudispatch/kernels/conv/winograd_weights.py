@@ -9,6 +9,7 @@ panel, and for each of those a word that says whether its filters are uneven.
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -156,7 +157,11 @@ class TransformedPanels:
             args |= {"round": round_columns(plain.isa, dtype), "slice": size, "scratch_plane": plane}
         gathering = []
         if not self.filter.is_whole:
-            gains = {"weights": target, "gains_bytes": self.gains_bytes, "per_plane": self._per_plane}
+            gains: dict[str, Any] = {
+                "weights": target,
+                "gains_bytes": self.gains_bytes,
+                "per_plane": self._per_plane,
+            }
             gains["parts_offset"] = self.gains_offset + plain.groups * self.gains_bytes
             args |= gains | {
                 "weigh": weigh_filters(plain.isa, dtype, taps),
