@@ -1,9 +1,13 @@
 """What starting costs: the import, the first call with a cold and a warm cache, and new layers and sizes.
 
-    python -m benchmarks.startup
+    python -m benchmarks.startup [MODEL...]
 
 Every figure comes from fresh processes that use a temporary cache. The yardstick for a warm start is
 a process that only loads and calls one cached Numba function; the two take turns.
+
+With models, it times a start beside ONNX Runtime and OpenVINO: from before the library's import, with NumPy
+loaded, to the first answer. A process before those fills our cache. It also gives each process's peak memory
+after three more calls, and our start with the code cached but no plan stored.
 """
 
 import json
@@ -13,10 +17,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import click
+import numpy as np
 
+from benchmarks.exports import decoder_feed
+from benchmarks.models import LIBRARIES, make_feeds, model_file
 from cpudispatch.cli.output import print_table
 from cpudispatch.machine.cpu import cpu_brand, detect_cpu
 
@@ -66,8 +74,41 @@ sizes = [extra(size, 64, 64, 3) for size in range(29, 60)]
 print(json.dumps({"kinds": kinds, "layers": layers, "sizes": sizes}))
 """
 
+FIRST_ANSWER = """
+import json, sys, time, numpy as np
+library, path, threads, feed, output = sys.argv[1:]
+threads, feed = int(threads), dict(np.load(feed))
+start = time.perf_counter()
+if library == "cpudispatch":
+    import cpudispatch
+    cpudispatch.set_num_threads(threads)
+    run = cpudispatch.load(path).run
+elif library == "onnxruntime":
+    import onnxruntime
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    run = onnxruntime.InferenceSession(path, options).run
+else:
+    import openvino
+    options = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    if not path.endswith(("int8.onnx", "4bit.onnx", "quantized.onnx")):
+        options["INFERENCE_PRECISION_HINT"] = "f32"
+    request = openvino.Core().compile_model(path, "CPU", options).create_infer_request()
+    run = lambda _, feed: list(request.infer(feed, share_inputs=True).values())
+y = run(None, feed)[0]
+seconds = time.perf_counter() - start
+np.save(output, y)
+del y
+for _ in range(3):
+    run(None, feed)
+peak = int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]) / 1024
+print(json.dumps([seconds, peak]))
+"""
 
-def run_script(folder: Path, name: str, source: str) -> tuple[float, str]:
+
+def run_script(
+    folder: Path, name: str, source: str, *arguments: object, **variables: str
+) -> tuple[float, str]:
     """Run a script in a new process. Return the seconds from its start to its exit, and its output."""
     script = folder / f"{name}.py"
     if not script.exists():  # Numba's cache goes stale when the file is written again
@@ -78,15 +119,78 @@ def run_script(folder: Path, name: str, source: str) -> tuple[float, str]:
         "NUMBA_CACHE_DIR": str(folder / "numba"),
         # An installed package has its bytecode, so let the first process write it.
         "PYTHONDONTWRITEBYTECODE": "",
+        "ORT_DISABLE_TELEMETRY": "1",
+        **variables,
     }
     start = time.perf_counter()
-    output = subprocess.check_output([sys.executable, script], env=environment, text=True)
+    output = subprocess.check_output(
+        [sys.executable, script, *map(str, arguments)], env=environment, text=True
+    )
     return time.perf_counter() - start, output
 
 
+def first_feed(name: str, path: Path) -> dict[str, np.ndarray]:
+    """A sentence of 60 phonemes, a prompt of 40 tokens, or else the inputs that `benchmarks.models` takes."""
+    from cpudispatch.onnx.model import inspect
+
+    random = np.random.default_rng(0)
+    if name.startswith("piper"):
+        phonemes = random.integers(1, 100, (1, 60))
+        return {"input": phonemes, "input_lengths": np.array([60]), "scales": np.float32([0, 1, 0])}
+    if name.startswith("smollm2"):
+        return decoder_feed(inspect(path).get_inputs(), random.integers(100, 30000, 40), None)
+    return make_feeds(name, path, 1)[0]
+
+
+def first_answers(name: str, folder: Path, threads: int, rounds: int) -> list[str]:
+    path, feed = model_file(name, folder), folder / f"{name}.npz"
+    if not feed.exists():
+        np.savez(feed, **first_feed(name, path))
+
+    def start(library: str, **variables: str) -> list[float]:
+        arguments = library, path, threads, feed, folder / f"{library}.npy"
+        variables |= {"CPUDISPATCH_TUNING": "off", "OPENBLAS_NUM_THREADS": "1"}
+        return json.loads(run_script(folder, "first_answer", FIRST_ANSWER, *arguments, **variables)[1])
+
+    start("cpudispatch")
+    runs: dict[str, list[list[float]]] = {library: [] for library in filter(find_spec, LIBRARIES)}
+    for turn in range(rounds):
+        for library in list(runs)[:: (-1) ** turn]:
+            runs[library].append(start(library))
+    ours, theirs = (np.load(folder / f"{library}.npy") for library in ("cpudispatch", "onnxruntime"))
+    error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+    unplanned = start("cpudispatch", CPUDISPATCH_PLAN_CACHE_MIB="0")
+    row = [name]
+    for figures, form in zip(np.median(list(runs.values()), axis=1).T, (".2f", ".0f"), strict=True):
+        row += [" / ".join(format(x, form) for x in figures), f"{min(figures[1:]) / figures[0]:.2f}×"]
+    return [*row, f"{unplanned[0]:.2f} s, {unplanned[1]:.0f} MiB", f"{error:.1g}"]
+
+
 @click.command(help=__doc__)
+@click.argument("models", nargs=-1, metavar="[MODEL]...")
+@click.option("--threads", "-t", type=click.IntRange(min=1), default=2, show_default=True, help="For models.")
+@click.option("--folder", type=click.Path(path_type=Path), help="Keep the models and their cache here.")
 @click.option("--rounds", type=click.IntRange(min=1), default=5, show_default=True)
-def main(rounds: int) -> None:
+def main(models: tuple[str, ...], threads: int, folder: Path | None, rounds: int) -> None:
+    if not models:
+        return first_calls(rounds)
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := folder or Path(scratch)).mkdir(parents=True, exist_ok=True)
+        table = [first_answers(name, folder, threads, rounds) for name in models]
+    headings = [
+        "Model",
+        ">First answer, s",
+        ">Ratio",
+        ">Peak, MiB",
+        ">Ratio",
+        ">No stored plan",
+        ">Difference",
+    ]
+    libraries = " / ".join(filter(find_spec, LIBRARIES))
+    print_table(headings, table, f"{cpu_brand()} ({detect_cpu().hw_id}): {libraries}")
+
+
+def first_calls(rounds: int) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         cold = run_script(folder, "first_conv", FIRST_CONV)[0]

@@ -70,14 +70,19 @@ class Options:
         return read_shapes(self.shape)
 
 
-def read_shapes(texts: Iterable[str]) -> dict[str, tuple[int, ...]]:
-    """The model inputs' shapes by name."""
+def read_shapes(texts: Iterable[str], *, takes_ranges: bool = False) -> dict[str, tuple[Any, ...]]:
+    """The model inputs' shapes by name. A range such as 160-640 includes both ends."""
+    size = "[0-9]{1,12}(?:-[0-9]{1,12})?" if takes_ranges else "[0-9]{1,12}"
     shapes = {}
     for text in texts:
-        match = re.fullmatch(r"(.+)=([0-9]{1,12}(?:[x,][0-9]{1,12})*)", text)
+        match = re.fullmatch(rf"(.+)=({size}(?:[x,]{size})*)", text)
         if match is None:
-            raise ArgumentError(f"--shape must look like x=1x3x224x224, got {text!r}")
-        shapes[match[1]] = tuple(map(int, re.split("[x,]", match[2])))
+            example = "x=1x3x224x224 or x=1x3x160-640x160-640" if takes_ranges else "x=1x3x224x224"
+            raise ArgumentError(f"--shape must look like {example}, got {text!r}")
+        ends = [list(map(int, item.split("-"))) for item in re.split("[x,]", match[2])]
+        if any(pair[0] > pair[-1] for pair in ends):
+            raise ArgumentError(f"a range in --shape must begin with its lower end, got {text!r}")
+        shapes[match[1]] = tuple(range(low, high[0] + 1) if high else low for low, *high in ends)
     return shapes
 
 

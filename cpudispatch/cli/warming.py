@@ -1,4 +1,4 @@
-"""`cpudispatch cache warm`: runs problems once, for the code that this leaves in the cache."""
+"""`cpudispatch cache warm`: plans models and runs problems once, for what this leaves in the cache."""
 
 import numpy as np
 
@@ -6,10 +6,11 @@ from ..dispatch.primitive import Runner
 from ..dispatch.selection import select_impl
 from ..dispatch.workload import Workload, fits_in_memory
 from ..errors import ArgumentError
+from ..planning import disk
 from ..problem import Node
 from ..runtime import scheduler
 from .output import progress
-from .problems import Options, is_model, read_problems
+from .problems import Options, is_model, read_problems, read_shapes
 
 
 def warm(problems: tuple[str, ...], options: Options) -> None:
@@ -19,17 +20,23 @@ def warm(problems: tuple[str, ...], options: Options) -> None:
     if options.constant_weights is None:  # as `prepare` runs a node, and as the one-call functions do
         nodes = [node.with_options(constant_weights=each) for node in nodes for each in (True, False)]
     for path in filter(is_model, problems):
-        _run_model(path, options)
+        _warm_model(path, options)
     for node in progress(nodes, "Compiling"):
         _run_node(node, options.max_isa)
     _ = scheduler.serve.code  # the workers' loop, which a build on one core would not reach
 
 
-def _run_model(path: str, options: Options) -> None:
+def _warm_model(path: str, options: Options) -> None:
     from ..onnx import load
 
+    shapes = read_shapes(options.shape, takes_ranges=True)
+    has_ranges = any(isinstance(size, range) for shape in shapes.values() for size in shape)
     model = load(path, max_isa=options.max_isa, strict=options.strict)
-    model.run(None, model._inputs.made_up(options.shapes))
+    model.warm(shapes, progress=has_ranges or None)
+    # What programs and the patch ask of a model is stored too.
+    model.get_outputs()
+    model._slow_operators()
+    disk.finish_writing()
 
 
 def _run_node(node: Node, max_isa: str | None) -> None:

@@ -25,6 +25,8 @@ import llvmlite
 import numpy as np
 from llvmlite import ir
 
+from ..base.symbols import Size
+
 # Generated code reads the fields of Python's and NumPy's objects, whose layout differs between builds.
 ENVIRONMENT = repr(
     (
@@ -237,6 +239,8 @@ class _Pickler(pickle.Pickler):
         kind = type(value)
         if kind in _PLAIN:
             return None
+        if value is Size:  # checks of arguments name it, but no generator gets one. It reaches live state.
+            return "Size"
         if isinstance(value, FunctionType | type | ModuleType):
             self.definitions.append(value)
             return len(self.definitions)

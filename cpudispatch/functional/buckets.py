@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..base.symbols import Guard, Scope, bucket, symbol
+from ..base.symbols import Scope, bucket, symbol
 from ..dispatch.names import Name
 from ..dispatch.primitive import Runner
 from ..dispatch.ranking import target_for
 from ..dispatch.selection import demand_impl
 from ..graph.options import Options
 from ..machine.cpu import usable_isas
+from ..planning.guards import Guards
 from ..problem import Node
-from ..runtime.worksheet import FAILED, Worksheet
 from ..tuning.lookup import needs_tuning, stored_choices
 from .calls import remember
 
@@ -40,7 +40,7 @@ class Sizes(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    guards: Worksheet
+    guards: Guards
     runner: Runner | None  # None if the bucket's choice runs in Python
 
 
@@ -65,7 +65,7 @@ def runner_for(
             arguments[changing.name], [(n - 1).bit_length() for n in sizes]
         )
         plans = _plans((type(node), *arguments.values(), *options.items()), ())
-        plan = next((plan for plan in plans if not plan.guards.filled(sizes)[FAILED]), None)
+        plan = next((plan for plan in plans if plan.guards.admits(sizes)), None)
         if plan is None:
             plan = _planned(node, changing, sizes, options)
             plans[:] = [plan, *plans[: MAX_PLANS - 1]]
@@ -93,11 +93,4 @@ def _planned(node: Node, changing: Sizes, sizes: list[int], options: dict[str, A
         symbolic = node.with_options(**{changing.name: changing.put(node.arguments[changing.name], given)})
         chosen = Options(precision=node.precision).select(symbolic)
         runner = Runner(chosen, None, symbols=symbols, **options) if chosen.is_native else None
-        guards = Worksheet(symbols)
-        for guard in [
-            *(Guard(item, known.lower, known.upper) for item, known in scope.ranges),
-            *scope.guards,
-        ]:
-            guards.require(guard)
-    guards.finish()
-    return _Plan(guards, runner)
+    return _Plan(Guards.of(scope), runner)

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
-from ..base.python_share import charge_python
 from ..base.snapshots import release_pages
-from ..base.stopping import stop_if_asked
-from ..dispatch.impl import Impl
+from ..dispatch.impl import Impl, Packed
 from ..kernels.family import Operands, Quantization, Strides
+from ..planning.plan import Frame, PythonPart
+from ..planning.resources import Shared
 from ..problem import GemmNode
 from ..problem.quantized_weights import QuantizedWeights
+from ..program.steps import ConstantRef, Step
 from ..runtime.native import Driver
-from ..runtime.program import Step
-from .errors import ModelError
-from .linker import Frame, Linker, Shared
+from .linker import Linker
 from .problems import example_of, with_sizes
 from .tensors import Tensor, key_of
 from .views import View
@@ -78,19 +76,7 @@ class PythonCall:
         operands, results = (
             [linker.array(view) for view in views] for views in (self.operands, self.results)
         )
-        name, function = self.name, self.function
-
-        def run(frame: Frame) -> None:
-            stop_if_asked()
-            start = time.perf_counter()
-            for get, found in zip(results, function([get(frame) for get in operands]), strict=True):
-                target = get(frame)
-                if np.shape(found) != target.shape:
-                    raise ModelError(f"node {name!r} gave shape {np.shape(found)} instead of {target.shape}")
-                target[...] = found
-            charge_python(time.perf_counter() - start)
-
-        return run
+        return PythonPart(self.name, self.function, operands, results)
 
 
 @dataclass
@@ -127,7 +113,7 @@ class Dispatch:
             weights = linker.ref(self.changing[0])
         else:
             key: Any = ("packed", key_of(self.weights), key_of(self.bias), self.impl.weight_format)
-            weights = linker.shared(key, self._packed)
+            weights = linker.shared(key, lambda: self._packed(linker))
         operands = Operands(
             x=linker.ref(self.x),
             weights=weights,
@@ -151,12 +137,13 @@ class Dispatch:
         is_transposed = isinstance(node, GemmNode) and node.transpose_b
         return weights.T if is_transposed else weights, self.bias.array() if self.bias else None
 
-    def _packed(self) -> Shared:
+    def _packed(self, linker: Linker) -> Shared:
         node, (weights, bias) = self.impl.node, self._constants()
         given = QuantizedWeights.of(node.blocks, node.weight_shape, weights) if node.blocks else weights
         packed = self.impl.pack(given, bias, is_scaled="scale" in self.quantisation)
         release_pages(weights)
-        return Shared(packed, packed.data.nbytes)
+        data: Any = ConstantRef(linker.stored_copy(packed.data))
+        return Shared(Packed(packed.format, data, packed.bias), packed.data.nbytes)
 
     def _in_python(self, linker: Linker) -> Bound:
         symbolic, family = self.impl.node, self.impl.family

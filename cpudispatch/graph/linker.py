@@ -2,42 +2,22 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
 
 import numpy as np
 
-from ..base.symbols import Valuation
-from ..runtime.program import slot
+from ..planning.plan import ArrayAt
+from ..planning.resources import Resources, Shared
+from ..program.steps import ConstantRef, slot
 from .tensors import Tensor, key_of
 from .views import Buffer, View
 
 
-class Frame(NamedTuple):
-    """One call: its arrays, which are the arena and then the arguments, and the values of its sizes."""
-
-    arrays: Sequence[np.ndarray]
-    sizes: Sequence[int]
-    value: Valuation
-
-
-@dataclass(frozen=True, eq=False)
-class Shared:
-    """Something made from constants, which lives as long as a plan uses it. `nbytes` go when it does."""
-
-    value: Any
-    nbytes: int
-
-
-Store = weakref.WeakValueDictionary[Hashable, Shared]
-
-
 class Linker:
-    def __init__(self, offsets: Mapping[Buffer, int], store: Store) -> None:
+    def __init__(self, offsets: Mapping[Buffer, int], resources: Resources) -> None:
         self._offsets = offsets
-        self._store = store
+        self._store, self._stored = resources.shared, resources.stored
         self.kept: set[Shared] = set()
 
     def shared(self, key: Hashable, make: Callable[[], Shared]) -> Any:
@@ -48,38 +28,33 @@ class Linker:
         self.kept.add(found)
         return found.value
 
-    def ref(self, view: View) -> int:
+    def stored_copy(self, array: np.ndarray) -> np.ndarray:
+        """A new constant, or the same bytes from the cache, where the plans that were loaded have them."""
+        return self._stored.stored_copy(array) if self._stored else array
+
+    def ref(self, view: View) -> Any:
         if view.buffer.constant is not None:
-            return self._contents(view.buffer.constant)[1] + view.offset
+            return ConstantRef(self._contents(view.buffer.constant), view.offset)
         index, offset = self._place(view)
         return offset + slot(index)
 
-    def array(self, view: View) -> Callable[[Frame], np.ndarray]:
+    def array(self, view: View) -> ArrayAt:
         """How to get the view as an ndarray in a call."""
-        stored = self._contents(view.buffer.constant)[0] if view.buffer.constant else None
-        index, offset = self._place(view) if stored is None else (0, view.offset)
-        layout, dtype = (view.shape, offset, view.strides), view.dtype
-
-        def get(frame: Frame) -> np.ndarray:
-            shape, start, strides = frame.value(layout)
-            if 0 in shape:
-                return np.empty(shape, dtype)
-            raw = (frame.arrays[index] if stored is None else stored).reshape(-1).view(np.uint8)
-            return np.ndarray(shape, dtype, raw, start, strides)
-
-        return get
+        constant = view.buffer.constant
+        memory, offset = (self._contents(constant), view.offset) if constant else self._place(view)
+        return ArrayAt(memory, view.dtype, (view.shape, offset, view.strides))
 
     def _place(self, view: View) -> tuple[int, int]:
         if view.buffer.argument is None:
             return 0, self._offsets[view.buffer] + view.offset
         return 1 + view.buffer.argument, view.offset
 
-    def _contents(self, tensor: Tensor) -> tuple[np.ndarray, int]:
-        """A constant as a dense array, and its address."""
+    def _contents(self, tensor: Tensor) -> np.ndarray:
+        """A constant as a dense array."""
 
         def make() -> Shared:
             array = np.require(tensor.array(), requirements=["C"])
             is_the_models = tensor.constant is not None and array is tensor.constant.stored
-            return Shared((array, array.ctypes.data), 0 if is_the_models else array.nbytes)
+            return Shared(array, 0) if is_the_models else Shared(self.stored_copy(array), array.nbytes)
 
         return self.shared(("dense", key_of(tensor)), make)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 from ..base.text import printable
-from .ops import Origin
+
+if TYPE_CHECKING:
+    from ..problem import Node
+    from .ops import Origin
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,22 @@ class Row:
             "time_ms": None if self.seconds is None else self.seconds * 1e3,
             "gflops": self.gflops,
         }
+
+
+class Log:
+    """Collects what runs, for reports. Unless `is_timed`, only what later sizes depend on is run."""
+
+    def __init__(self, *, is_timed: bool) -> None:
+        self.is_timed = is_timed
+        self.rows: dict[Hashable, Row] = {}
+        self.problems: list[Node] = []
+
+    def add(self, key: Hashable, row: Row) -> None:
+        """What runs again under the same key, as a loop's body does, adds up in one row."""
+        if (old := self.rows.get(key)) is not None:
+            seconds = None if row.seconds is None else row.seconds + (old.seconds or 0)
+            row = replace(row, seconds=seconds, flops=row.flops + old.flops)
+        self.rows[key] = row
 
 
 @dataclass(frozen=True, repr=False)

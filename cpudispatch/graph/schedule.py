@@ -9,11 +9,10 @@ from typing import NamedTuple
 from ..base.symbols import Size, Valuation
 from ..impl_type import ImplDescType, format_impl_name
 from ..machine.isa import Isa
-from ..problem import Node
 from .launches import Dispatch, Launch, PythonCall
 from .ops import Op, Slice, Table
 from .problems import with_sizes
-from .report import Row
+from .report import Log, Row
 from .tensors import Shape, Tensor
 
 
@@ -34,10 +33,7 @@ class Entry(NamedTuple):
 
 @dataclass(eq=False)
 class Schedule:
-    """A call's arguments are the graph's inputs, its outputs, the cells, and then the tables.
-
-    There is an int64 cell for each symbol, where a step puts a late one's value, and then one for each flag.
-    """
+    """Its buffers' arguments are numbered as the arrays of a `Frame` that follow the arena."""
 
     outputs: Sequence[Tensor]
     symbols: Sequence[Size]
@@ -51,10 +47,17 @@ class Schedule:
     def launches(self) -> list[Launch]:
         return [work.launch for entry in self.entries for work in entry.work]
 
-    def problems(self, value: Valuation) -> list[Node]:
-        return [with_sizes(item.impl.node, value) for item in self.launches if isinstance(item, Dispatch)]
+    def report(self, value: Valuation, seconds: list[float] | None, log: Log) -> None:
+        """For these sizes, and with the time of each launch if it was taken."""
+        rows, numbers = self._rows(value)
+        spent = [0.0] * len(rows)
+        for number, part in zip(numbers, seconds or (), strict=False):
+            spent[number] += part
+        for number, row in enumerate(rows):
+            log.add((self, number), row if seconds is None else replace(row, seconds=spent[number]))
+        log.problems += [with_sizes(i.impl.node, value) for i in self.launches if isinstance(i, Dispatch)]
 
-    def rows(self, value: Valuation) -> tuple[list[Row], list[int]]:
+    def _rows(self, value: Valuation) -> tuple[list[Row], list[int]]:
         """The report's rows for these sizes, and the row of each launch. Reorders get rows of their own.
 
         A node that became several operations has one row, with the implementation that does the most.

@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..base.symbols import Undecided, larger, lower, smaller, upper
+from ..planning.signature import MAX_SIZE_LIST as MAX_SIZE_LIST
 from .tensors import Tensor
-
-# A longer tensor is data, and no list of sizes.
-MAX_SIZE_LIST = 64
 
 
 def truncated_quotient(a: int, b: int) -> int:

@@ -81,3 +81,50 @@ def _filtered(length: int, coordinates: np.ndarray, kind: Filter) -> tuple[np.nd
     weights = np.zeros_like(heights)
     np.add.at(weights, (np.arange(len(first))[:, None], inside - first[:, None]), heights)
     return np.array([first, inside[:, -1] - first + 1]).T, weights / weights.sum(axis=1, keepdims=True)
+
+
+# As in ONNX Runtime, a coordinate this near to a half counts as one.
+_TIE = 1e-6
+ROUNDING: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "round_prefer_floor": lambda coordinates: np.ceil(coordinates - 0.5 - _TIE),
+    "round_prefer_ceil": lambda coordinates: np.floor(coordinates + 0.5 + _TIE),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+def nearest(rounding: str, transformation: str, length: int, size: int, scale: float | None) -> np.ndarray:
+    coordinates = source_coordinates(transformation, length, size, scale).astype(float)
+    return np.minimum(np.maximum(ROUNDING[rounding](coordinates), 0), length - 1)
+
+
+def source_coordinates(transformation: str, length: int, size: int, scale: float | None) -> np.ndarray:
+    """Where in the input each output position lies.
+
+    ONNX Runtime computes these in float32, and a coordinate near a half picks another nearest neighbour
+    otherwise. Only an axis so long that float32 would lose whole positions gets more digits.
+    """
+    real: Any = np.float32 if max(length, size) < 2**20 else np.float64
+    x, factor = np.arange(size, dtype=real), real(size / length if scale is None else scale)
+    match transformation:
+        case "asymmetric":
+            return x / factor
+        case "align_corners":
+            return x * (length - 1) / max(size - 1, 1)
+        case "tf_half_pixel_for_nn":
+            return (x + 0.5) / factor
+        case "pytorch_half_pixel" if size == 1:
+            return x
+        case "half_pixel" | "pytorch_half_pixel":
+            return (x + 0.5) / factor - 0.5
+        case "half_pixel_symmetric":
+            return length / 2 * (1 - size / (factor * length)) + (x + 0.5) / factor - 0.5
+    raise LookupError(transformation)
+
+
+def padded_positions(length: int, padding: tuple[int, int], mode: Any) -> np.ndarray:
+    return np.pad(np.arange(length), padding, mode)
+
+
+def block_numbers(length: int, block: int) -> np.ndarray:
+    return np.arange(length) // block

@@ -8,8 +8,7 @@ from . import tables
 from .builder import INT64, GraphBuilder
 from .limits import check_table_rows
 from .ops import Taps
-from .tables import Coordinates
-from .tables import Filter as Filter
+from .tables import Coordinates, Filter
 
 
 def pool_taps(

@@ -1,6 +1,7 @@
 """Runs ONNX models: `load(path).run(None, {"x": x})`.
 
-reader ──> Source ──> stage (operators/, or the reference) ──> graph.Session ──> Model ──> compat/
+reader ──> Source ──> Network: stages of operators/, or the reference ──┬──> Contents ──> Model ──> compat/
+                                             or the cache, by the file's digest ──┘
 
 This file itself imports without the onnx package.
 """
@@ -12,7 +13,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ..base.locking import LOCK
-from ..graph.errors import ModelError
+from ..errors import ModelError
 from ..problem import Node
 
 if TYPE_CHECKING:

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper
 
 from ..base.arguments import as_shape
 from ..base.arrays import as_array, refuse_masked
 from ..base.capacity import contiguous
 from ..errors import ArgumentError, ArgumentTypeError
-from ..graph.errors import ModelError
-from ..graph.signature import Label
+from ..planning.signature import Label
+from .interface import ValueInfo, ValueType
 from .rope import Rope
-from .source import Source, describe
 
 # What `explain` and `problems` assume for a symbolic size when they are given no shape.
 IMAGE_SIDE = 224
@@ -32,15 +29,13 @@ class TypedMap(dict[Any, Any]):
 class Input:
     """One declared input. One that has an initializer need not be fed."""
 
-    def __init__(self, proto: onnx.ValueInfoProto, *, has_default: bool) -> None:
-        self.name = proto.name
-        self.info = describe(proto)
-        self.has_default = has_default
-        self.is_optional = proto.type.HasField("optional_type")
-        self._type = proto.type.optional_type.elem_type if self.is_optional else proto.type
-        kind = proto.type.tensor_type
-        self.has_rank = kind.HasField("shape")
-        self.dtype = np.dtype(helper.tensor_dtype_to_np_dtype(kind.elem_type)) if kind.elem_type else None
+    def __init__(
+        self, info: ValueInfo, declared: ValueType, *, has_rank: bool = False, has_default: bool = False
+    ) -> None:
+        self.name, self.info, self.dtype = info.name, info, declared.dtype
+        self.has_rank, self.has_default = has_rank, has_default
+        self.is_optional = declared.kind == "optional"
+        self._type = declared.parts[0] if self.is_optional else declared
 
     @property
     def is_fixed(self) -> bool:
@@ -86,34 +81,30 @@ class Input:
         return np.broadcast_to(np.zeros((), self.dtype), shape)
 
     def _collection(self, value: Any) -> Any:
-        kind = self._type.WhichOneof("value")
+        kind = self._type.kind
         if kind is None or (value is None and self.is_optional):
             return value
-        if kind == "tensor_type":
+        if kind == "tensor":
             return self._part(self._type, value)
-        if kind == "sequence_type" and isinstance(value, list | tuple):
-            return Rope.of(self._part(self._type.sequence_type.elem_type, item) for item in value)
-        if kind == "map_type" and isinstance(value, list) and len(value) == 1:
+        if kind == "sequence" and isinstance(value, list | tuple):
+            return Rope.of(self._part(self._type.parts[0], item) for item in value)
+        if kind == "map" and isinstance(value, list) and len(value) == 1:
             (value,) = value  # as ONNX Runtime takes it
-        if kind != "map_type" or not isinstance(value, Mapping):
+        if kind != "map" or not isinstance(value, Mapping):
             raise ArgumentTypeError(
                 f"input {self.name!r} must be of type {self.info.type}, got {type(value).__name__}"
             )
-        declared = self._type.map_type
-        keys = self._part(helper.make_tensor_type_proto(declared.key_type, None), list(value))
-        element = helper.make_tensor_type_proto(declared.value_type.tensor_type.elem_type, None)
-        values = self._part(element, list(value.values()))
+        keys = self._part(self._type.parts[0], list(value))
+        values = self._part(self._type.parts[1], list(value.values()))
         typed = TypedMap(zip(keys.tolist(), values, strict=True))
         typed.dtype = values.dtype
         return typed
 
-    def _part(self, kind: onnx.TypeProto, value: Any) -> Any:
+    def _part(self, declared: ValueType, value: Any) -> Any:
         """A part of a collection. Its declared shape binds nobody."""
-        if kind.HasField("tensor_type"):
-            if not kind.tensor_type.elem_type:
-                return value
-            kind = helper.make_tensor_type_proto(kind.tensor_type.elem_type, None)
-        return Input(onnx.ValueInfoProto(name=self.name, type=kind), has_default=False).checked(value)
+        if declared.kind == "tensor" and declared.dtype is None:
+            return value
+        return Input(ValueInfo(self.name, declared.text, []), declared).checked(value)
 
     def _converted(self, value: Any) -> np.ndarray:
         assert self.dtype is not None
@@ -153,12 +144,8 @@ def _is_exact(array: np.ndarray, dtype: np.dtype) -> bool:
 class Inputs:
     """All inputs of a model."""
 
-    def __init__(self, source: Source) -> None:
-        try:
-            declared = source.skeleton.graph.input
-            self.all = {item.name: Input(item, has_default=item.name in source.weights) for item in declared}
-        except (KeyError, ValueError) as error:
-            raise ModelError(f"an input of the model has an unknown type: {error}") from None
+    def __init__(self, declared: Iterable[Input]) -> None:
+        self.all = {item.name: item for item in declared}
         self.required = [item for item in self.all.values() if not item.has_default]
 
     def checked(self, feed: Mapping[str, Any]) -> dict[str, Any]:
@@ -174,7 +161,10 @@ class Inputs:
                 raise ArgumentError(f"input {name!r} is missing; the model needs {self._names()}")
         return values
 
-    def stand_ins(self, shapes: Mapping[str, Sequence[int]] | None) -> dict[str, Any]:
+    def stand_ins(
+        self, shapes: Mapping[str, Sequence[int]] | None, *, made_up: Collection[str] = ()
+    ) -> dict[str, Any]:
+        """They hold zeros, but for those named in `made_up`, which hold ones."""
         shapes = {} if shapes is None else shapes
         self._check_names(shapes, "shapes")
         # A symbolic size that was given for one input holds for the others.
@@ -191,8 +181,46 @@ class Inputs:
             if value is not None and declared.name not in shapes:
                 pairs = zip(declared.info.shape, value.shape, strict=True)
                 value = declared.stand_in([sizes.get(str(symbol), size) for symbol, size in pairs])
+            if value is not None and declared.name in made_up:
+                value = np.broadcast_to(np.ones((), value.dtype), value.shape)
             values[declared.name] = value
         return values
+
+    def ranges(
+        self, shapes: Mapping[str, Sequence[int | range]] | None
+    ) -> tuple[list[range], dict[str, list[int | None]], Callable[[Sequence[int]], dict[str, list[int]]]]:
+        """The ranges in `shapes`, which of them each axis follows, and the shapes at one size of each."""
+        shapes = {} if shapes is None else shapes
+        self._check_names(shapes, "shapes")
+        found: dict[Any, Any] = {}  # by symbol, or else by input and axis
+        keys: dict[str, list[Any]] = {}
+        for name, item in self.all.items():
+            given, declared = shapes.get(name, ()), item.info.shape
+            if isinstance(given, range) or not isinstance(given, Sequence | np.ndarray):
+                raise ArgumentTypeError(
+                    f"the shape of input {name!r} must be a tuple of sizes, got {given!r}"
+                )
+            labels = [*declared, *[None] * (len(given) - len(declared))]
+            keys[name] = [label if isinstance(label, str) else (name, i) for i, label in enumerate(labels)]
+            for key, sizes in zip(keys[name], given, strict=False):
+                if isinstance(sizes, range) and not sizes:
+                    raise ArgumentError(f"the shape of input {name!r} has the empty {sizes}")
+                if (other := found.setdefault(key, sizes)) != sizes and range in (type(other), type(sizes)):
+                    raise ArgumentError(f"the size {key!r} is given as both {other} and {sizes}")
+        box = {key: x if x.step > 0 else x[::-1] for key, x in found.items() if isinstance(x, range)}
+        numbers = {key: number for number, key in enumerate(box)}
+        axes = {name: list(map(numbers.get, own)) for name, own in keys.items()}
+
+        def shapes_at(point: Sequence[int]) -> dict[str, list[Any]]:
+            return {
+                name: [size if at is None else point[at] for size, at in zip(given, axes[name], strict=False)]
+                for name, given in shapes.items()
+                if name in axes
+            }
+
+        for end in (0, -1):
+            self.stand_ins(shapes_at([sizes[end] for sizes in box.values()]))
+        return list(box.values()), axes, shapes_at
 
     def made_up(self, shapes: Mapping[str, Sequence[int]] | None = None) -> dict[str, Any]:
         """Inputs of the assumed shapes: random floats, and ones for the rest, such as tokens and masks."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import onnx
 from onnx import external_data_helper
 
 from ..base.snapshots import release_pages, snapshot
+from .paths import beside
 
 _OWN_FILE = "\0"  # as a location, which no file can have
 _LARGE_BYTES = 16 << 10
@@ -30,12 +30,21 @@ class Files:
     def __init__(self, path: Path | None = None) -> None:
         self.path = path
         self._contents: dict[Path | str, Any] = {}
+        self._files: dict[str, Path | str] = {_OWN_FILE: _OWN_FILE}  # by location
         self.supplied: dict[str, np.ndarray] = {}
 
     def supply(self, supplier: Supplier, tensors: Sequence[onnx.TensorProto]) -> None:
         external = filter(external_data_helper.uses_external_data, tensors)
         if wanted := [t for t in external if all(entry.value != _OWN_FILE for entry in t.external_data)]:
             self.supplied = supplier(wanted)
+
+    def locations(self) -> list[str]:
+        """Of the external data that was read."""
+        return list(self._files)[1:]
+
+    def contents(self) -> list[Any]:
+        """Of the model's own file, and then of those at the `locations`."""
+        return [self._contents[file] for file in self._files.values()]
 
     def without_large_weights(self) -> bytes:
         """The model, with those as external data in its own file. Protobuf's parser would copy them all."""
@@ -57,7 +66,9 @@ class Files:
             )
         info = external_data_helper.ExternalDataInfo(tensor)
         location, offset = info.location, info.offset or 0
-        file = location if location == _OWN_FILE else _beside(self.path, location)
+        if location not in self._files:
+            self._files[location] = beside(self.path, location)
+        file = self._files[location]
         if file not in self._contents:
             self._contents[file] = snapshot(Path(file))
         content = memoryview(self._contents[file])
@@ -66,20 +77,6 @@ class Files:
                 f"its external data {location!r} is truncated: it ends after {len(content)} bytes"
             )
         return content[offset:][: info.length]
-
-
-def _beside(path: Path, location: str) -> Path:
-    """The onnx package would refuse any link, though download caches and package stores are made of them."""
-    folder = path.parent.resolve()
-    named = Path(os.path.normpath(folder / location))
-    file = named.resolve()
-    # In a download cache the model and its data are both links into one other folder.
-    is_inside = file.is_relative_to(folder) or file.parent == path.resolve().parent
-    if os.path.isabs(location) or not named.is_relative_to(folder) or not is_inside:
-        raise ValueError(f"its external data {location!r} is outside the model's folder")
-    if not file.is_file():
-        raise ValueError(f"its external data {location!r} is missing from {str(folder)!r}")
-    return file
 
 
 def _slimmed(content: memoryview, start: int, end: int, kind: str) -> bytes:

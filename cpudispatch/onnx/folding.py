@@ -11,10 +11,10 @@ from ..base.symbols import Scope, is_symbolic
 from ..graph.builder import GraphBuilder
 from ..graph.limits import check_fits_memory
 from ..graph.options import Options
-from ..graph.resources import Resources
 from ..graph.session import Session
-from ..graph.signature import is_plain
 from ..graph.tensors import SMALL_BYTES, Constant, Tensor, constant, derived, key_of
+from ..planning.resources import Resources
+from ..planning.signature import is_plain
 from .operators import translate
 from .reference import Reference
 from .source import SourceNode

@@ -1,59 +1,48 @@
-"""The model that `load` returns: checks the inputs, and hands them to the session that runs its nodes."""
+"""The model that `load` returns: checks the inputs, and hands them to the planner that runs its nodes."""
 
 from __future__ import annotations
 
 import copy
+import os
+import sys
+import weakref
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import extra  # noqa: F401
 
 # isort: split
 from ..base.arguments import as_bool, as_int
+from ..base.locking import LOCK
 from ..base.pickles import remake
-from ..errors import ArgumentError, ArgumentTypeError
-from ..graph.errors import ModelError
-from ..graph.options import Options
-from ..graph.plan import Targets
-from ..graph.report import Report, Row
-from ..graph.session import Log, Session
-from ..graph.signature import Port, is_plain
+from ..errors import ArgumentError, ArgumentTypeError, Error, ModelError
+from ..graph.report import Log, Report, Row
+from ..machine.threads import using_threads
+from ..planning import disk
+from ..planning.digests import name_of
+from ..planning.plan import Targets
+from ..planning.planner import Planner
+from ..planning.resources import Resources
+from ..planning.signature import Port
 from ..problem import Node
-from .feeds import Inputs
-from .folding import Folder
-from .loops import LOOPS
-from .operators import OPERATORS
-from .operators.layers import check_weights
-from .operators.registry import Call
-from .reader import read
-from .reference import Reference
-from .script import Script, sorted_nodes
-from .source import Source, SourceNode, ValueInfo, describe
-from .stage import Context, Remainder
+from .contents import Contents, reading
+from .interface import ValueInfo
 
+if TYPE_CHECKING:
+    from ..graph.options import Options
+    from .source import Source
 
-def checked_options(
-    *,
-    priority: Any = None,
-    max_isa: str | None = None,
-    strict: bool = False,
-    precision: str | None = None,
-    weight_bits: int | None = None,
-    **unknown: Any,
-) -> Options:
-    """The keywords of `load`, which the patch, the backend and pickles pass on."""
-    if unknown:
-        known = ", ".join(field.name for field in fields(Options))
-        raise ArgumentTypeError(f"there is no keyword {min(unknown)!r}; a model takes {known}")
-    return Options.checked(priority, max_isa, as_bool(strict, "strict"), precision, weight_bits)
+# Smaller weights are not worth planning for before a fork.
+MIN_SHARED_BYTES = 4 << 20
 
 
 def inspect(model: Any, **keywords: Any) -> Model:
     """As `load`, but generates no code and packs no weights until the model is run."""
-    return Model(read(model), checked_options(**keywords))
+    return Model(*reading().inspected(model, keywords))
 
 
 class Model:
@@ -63,29 +52,25 @@ class Model:
     kernels anew where it is unpickled.
     """
 
+    _threads = 0  # of its own, in place of the process's
+
     def __init__(self, source: Source, options: Options) -> None:
-        self._source = source
-        self._options = options
-        self._inputs = Inputs(source)
-        self._outputs = [value.name for value in source.skeleton.graph.output]
-        reference = Reference(source)
-        graph = source.skeleton.graph
-        given = [*self._inputs.all, *source.weights]
-        nodes = sorted_nodes(list(map(source.node, graph.node)), given, self._outputs)
-        reference.check(nodes, [*OPERATORS, "If", *LOOPS])
-        _check_convolutions(nodes, source)
-        self._context = Context(Folder(source.weights, reference, options), options)
-        self._script = Script(nodes, self._context.folder.weights, self._outputs)
-        self._texts = {name: array for name, array in source.weights.items() if not is_plain(array)}
-        self._sessions: dict[tuple[str, ...], Session] = {}  # by the names of the values that are fed
+        self._open(Contents.of(reading().network_of(source, vars(options), Resources())))
+
+    def _open(self, contents: Contents) -> None:
+        self._contents, self._resources = contents, contents.resources
+        self._inputs, self._texts = contents.interface.inputs, contents.interface.texts
+        self._outputs = [value.name for value in contents.interface.outputs]
+        self._planners: dict[tuple[str, ...], Planner] = {}  # by the names of the values that are fed
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Release 0.1 pickled the constructor's arguments, so those keep their form."""
         return remake, (None, "onnx._unpickle", self._pickled())
 
     def _pickled(self) -> dict[str, Any]:
-        skeleton = self._source.skeleton.SerializeToString()
-        return {"skeleton": skeleton, "weights": self._source.weights, **vars(self._options)}
+        source = self._contents.source
+        skeleton = source.skeleton.SerializeToString()
+        return {"skeleton": skeleton, "weights": source.weights, **self._contents.interface.options}
 
     def __repr__(self) -> str:
         inputs = [item.name for item in self._inputs.required]
@@ -101,7 +86,7 @@ class Model:
 
     def get_outputs(self) -> list[ValueInfo]:
         """The outputs, each with `name`, `type` and `shape`."""
-        return [describe(value) for value in self._source.skeleton.graph.output]
+        return copy.deepcopy(self._contents.interface.outputs)
 
     def get_providers(self) -> list[str]:
         """Where the model runs, in ONNX Runtime's words."""
@@ -109,16 +94,7 @@ class Model:
 
     def get_modelmeta(self) -> Any:
         """The file's `producer_name`, `graph_name`, `domain`, `description`, `version` and metadata."""
-        proto = self._source.skeleton
-        return SimpleNamespace(
-            producer_name=proto.producer_name,
-            graph_name=proto.graph.name,
-            graph_description=proto.graph.doc_string,
-            domain=proto.domain,
-            description=proto.doc_string,
-            version=proto.model_version,
-            custom_metadata_map={entry.key: entry.value for entry in proto.metadata_props},
-        )
+        return SimpleNamespace(**copy.deepcopy(self._contents.interface.meta))
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
@@ -126,6 +102,32 @@ class Model:
         """Compute the named outputs, or all of them for None. The arrays returned are the caller's."""
         names = self._checked_outputs(output_names)
         return self._named(names, self._compute(self._inputs.checked(input_feed), run_options))
+
+    def warm(
+        self, shapes: Mapping[str, Sequence[int | range]] | None = None, *, progress: bool | None = None
+    ) -> None:
+        """Plan and compile now, so that no later call with these shapes does. The plans are kept and stored.
+
+        `shapes` is as in `explain`, with a `range` wherever an integer may stand. An axis that shares its
+        symbol with a given one follows it, and sizes that do not fit each other are passed over. `progress`
+        is shown on standard error, by default only if that is a terminal.
+        """
+        with LOCK:
+            from ..planning.warming import Warming, pieces_of
+
+        box, axes, shapes_at = self._inputs.ranges(shapes)
+        given = tuple(self._usual_values(shapes_at([sizes[0] for sizes in box])))
+        warming = Warming(
+            self._planner(given),
+            [axes.get(name, ()) for name in given],
+            lambda point: list(self._usual_values(shapes_at(point)).values()),
+            lambda point: self._execute(self._inputs.made_up(shapes_at(point))),
+        )
+        with using_threads(self._threads):
+            for piece in _shown(pieces_of(box), None if progress is None else as_bool(progress, "progress")):
+                warming.cover(piece)
+            warming.finish()
+        disk.finish_writing()
 
     def profile(self, input_feed: Mapping[str, Any], *, repeats: int = 5) -> Report:
         """Run the model node by node, and report each one's implementation and its best time."""
@@ -137,7 +139,7 @@ class Model:
             if len(rows) == len(best):
                 rows = [min(pair, key=lambda row: row.seconds or 0) for pair in zip(best, rows, strict=True)]
             best = rows
-        resources = self._context.resources
+        resources = self._resources
         return Report(best, _shapes(values), resources.planning_seconds, resources.compiling_seconds)
 
     def explain(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Report:
@@ -176,19 +178,32 @@ class Model:
         """All outputs, from checked inputs. `InferenceSession` adds the options of a session and a run."""
         return self._execute(values, None, targets)
 
-    def _plan_fixed_shapes(self) -> None:
-        settings = self._script.last_settings
+    def _prepare(self) -> None:
+        """Plan a model of fixed shapes now, and another before the process forks, if that comes first."""
+        settings = self._contents.interface.settings
         if all(item.is_fixed and item.name not in settings for item in self._inputs.required):
-            values = self._inputs.stand_ins(None) | self._texts
-            self._session(tuple(values)).prepare(list(values.values()))
+            self._plan_usual_shapes()
+        else:
+            self._prepare_for_forks()
+
+    def _prepare_for_forks(self) -> None:
+        if self._contents.interface.weight_bytes >= MIN_SHARED_BYTES:
+            _unplanned[id(self)] = self
+
+    def _plan_usual_shapes(self) -> None:
+        values = self._usual_values(None)
+        self._planner(tuple(values)).find(list(values.values()))
+
+    def _usual_values(self, shapes: Mapping[str, Sequence[int]] | None) -> dict[str, Any]:
+        """What a plan is made for: inputs that take no memory, in the order of a call's."""
+        return self._texts | self._inputs.stand_ins(shapes, made_up=self._contents.interface.settings)
 
     def _dry_run(self, shapes: Mapping[str, Sequence[int]] | None) -> Log:
-        settings, log = self._script.last_settings.keys(), Log(is_timed=False)
-        values = self._inputs.stand_ins(shapes) | self._texts
-        session = self._session(tuple(values))
-        first = Log(is_timed=False)
-        if settings.isdisjoint(values) and session.describe(list(values.values()), first):
-            return first
+        values, log, first = self._usual_values(shapes), Log(is_timed=False), Log(is_timed=False)
+        planner = self._planner(tuple(values))
+        if self._contents.interface.settings.isdisjoint(values):
+            if planner.describe(list(values.values()), first, even_if_staged=True):
+                return first
         try:
             self._execute(self._inputs.made_up(shapes), log)
         except (ModelError, ArgumentError) as error:
@@ -196,29 +211,56 @@ class Model:
             log.add(None, Row(f"the rest, which needs real inputs: {error}", "", "chosen when run", None))
         return log
 
-    def _session(self, given: tuple[str, ...]) -> Session:
-        session = self._sessions.get(given)
-        if session is None:
-            declared = self._inputs.all
-            ports = [Port(declared[name].axes if name in declared else None) for name in given]
-            session = Remainder(self._context, self._script, given).session(ports)
-            session = self._sessions.setdefault(given, session)
-        return session
+    def _planner(self, given: tuple[str, ...]) -> Planner:
+        planner = self._planners.get(given)
+        if planner is None:
+            declared, settings = self._inputs.all, self._contents.interface.settings
+            ports = [
+                Port(declared[name].axes if name in declared else None, name in settings) for name in given
+            ]
+            planner = Planner(
+                partial(self._contents.trace, given), ports, self._resources, name_of(given, ports)
+            )
+            planner = self._planners.setdefault(given, planner)
+        return planner
 
     def _execute(self, values: dict[str, Any], log: Log | None = None, targets: Targets = ()) -> list[Any]:
         if self._texts:
             values = self._texts | values
-        return self._session(tuple(values)).run(list(values.values()), log, targets)
+        return self._planner(tuple(values)).run(list(values.values()), log, targets)
 
 
-def _check_convolutions(nodes: Sequence[SourceNode], source: Source) -> None:
-    """Find attributes that contradict the weights now, even if no plan can be made before the first call."""
-    for node in nodes:
-        if node.operator in ("Conv", "ConvTranspose") and node.inputs[1] in source.weights:
-            bias = source.weights.get(node.inputs[2]) if len(node.inputs) > 2 else None
-            with node.blamed():
-                weights = source.weights[node.inputs[1]]
-                check_weights(Call(node, ()), weights.shape, None if bias is None else bias.shape)
+_unplanned: weakref.WeakValueDictionary[int, Model] = weakref.WeakValueDictionary()
+
+
+def _plan_before_fork() -> None:
+    """Workers then share one copy of the packed weights, where each would have packed its own."""
+    with suppress(KeyError):
+        while True:
+            model = _unplanned.popitem()[1]
+            if isinstance(model, Model) and not model._resources.plans:  # the patch may have given it away
+                with suppress(Error), using_threads(model._threads):  # the usual sizes may not suit it
+                    model._plan_usual_shapes()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_plan_before_fork)
+
+
+def _shown(pieces: Sequence[Any], progress: bool | None) -> Iterator[Any]:
+    """With a bar on a terminal, and elsewhere with a line for each tenth."""
+    if progress is not False and sys.stderr and sys.stderr.isatty():
+        with LOCK:
+            from rich.console import Console
+            from rich.progress import track
+        yield from track(pieces, "Planning", console=Console(stderr=True), transient=True, auto_refresh=False)
+        return
+    for done, piece in enumerate(pieces, 1):
+        yield piece
+        if progress and done * 10 // len(pieces) > (done - 1) * 10 // len(pieces):
+            print(
+                f"cpudispatch: planned {done} of {len(pieces)} ranges of sizes", file=sys.stderr, flush=True
+            )
 
 
 def _shapes(values: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:

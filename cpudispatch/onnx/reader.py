@@ -32,7 +32,7 @@ _CONSTANT_TYPES = {
 }
 
 
-def read(model: Any, supplier: Supplier | None = None) -> Source:
+def read(model: Any, supplier: Supplier | None = None) -> tuple[Source, Files]:
     """The caller's proto is left as it is. A `supplier` is asked for external data before any file is."""
     files, label = Files(), "the model"
     if isinstance(model, str | os.PathLike):
@@ -60,7 +60,7 @@ def read(model: Any, supplier: Supplier | None = None) -> Source:
             files.supply(supplier, [*model.graph.initializer, *_tensors_in(model.graph.node)])
         source = _split(model, files)
         _check_nesting(source.skeleton, label)  # with its functions inlined
-        return source
+        return source, files
     except UnicodeDecodeError:
         raise ModelError(f"{label} is damaged: a name in it is not UTF-8") from None
     except (DecodeError, RecursionError):  # from copying what is already in memory

@@ -16,6 +16,7 @@ from ..base.symbols import is_symbolic
 from ..errors import UnsupportedError
 from ..graph.shape_arithmetic import MAX_SIZE_LIST
 from ..graph.tensors import Tensor, is_zero
+from .noise import draw
 from .operators import OPERATORS
 from .operators.registry import Call
 from .source import Source, SourceNode, is_fixed
@@ -70,6 +71,19 @@ class Reference:
         with node.blamed(), np.errstate(all="ignore"):
             results = self._runner(node)(dict(zip(node.reads, values, strict=True)))
         return list(map(_as_value, results))
+
+    def function(self, node: SourceNode, result: Tensor) -> Callable[[Sequence[Any]], list[Any]]:
+        """As `run`, for a plan. It pickles, so that the plan can be stored."""
+        given = node.attributes
+        if node.operator.startswith("Random") and "seed" not in given and result.dtype.char in "fd":
+            if is_normal := "Normal" in node.operator:
+                start, width = given.get("mean", 0.0), given.get("scale", 1.0)
+            else:
+                start, width = given.get("low", 0.0), given.get("high", 1.0) - given.get("low", 0.0)
+            return partial(draw, is_normal, start, width, result.dtype, tuple(given.get("shape", ())))
+        if not can_fold(node) and "seed" in given:  # all plans of the model must draw from one sequence
+            return lambda values: self.run(node, values)
+        return _NodeFunction(self, node)
 
     def infer(self, node: SourceNode, operands: Sequence[Tensor]) -> list[Tensor] | None:
         """The node's named outputs as new tensors; None if only running it can tell their shapes."""
@@ -144,6 +158,25 @@ class Reference:
         if node.operator == "DequantizeLinear":
             opsets = opsets | {"": max(node.opset, 19)}  # the first one it has, which only added types
         return partial(ReferenceEvaluator(graph, opsets, functions, new_ops=REPLACEMENTS).run, None)
+
+
+class _NodeFunction:
+    def __init__(self, reference: Reference, node: SourceNode) -> None:
+        self._reference, self._node = reference, node
+
+    def __call__(self, values: Sequence[Any]) -> list[Any]:
+        return self._reference.run(self._node, values)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a model of this one node."""
+        whole, graph = self._reference._source.skeleton, onnx.GraphProto(node=[self._node.proto])
+        model = onnx.ModelProto(opset_import=whole.opset_import, functions=whole.functions, graph=graph)
+        return _node_function, (model.SerializeToString(), self._node.opset)
+
+
+def _node_function(model: bytes, opset: int) -> _NodeFunction:
+    source = Source(onnx.ModelProto.FromString(model), {})
+    return _NodeFunction(Reference(source), SourceNode(source.skeleton.graph.node[0], opset))
 
 
 def _as_value(result: Any) -> Any:

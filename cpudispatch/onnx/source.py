@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +13,10 @@ import onnx
 from onnx import AttributeProto, helper, numpy_helper
 
 from ..base.stopping import TerminatedError
-from ..base.text import printable
+from ..base.text import one_line as one_line
 from ..graph.errors import ModelError
 from ..graph.ops import Origin
+from .interface import ValueInfo as ValueInfo
 
 # ONNX Runtime runs these before the opset that defines them, or although none does.
 _ADOPTED_IN = {
@@ -30,18 +31,6 @@ _ADOPTED_IN = {
     """.split(),
     math.inf,
 )
-
-
-@dataclass(frozen=True)
-class ValueInfo:
-    """An input or output of a model, with the attributes of ONNX Runtime's `NodeArg`.
-
-    `type` is a text such as "tensor(float)". In `shape`, a symbolic size is its name or None.
-    """
-
-    name: str
-    type: str
-    shape: list[int | str | None]
 
 
 class SourceNode:
@@ -97,6 +86,12 @@ class Source:
             versions[""] = versions.pop("ai.onnx")
         return versions
 
+    def fix_sizes(self, sizes: Iterable[tuple[str, int, int]]) -> None:
+        """Each is an input's name, an axis and its size."""
+        inputs = {value.name: value for value in self.skeleton.graph.input}
+        for name, axis, size in sizes:
+            inputs[name].type.tensor_type.shape.dim[axis].dim_value = size
+
     def node(self, proto: onnx.NodeProto) -> SourceNode:
         return SourceNode(proto, self.opsets.get("", 0))
 
@@ -105,7 +100,7 @@ def describe(value: onnx.ValueInfoProto) -> ValueInfo:
     dims = value.type.tensor_type.shape.dim
     shape = [dim.dim_value if is_fixed(dim) else dim.dim_param or None for dim in dims]
     try:
-        return ValueInfo(value.name, _type_name(value.type), shape)
+        return ValueInfo(value.name, type_name(value.type), shape)
     except ValueError as error:
         raise ModelError(f"{value.name!r} is declared with {error}") from None
 
@@ -115,7 +110,7 @@ def is_fixed(dim: onnx.TensorShapeProto.Dimension) -> bool:
     return dim.HasField("dim_value") and dim.dim_value >= 0
 
 
-def _type_name(proto: onnx.TypeProto) -> str:
+def type_name(proto: onnx.TypeProto) -> str:
     def element(number: int) -> str:
         if number not in onnx.TensorProto.DataType.values():
             raise ValueError(f"the unknown type of element {number}")
@@ -125,11 +120,11 @@ def _type_name(proto: onnx.TypeProto) -> str:
         case "tensor_type":
             return f"tensor({element(proto.tensor_type.elem_type)})"
         case "sequence_type":
-            return f"seq({_type_name(proto.sequence_type.elem_type)})"
+            return f"seq({type_name(proto.sequence_type.elem_type)})"
         case "optional_type":
-            return f"optional({_type_name(proto.optional_type.elem_type)})"
+            return f"optional({type_name(proto.optional_type.elem_type)})"
         case "map_type":
-            return f"map({element(proto.map_type.key_type)},{_type_name(proto.map_type.value_type)})"
+            return f"map({element(proto.map_type.key_type)},{type_name(proto.map_type.value_type)})"
     return "undefined"
 
 
@@ -166,8 +161,3 @@ def _attribute_value(attribute: AttributeProto) -> Any:
     if attribute.type == AttributeProto.STRINGS:
         return [text.decode(errors="replace") for text in value]
     return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
-
-
-def one_line(error: BaseException) -> str:
-    """A library's message, cut to a length that can be read, and with no control character."""
-    return printable(" ".join(str(error).split())[:400] or type(error).__name__)

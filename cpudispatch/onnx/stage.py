@@ -20,11 +20,12 @@ from ..base.stopping import stop_if_asked
 from ..base.symbols import Undecided, is_symbolic
 from ..graph.builder import GraphBuilder
 from ..graph.options import Options
-from ..graph.report import Row
-from ..graph.resources import Resources
-from ..graph.session import Log, Session, Stage
-from ..graph.signature import Label, Opaque, Port, is_plain
+from ..graph.report import Log, Row
+from ..graph.session import Session, Stage
+from ..graph.signature import Opaque
 from ..graph.tensors import Tensor, key_of
+from ..planning.resources import Resources
+from ..planning.signature import Label, Port, is_plain
 from .folding import Folder
 from .loops import LOOPS
 from .operators import OPERATORS
@@ -46,7 +47,7 @@ class Context:
 
     folder: Folder
     options: Options
-    resources: Resources = field(default_factory=Resources)
+    resources: Resources
     bodies: dict[tuple[Any, ...], Session] = field(default_factory=dict)
 
 
@@ -57,6 +58,7 @@ class _InPython(NamedTuple):
     reads: Sequence[str]
     writes: Sequence[str]
     run: Callable[[dict[str, Any], Log | None], list[Any]]
+    body: Session | None = None
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,8 @@ class Remainder:
             return Stage([values[name] for name in live], session)
         passed = dict.fromkeys([*live, *(name for item in walk.tail for name in item.reads)])
         names = [name for name in passed if name in values]
-        return Stage([values[name] for name in names], session, partial(_run_tail, walk.tail, names, live))
+        between, bodies = partial(_run_tail, walk.tail, names, live), [i.body for i in walk.tail if i.body]
+        return Stage([values[name] for name in names], session, between, bodies)
 
 
 def _port(value: Tensor | Opaque | None) -> Port:
@@ -122,7 +125,7 @@ def _run_tail(
     tail: Sequence[_InPython], names: Sequence[str], live: Sequence[str], arrays: list[Any], log: Log | None
 ) -> list[Any]:
     values = dict(zip(names, arrays, strict=True))
-    for _, _, writes, run in tail:
+    for _, _, writes, run, _ in tail:
         values.update(zip(writes, map(_dense, run(values, log)), strict=False))
     return [values[name] for name in live]
 
@@ -243,6 +246,7 @@ class _Walk:
             reads,
             list(filter(None, node.outputs)),
             partial(_run_loop, node, context.bodies[key], outer),
+            context.bodies[key],
         )
 
 

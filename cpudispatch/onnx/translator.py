@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,8 @@ import onnx
 
 from ..base.dtypes import is_half
 from ..graph.builder import GraphBuilder
-from ..graph.signature import is_plain
 from ..graph.tensors import Tensor
+from ..planning.signature import is_plain
 from .folding import Folder
 from .operators import OPERATORS, translate
 from .operators.registry import FLOAT32
@@ -66,7 +66,7 @@ class Translator:
             return results
         reference = self._folder.reference
         if results := reference.infer(node, operands):
-            self._builder.foreign(partial(reference.run, node), operands, results)
+            self._builder.foreign(reference.function(node, results[0]), operands, results)
         return results
 
     def _cast(self, tensor: Tensor, dtype: np.dtype) -> Tensor:

@@ -56,6 +56,10 @@ class Driver:
             self._code = compiler.load(self.function, ISAS["uni"], self.parameters, lowering.to_ir)
         return self._code
 
+    def adopt(self, code: compiler.Code) -> None:
+        """Take what `code` was in another process of the same package."""
+        self._code = self._code or code
+
     def key_parts(self) -> tuple[Any, ...]:
         return self.function, self.parameters
 

@@ -24,6 +24,10 @@ class Pool:
             self._state[name] = address
         self.reset()
 
+    def __reduce__(self) -> str:
+        """A stored program runs on the pool of the process that loads it."""
+        return "pool"
+
     def reset(self) -> None:
         """Forget all workers and any call under way. Only for a process that has neither."""
         self._workers[...] = 0

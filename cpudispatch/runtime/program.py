@@ -1,34 +1,32 @@
 """Programs: lists of steps that run natively, without the GIL. A layer is a short one, a network a long one.
 
-A program is immutable, so it names memory by *refs*. A ref is an integer: `slot(i)` plus a byte offset for
-the i-th array of a call, `WORKSPACE` plus an offset for memory that lives as long as the call, or a plain
-address. 0 stands for an operand that is absent.
+A program is immutable and holds no address: `program.steps` says how it names memory. So it can be pickled.
 """
 
 import ctypes
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..base.stopping import stop_if_asked
 from ..base.symbols import Size, example, least, most, upper
-from ..codegen.compiler import Code
 from ..errors import UnsupportedError
 from ..machine.threads import get_num_threads
+from ..program.image import Assembler, Fixed, PerCall
+from ..program.steps import MAX_SLOTS, SLOT_SHIFT
+from ..program.steps import WORKSPACE as WORKSPACE
+from ..program.steps import Step as Step
+from ..program.steps import slot as slot
 from . import memory, scheduler
-from .native import Driver, ceil_div, helper, pointer
+from .linker import Linked
+from .native import ceil_div, helper, pointer
 from .pool import pool
-from .worksheet import Worksheet
 
-_SLOT_SHIFT = 50
-_MAX_SLOTS = (1 << 63 - _SLOT_SHIFT) - 2
-WORKSPACE = 1 << _SLOT_SHIFT
 # The words of a frame behind those of the slots, for steps that resume.
-_IS_RESUMED, _IS_SUSPENDED = _MAX_SLOTS + 2, _MAX_SLOTS + 3
-FAILURE = _MAX_SLOTS + 4  # and for steps that raise
+_IS_RESUMED, _IS_SUSPENDED = MAX_SLOTS + 2, MAX_SLOTS + 3
+FAILURE = MAX_SLOTS + 4  # and for steps that raise
 
 _SECONDS_PER_THREAD = 2e-6  # a smaller share of a step is done before another thread would have helped
 # Between two chances for Python to see Ctrl-C. Page faults and cache misses can make it ten times as long.
@@ -42,17 +40,10 @@ _MIN_SCRATCH_STRIDE = 1 << 20
 _LAUNCH = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, ctypes.py_object, ctypes.c_void_p)
 
 
-def slot(index: int) -> int:
-    """The ref of the start of a call's array."""
-    if index >= _MAX_SLOTS:
-        raise UnsupportedError(f"a program takes at most {_MAX_SLOTS} arrays")
-    return index + 2 << _SLOT_SHIFT
-
-
 @helper
 def resolve(frame: int, ref: int) -> int:
     """The address that a ref stands for in this call."""
-    return pointer(frame, np.int64)[ref >> _SLOT_SHIFT] + (ref & WORKSPACE - 1)
+    return pointer(frame, np.int64)[ref >> SLOT_SHIFT] + (ref & WORKSPACE - 1)
 
 
 @helper
@@ -90,138 +81,74 @@ def has_failed(frame: int) -> bool:
     return pointer(frame, np.int64)[FAILURE] != 0
 
 
-@dataclass(frozen=True)
-class Step:
-    """`items` independent calls of a task. The next step begins when all of them are done.
-
-    Where one item may outlast a launch, the step `resumes`: an item notes how far it is, and calls `suspend`.
-    """
-
-    task: Driver
-    args: dict[str, Any]  # the task's record by field; see `Program`
-    items: int
-    seconds: float  # estimated, for all items on one thread
-    scratch: int = 0  # bytes for each thread, aligned to a cache line
-    resumes: bool = False
-    raises: Callable[[int], None] | None = None  # gets what the task gave to `fail_with`
-
-
-class _Records:
-    """Lays out records and tables. Those that hold a size, or point to one that does, go on the worksheet."""
-
-    def __init__(self, symbols: Sequence[Size]) -> None:
-        self.sheet = Worksheet(symbols)
-        self.keep: list[Any] = []
-        self.is_symbolic = False
-
-    def record(self, layout: np.dtype, values: dict[str, Any]) -> "int | _OnSheet":
-        open_words: list[tuple[int, Any]] = []
-        array = np.array(self._fields(layout, values, 0, open_words), layout)
-        if not open_words:
-            self.keep.append(array)
-            return int(array.ctypes.data)
-        words = array.reshape(1).view(np.int64).tolist()
-        for offset, value in open_words:
-            words[offset // 8] = value
-        return self.table(words)
-
-    def table(self, words: list[Any]) -> "int | _OnSheet":
-        if not any(type(word) in (Size, _OnSheet) for word in words):
-            self.keep.append(array := np.array(words, np.int64))
-            return int(array.ctypes.data)
-        self.is_symbolic = True
-        start = self.sheet.append([0 if type(word) is _OnSheet else word for word in words])
-        for place, word in enumerate(words, start):
-            if type(word) is _OnSheet:
-                self.sheet.point(place, word)
-        return _OnSheet(start)
-
-    def _fields(self, layout: np.dtype, values: dict[str, Any], at: int, open_words: list[Any]) -> Any:
-        fields: Any = layout.fields
-        if unknown := values.keys() - fields.keys():
-            raise TypeError(f"the task's record has no field {unknown.pop()!r}")
-        record = []
-        for name, (kind, offset) in fields.items():
-            value = values.get(name, 0)
-            if type(value) is not int:
-                value = self._field(kind, value, at + offset, open_words)
-            record.append(value)
-        return tuple(record)
-
-    def _field(self, kind: np.dtype, value: Any, at: int, open_words: list[Any]) -> Any:
-        if isinstance(value, dict):
-            return self._fields(kind, value, at, open_words)
-        if isinstance(value, tuple | list) and kind.subdtype:
-            inner = np.dtype((kind.base, kind.shape[1:]))
-            return [self._field(inner, v, at + i * inner.itemsize, open_words) for i, v in enumerate(value)]
-        if isinstance(value, np.ndarray) and value.dtype == object:
-            value = self.table(value.ravel().tolist())
-        elif isinstance(value, Code | np.ndarray):
-            self.keep.append(value)
-            return value.address if isinstance(value, Code) else value.ctypes.data
-        if type(value) in (Size, _OnSheet) and kind == np.int64:
-            open_words.append((at, value))
-            return 0
-        return value
-
-
-class _OnSheet(int):
-    """The number of a word of the worksheet, which stands for its address."""
-
-
 class Program:
-    """Steps that any number of threads may run at once.
+    """Steps that any number of threads may run at once. It keeps alive all that they point to.
 
-    In a step's arguments a nested record is a dict, and a missing field is 0. A `Code` or a dense ndarray
-    stands for its address, and the program keeps it alive. An array of objects is a table of int64.
-
-    Any of those integers, the number of items and the workspace's size may be a `Size` in `symbols`. The
-    program is then made in their scope, and `run` takes their values. It does not check the guards.
+    Any integer in a step, and the workspace's size, may be a `Size` in `symbols`. The program is then made in
+    their scope, and `run` takes their values. It does not check the guards.
     """
 
     def __init__(self, steps: Sequence[Step], workspace_bytes: int = 0, symbols: Sequence[Size] = ()) -> None:
-        self.steps = tuple(step for step in steps if upper(step.items) > 0)
+        steps = [step for step in steps if upper(step.items) > 0]
+        self.seconds = sum(step.seconds for step in steps)
         self.workspace_bytes = memory.aligned(upper(workspace_bytes))
-        self._launch = _LAUNCH(scheduler.launch.code.address)
-        self.raises = next((step.raises for step in self.steps if step.raises), None)
-        self.is_shared = any(_max_threads(step) > 1 for step in self.steps)
+        self.raises = next((step.raises for step in steps if step.raises), None)
+        self.is_shared = any(_max_threads(step) > 1 for step in steps)
 
-        scratch = max((upper(step.scratch) for step in self.steps), default=0) + scheduler.MEMO_BYTES
+        scratch = max((upper(step.scratch) for step in steps), default=0) + scheduler.MEMO_BYTES
         self.scratch_stride = max(memory.aligned(scratch), _MIN_SCRATCH_STRIDE if self.is_shared else 0)
         # Room for every slot, which also keeps scratch in one place. Only the slots in use are ever touched.
         self.frame_bytes = memory.aligned((FAILURE + 1) * 8)
-        records = _Records(symbols)
-        groups = list(self._split(records))
-        self.launches = tuple(self._describe(rows, records) for rows, _ in groups)
+        assembler = Assembler(symbols)
+        groups = list(self._split(steps, assembler))
+        self._starts = [self._describe(rows, assembler) for rows, _ in groups]
         self._resuming = {number for number, (_, resumes) in enumerate(groups) if resumes}
-        # A daemon thread's call outlives the modules.
-        self._keep = [scheduler.launch.code, pool, *records.keep]
-        self.sheet = records.sheet if records.is_symbolic else None
-        if self.sheet:
-            self.sheet.finish()
+        self._linked = Linked(assembler.finish(has_shapes=PerCall in map(type, self._starts)))
+        self._find_launches()
 
-    def _describe(self, rows: list[tuple[int, ...]], records: _Records) -> int:
+    def _find_launches(self) -> None:
+        self._code = scheduler.launch.code  # a daemon thread's call outlives the modules
+        self._launch = _LAUNCH(self._code.address)
+        base = self._linked.address
+        self.launches = tuple(at if type(at) is PerCall else base + 8 * at for at in self._starts)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_code", "_launch", "launches")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._find_launches()
+
+    @property
+    def nbytes(self) -> int:
+        return self._linked.nbytes
+
+    def _describe(self, rows: list[tuple[Any, ...]], assembler: Assembler) -> Fixed | PerCall:
         launch = {
-            "pool": pool.address,
-            "steps": records.table([word for row in rows for word in row]),
+            "pool": pool,
+            "steps": assembler.table([word for row in rows for word in row]),
             "step_count": len(rows),
             "frame_bytes": self.frame_bytes,
             "scratch_stride": self.scratch_stride,
         }
-        return records.record(scheduler.LAUNCH, launch)
+        return assembler.record(scheduler.LAUNCH, launch)
 
-    def _split(self, records: _Records) -> Iterator[tuple[list[tuple[int, ...]], bool]]:
+    def _split(
+        self, steps: Sequence[Step], assembler: Assembler
+    ) -> Iterator[tuple[list[tuple[Any, ...]], bool]]:
         """The steps' native records, in groups that each take about `_SECONDS_PER_LAUNCH`.
 
         Each comes with whether it resumes. A step that does is a group of its own.
         """
         threads = get_num_threads()
-        rows: list[tuple[int, ...]] = []
+        rows: list[tuple[Any, ...]] = []
         seconds = 0.0
-        for step in self.steps:
+        for step in steps:
             layout = step.task.parameters[0]
             assert layout is not None
-            args, items = records.record(layout, step.args), most(step.items, 0)
+            args, items = assembler.record(layout, step.args), most(step.items, 0)
             pieces = min(math.ceil(step.seconds / threads / _SECONDS_PER_LAUNCH), _MAX_LAUNCHES_PER_STEP)
             pieces = max(pieces, ceil_div(upper(items), scheduler.MAX_ITEMS - threads))
             size = items if pieces == 1 else threads * ceil_div(items, pieces * threads)
@@ -232,7 +159,7 @@ class Program:
                 if rows and (step.resumes or seconds >= _SECONDS_PER_LAUNCH / 2):
                     yield rows, False
                     rows, seconds = [], 0.0
-                rows.append((step.task.code.address, args, piece * size, count, _max_threads(step)))
+                rows.append((step.task.code, args, piece * size, count, _max_threads(step)))
                 seconds += step.seconds / threads * example(count) / max(example(items), 1)
                 if step.resumes:
                     yield rows, True
@@ -241,25 +168,25 @@ class Program:
             yield rows, False
 
     def memory_bytes(self, threads: int) -> int:
-        """How much memory a call on this many threads needs beside its arrays and its worksheet."""
+        """How much memory a call on this many threads needs beside its arrays and its shape program."""
         return self.frame_bytes + threads * self.scratch_stride + self.workspace_bytes
 
     def run(self, *arrays: np.ndarray, sizes: Sequence[int] = ()) -> None:
         """Run on dense ndarrays in native byte order. Their sizes and types are not checked here."""
         count = len(arrays)
-        if count > _MAX_SLOTS:
-            raise UnsupportedError(f"a program takes at most {_MAX_SLOTS} arrays, got {count}")
+        if count > MAX_SLOTS:
+            raise UnsupportedError(f"a program takes at most {MAX_SLOTS} arrays, got {count}")
         threads = pool.team() if self.is_shared else 1
-        nbytes, sheet = self.frame_bytes + threads * self.scratch_stride + self.workspace_bytes, self.sheet
-        block = memory.borrow(nbytes + 8 * sheet.words if sheet else nbytes)
-        if sheet:
-            sheet.fill(block.address + nbytes, sizes)
+        nbytes, linked = self.frame_bytes + threads * self.scratch_stride + self.workspace_bytes, self._linked
+        block = memory.borrow(nbytes + 8 * linked.call_words)
+        if linked.call_words:
+            linked.fill(block.address + nbytes, sizes)
         if self.raises:
             failure = block.array.data[8 * FAILURE : 8 * FAILURE + 8].cast("q")
             failure[0] = 0
         for number, launch in enumerate(self.launches):
             stop_if_asked()
-            address = block.address + nbytes + 8 * launch if type(launch) is _OnSheet else launch
+            address = block.address + nbytes + 8 * launch if type(launch) is PerCall else launch
             if number in self._resuming:
                 self._launch_until_done(address, block, threads, arrays)
             else:

@@ -119,7 +119,7 @@ def shortcut(
 ) -> Callable[..., bool] | None:
     """A shortcut for arrays of these shapes and types, the output first; None if `program` is not short."""
     has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
-    seconds = sum(step.seconds for step in program.steps)
+    seconds = program.seconds
     threads = min(MAX_THREADS, (_MEMORY_BYTES - program.memory_bytes(0)) // program.scratch_stride)
     if not has_gil or len(program.launches) != 1 or seconds > _MAX_SECONDS or threads < 1:
         return None

@@ -16,11 +16,11 @@ from ..graph.builder import GraphBuilder
 from ..graph.compositions import in_order
 from ..graph.errors import ModelError
 from ..graph.options import Options
-from ..graph.resources import Resources
 from ..graph.session import Session
-from ..graph.signature import Port
 from ..graph.tensors import Tensor, constant
 from ..machine.threads import get_num_threads, using_threads
+from ..planning.resources import Resources
+from ..planning.signature import Port
 from .arrays import as_array, memory_order
 from .operators import Declined
 from .reports import Report

@@ -9,9 +9,9 @@ import pytest
 
 from cpudispatch.base import symbols
 from cpudispatch.base.symbols import Scope, Valuation, bucket, choose, least, lower, most, symbol, upper
+from cpudispatch.planning.guards import Guards
 from cpudispatch.runtime.native import fields, pointer, task
 from cpudispatch.runtime.program import Program, Step, resolve, slot
-from cpudispatch.runtime.worksheet import FAILED, Worksheet
 
 BINARY = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, least, most, min]
 TESTS = [operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne]
@@ -37,19 +37,15 @@ def test_formulas_bounds_and_guards_agree_with_integers(seeds):
         with Scope({a: bucket(33 + seed % 32), b: bucket(5 + seed % 4)}) as scope:
             sizes = calculation(seed, a, b)
             bounds = [(lower(size), upper(size)) for size in sizes]
-        sheet = Worksheet([a, b])
-        start = sheet.append(sizes)
-        for guard in scope.guards:
-            sheet.require(guard)
-        sheet.finish()
+        guards = Guards([a, b], scope.guards, [sizes])
         assert scope.admits({a: 33 + seed % 32, b: 5 + seed % 4})
         for values in [(i, j) for i in range(33, 65, 3) for j in range(5, 9)]:
-            words = sheet.filled(values)
-            assert scope.admits(dict(zip((a, b), values, strict=True))) == (not words[FAILED])
-            if not words[FAILED]:
+            shapes = guards.shapes(values)
+            assert scope.admits(dict(zip((a, b), values, strict=True))) == guards.admits(values)
+            if shapes:
                 expected = calculation(seed, *values)
                 assert Valuation(zip((a, b), values, strict=True))(sizes) == expected
-                assert tuple(words[start : start + len(sizes)]) == expected
+                assert shapes == [expected]
                 assert all(low <= x <= high for x, (low, high) in zip(expected, bounds, strict=True))
                 served += 1
     assert served > 20 * len(seeds)

@@ -6,68 +6,14 @@ import pstats
 import numpy as np
 import onnx
 import pytest
-from onnx import helper
 from onnx_support import Sketch, assert_close, computing, parse, peer
+from shape_steps import CHANNELS, STEPS, with_axes
 
 import cpudispatch as cd
 from cpudispatch.codegen import progress
-from cpudispatch.graph import resources
+from cpudispatch.planning import resources
 
 f32 = np.float32
-CHANNELS = 8
-
-
-def with_axes(model, *axes):
-    """The model, with these names for the axes of its first input."""
-    model.graph.input[0].CopyFrom(helper.make_tensor_value_info(model.graph.input[0].name, 1, axes))
-    return model
-
-
-def attention(s, x, other):
-    flat = s.node("Reshape", x, [0, 0, -1])
-    tokens = s.node("Transpose", flat, perm=[0, 2, 1])
-    weights = s.node("Softmax", s.node("Mul", s.node("MatMul", tokens, flat), 0.1))
-    y = s.node("Transpose", s.node("MatMul", weights, tokens), perm=[0, 2, 1])
-    return s.node("Reshape", y, s.node("Shape", x))
-
-
-def positive_part(s, x, other):
-    """By positions, whose number depends on the data."""
-    places = s.node("Transpose", s.node("NonZero", s.node("Less", x, 0.0)))
-    return s.node("ScatterND", x, places, s.node("Mul", s.node("GatherND", x, places), 0.5))
-
-
-def to_size_of(s, x, like):
-    return s.node("Resize", x, "", "", s.node("Shape", like), mode="linear")
-
-
-def weights(s, *shape):
-    return s.normal(*shape) / f32(np.sqrt(np.prod(shape[1:])))
-
-
-# Each keeps the shape. `other` is an earlier tensor.
-STEPS = [
-    lambda s, x, other: s.node("Conv", x, weights(s, CHANNELS, CHANNELS, 3, 3), pads=[1] * 4),
-    lambda s, x, other: s.node(
-        "Conv", x, weights(s, CHANNELS, 1, 3, 5), group=CHANNELS, auto_pad="SAME_UPPER"
-    ),
-    lambda s, x, other: s.node(
-        "Conv", s.node("Concat", x, other, axis=1), weights(s, CHANNELS, 2 * CHANNELS, 1, 1)
-    ),
-    lambda s, x, other: to_size_of(
-        s, s.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4), x
-    ),
-    lambda s, x, other: to_size_of(
-        s, s.node("ConvTranspose", x, weights(s, CHANNELS, CHANNELS, 2, 2), strides=[2, 2]), x
-    ),
-    lambda s, x, other: s.node("Tanh", s.node("Add", x, other)),
-    lambda s, x, other: s.node("Sub", x, s.node("ReduceMean", other, s.pick([2], [3], [2, 3], [0]))),
-    lambda s, x, other: s.node("Softmax", x, axis=s.pick(0, 1, 2, 3)),
-    lambda s, x, other: s.node("Pad", s.node("Slice", x, [1], [2**62], [3]), [0, 0, 0, 0, 0, 0, 0, 1]),
-    lambda s, x, other: s.node("Trilu", s.node("Mul", s.node("CumSum", x, np.int64(2)), 0.2)),
-    attention,
-    positive_part,
-]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -96,10 +42,10 @@ def test_a_new_shape_in_a_bucket_plans_and_compiles_nothing():
     scores = s.node("MatMul", heads, s.node("Transpose", heads, perm=[0, 1, 3, 2]))
     model = cd.load(with_axes(s.model(s.node("MatMul", s.node("Softmax", scores), heads)), 1, "tokens", 32))
     model.run(None, {"input0": s.normal(1, 40, 32)})
-    before = model._context.resources.planning_seconds, progress.seconds
+    before = model._resources.planning_seconds, progress.seconds
     for tokens in range(5, 65):
         assert model.run(None, {"input0": s.normal(1, tokens, 32)})[0].shape == (1, 4, tokens, 8)
-    assert (model._context.resources.planning_seconds, progress.seconds) == before
+    assert (model._resources.planning_seconds, progress.seconds) == before
     assert model.run(None, {"input0": s.normal(1, 0, 32)})[0].shape == (1, 4, 0, 8)
 
 
@@ -108,7 +54,7 @@ def test_any_number_of_rows_shares_one_copy_of_the_weights():
     model = cd.load(parse("(float[n, 512] x) => (y) { y = MatMul(x, w) }", w=w))
     for rows in (1, 2, 4, 9, 100, 700):
         model.run(None, {"x": np.ones((rows, 512), f32)})
-    assert w.nbytes <= model._context.resources.nbytes < 1.2 * w.nbytes
+    assert w.nbytes <= model._resources.nbytes < 1.2 * w.nbytes
 
 
 def test_weights_that_are_made_from_sizes_count_against_the_budget(monkeypatch):
@@ -122,7 +68,7 @@ def test_weights_that_are_made_from_sizes_count_against_the_budget(monkeypatch):
         np.testing.assert_array_equal(
             model.run(None, {"x": np.ones((1, length), f32)})[0][0], np.arange(length) + 1
         )
-    assert model._context.resources.nbytes < 8 << 20
+    assert model._resources.nbytes < 8 << 20
 
 
 def test_saving_over_a_models_file_does_not_change_it(tmp_path):
@@ -190,7 +136,7 @@ def test_a_detectors_tail_is_one_native_plan():
     for shift in (0, -9, -1.5, 9):
         feed = s.feed | {"input1": s.feed["input1"] + f32(shift)}
         assert_close(model.run(None, feed), peer(proto).run(None, feed))
-    assert len(model._context.resources.plans) == 1 and "ref_any" not in {row.impl for row in model.explain()}
+    assert len(model._resources.plans) == 1 and "ref_any" not in {row.impl for row in model.explain()}
 
 
 def test_a_profile_opens_with_the_operators_and_shows_the_planning():

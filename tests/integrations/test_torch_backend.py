@@ -88,8 +88,8 @@ def test_an_image_model_is_all_ours_and_keeps_its_layout(layout):
     ],
 )
 def test_sizes_stay_symbolic(kind, draw, monkeypatch):
-    traces, trace = [], session.Trace
-    monkeypatch.setattr(session, "Trace", lambda *arguments: traces.append(1) or trace(*arguments))
+    traces, trace = [], session.TracedGraph
+    monkeypatch.setattr(session, "TracedGraph", lambda *arguments: traces.append(1) or trace(*arguments))
     model = kind().eval()
     run = compiled(model, dynamic=True)
     for size in (9, 7, 13, 21, 10):

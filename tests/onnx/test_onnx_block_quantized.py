@@ -211,7 +211,7 @@ def test_weight_bits_quantises_constant_products_once_for_all_sizes(bits):
         x = Sketch().normal(rows, 96)
         assert_close(model.run(None, {"x": x}), [2 * x @ weights.dequantize().T + bias])
     assert [node.weight_blocks for node, _ in model.problems()] == [weights.format]
-    held = [item.nbytes for item in model._context.resources.store.values() if item.nbytes > 500]
+    held = [item.nbytes for item in model._resources.shared.values() if item.nbytes > 500]
     assert held == [weights.nbytes]
     with pytest.raises(cd.Error, match="weight_bits must be 4, 8 or None"):
         cd.load(proto, weight_bits=3)

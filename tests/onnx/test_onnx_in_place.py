@@ -16,8 +16,8 @@ from onnx_support import Sketch, onnxruntime, parse
 
 import cpudispatch as cd
 from benchmarks import libraries
-from cpudispatch.graph.plan import Plan
 from cpudispatch.onnx import InferenceSession
+from cpudispatch.planning.plan import Plan
 
 DOUBLE = parse("(float[n, 3] x) => (y) { y = Add(x, x) }").SerializeToString()
 X = np.arange(6, dtype=np.float32).reshape(2, 3)

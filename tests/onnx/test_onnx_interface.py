@@ -450,7 +450,7 @@ def test_a_pickle_holds_the_weights_and_selects_again(monkeypatch):
 
 
 def test_plans_share_their_weights_and_are_bounded_in_number(monkeypatch):
-    monkeypatch.setattr("cpudispatch.graph.resources.MAX_PLANS", 8)
+    monkeypatch.setattr("cpudispatch.planning.resources.MAX_PLANS", 8)
     weights = RANDOM.standard_normal((512, 512, 1, 1), np.float32)
     model = cd.load(
         parse("(float[1, 512, h, v] x) => (y) { c = Conv(x, w)  y = Mul(c, k) }", w=weights, k=2.0)
@@ -468,7 +468,7 @@ def test_plans_share_their_weights_and_are_bounded_in_number(monkeypatch):
         assert memory_after(range(60)) < 5 * weights.nbytes
     finally:
         tracemalloc.stop()
-    assert len(model._context.resources.plans) == 8
+    assert len(model._resources.plans) == 8
 
 
 def test_without_onnx_the_install_command_is_named():

@@ -57,7 +57,7 @@ def use(model):
 @pytest.mark.parametrize("is_patched", [False, True])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_dropped_model_is_freed_without_the_collector(name, is_patched, monkeypatch):
-    monkeypatch.setattr("cpudispatch.onnx.compat.fallback.mostly_python", lambda source: [])
+    monkeypatch.setattr("cpudispatch.onnx.compat.session.mostly_python", lambda source: [])
 
     def load():
         with cd.patch_onnxruntime():
@@ -68,8 +68,14 @@ def test_a_dropped_model_is_freed_without_the_collector(name, is_patched, monkey
     try:
         model = load()
         use(model)
-        resources = model._context.resources
-        parts = [model, resources, model._source.weights["w"], *resources.plans, *resources.store.values()]
+        resources = model._resources
+        parts = [
+            model,
+            resources,
+            model._contents.source.weights["w"],
+            *resources.plans,
+            *resources.shared.values(),
+        ]
         watched = list(map(weakref.ref, parts))
         del model, resources, parts
         assert [type(part()).__name__ for part in watched if part() is not None] == []

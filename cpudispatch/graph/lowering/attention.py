@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from ...kernels.family import Operands, Strides
+from ...planning.plan import Frame
 from .. import ops
 from ..attention import Attention, attention_problem
 from ..launches import Bound, Dispatch
-from ..linker import Frame, Linker
+from ..linker import Linker
 from ..problems import with_sizes
 from ..views import View
 from .context import Lowering, lowers

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from onnx import TensorProto, helper
 
 from ...base.arguments import as_int
 from ...errors import ArgumentError, ArgumentTypeError, UnsupportedError
@@ -132,6 +131,8 @@ def _at(address: int, element_type: Any, shape: Sequence[int] | None, owner: Any
     """The array at an address. Its type is NumPy's, or ONNX's number for one."""
     if element_type is None or shape is None:
         raise ArgumentError("an address needs an element_type and a shape")
+    from onnx import helper
+
     try:
         is_onnx = isinstance(element_type, int)
         dtype = np.dtype(helper.tensor_dtype_to_np_dtype(element_type) if is_onnx else element_type)
@@ -154,12 +155,13 @@ def from_ort_value(value: Any) -> np.ndarray:
     if not hasattr(value, "is_tensor") or not value.is_tensor():
         raise ArgumentTypeError(f"expected an OrtValue that holds a tensor, got {type(value).__name__}")
     check_device(value.device_name().lower())
-    if value.element_type() == TensorProto.STRING:
+    if value.data_type() == "tensor(string)":
         return value.numpy()
     return _at(value.data_ptr(), value.element_type(), value.shape(), value)
 
 
 def to_ort_value(array: Any) -> Any:
+    from onnx import helper
     from onnxruntime import OrtValue
 
     if not isinstance(array, np.ndarray) or array.dtype.kind == "O":

@@ -17,15 +17,15 @@ import numpy as np
 
 from ...base.python_share import python_seconds
 from ...base.stopping import TerminatedError
+from ...base.text import one_line
 from ...errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
-from ...graph.plan import Targets
+from ...planning.plan import Targets
 from ..extra import MissingExtraError
-from ..source import one_line
 from .binding import IOBinding
 from .options import CPU, RefusedOptionError, check_provider_options, provider_names
 from .probes import NO_FILES, changed, real_session
 from .session import InferenceSession, in_background
-from .slowness import Watch, mostly_python
+from .slowness import Watch
 
 try:
     import onnxruntime
@@ -82,7 +82,7 @@ class PatchedSession(InferenceSession, onnxruntime.InferenceSession):  # type: i
         return self._model_bytes or super()._original()
 
     def _why_slow(self) -> str:
-        operators = mostly_python(self._source)
+        operators = self._slow_operators()
         return f"it would run mostly in Python, for {', '.join(operators)}" if operators else ""
 
     def __getattr__(self, name: str) -> Any:
@@ -157,7 +157,7 @@ class PatchedSession(InferenceSession, onnxruntime.InferenceSession):  # type: i
     def _compute(self, values: dict[str, Any], run_options: Any, targets: Targets = ()) -> list[Any]:
         if (watch := self._watch) is None:
             return super()._compute(values, run_options, targets)
-        resources = self._context.resources
+        resources = self._resources
         planned, start = resources.planning_seconds, time.perf_counter()
         with python_seconds() as spent:
             results = super()._compute(values, run_options, targets)

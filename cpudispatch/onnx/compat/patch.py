@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from functools import cache, wraps
 from typing import Any
 
-from ..model import checked_options
-from ..source import one_line
+from ...base.text import one_line
+from ..contents import reading
 from .fallback import PatchedBinding, PatchedSession, check_providers, onnxruntime, warn
 from .options import KEYWORDS, check_names
 from .session import InferenceSession
@@ -27,7 +27,8 @@ def _with_ours(given: type, ours: type) -> type:
 
 
 def patch(keywords: Mapping[str, Any]) -> Patch:
-    checked_options(**keywords)  # or else every model would fall back for a misspelt keyword
+    if keywords:  # or else every model would fall back for a misspelt one
+        reading().checked_options(**keywords)
     start_session = inspect.unwrap(onnxruntime.InferenceSession.__init__)
     start_binding = inspect.unwrap(onnxruntime.IOBinding.__init__)
 

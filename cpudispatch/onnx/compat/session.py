@@ -6,23 +6,21 @@ import copy
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
-from typing import Any
-
-import onnx
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...base.arguments import as_int
+from ...base.locking import LOCK
 from ...base.stopping import stopping_when
+from ...base.text import one_line
 from ...errors import ArgumentError
-from ...graph.plan import Targets
-from ...graph.report import Report
-from ...graph.session import Log
+from ...graph.report import Log, Report
 from ...machine.threads import MAX_THREADS, using_threads
+from ...planning.plan import Targets
 from ...problem import Node
-from ..model import Model, checked_options
-from ..reader import read
-from ..source import Source, ValueInfo, one_line
+from ..contents import Contents, open_model, reading
+from ..interface import ValueInfo
+from ..model import Model
 from .binding import IOBinding, check_device, from_ort_value, owning, to_ort_value
 from .options import (
     CPU,
@@ -38,8 +36,18 @@ from .options import (
     check_stored_config,
 )
 from .probes import Overrides, changed, check_adapters, real_session
-from .shapes import inferred_outputs
+from .slowness import mostly_python
 from .trace import Trace
+
+if TYPE_CHECKING:
+    from concurrent.futures import ThreadPoolExecutor
+
+    from ..source import Source
+
+
+class _Pickled(NamedTuple):
+    skeleton: bytes
+    weights: dict[str, Any]
 
 
 class InferenceSession(Model):
@@ -65,15 +73,14 @@ class InferenceSession(Model):
         self._inferred: list[ValueInfo] | None = None
 
         with using_threads(self._threads):
-            options = checked_options(**{name: keywords[name] for name in keywords.keys() - KEYWORDS})
-            source, overrides = path_or_bytes, Overrides(sess_options)
-            if not isinstance(source, Source):
-                source = read(path_or_bytes, overrides.external_data)
-                check_stored_config(keywords, [entry.key for entry in source.skeleton.metadata_props])
-                overrides.apply(source)
-            Model.__init__(self, source, options)
-            if source is not path_or_bytes:  # unpickling should be quick
-                self._plan_fixed_shapes()
+            ours = {name: keywords[name] for name in keywords.keys() - KEYWORDS}
+            if isinstance(path_or_bytes, _Pickled):  # unpickling should be quick
+                self._open(Contents.of(reading().unpickled(*path_or_bytes, ours)))
+                self._prepare_for_forks()
+            else:
+                self._open(open_model(path_or_bytes, ours, Overrides(sess_options)))
+                check_stored_config(keywords, self._contents.interface.meta["custom_metadata_map"])
+                self._prepare()
         if getattr(settings, "optimized_model_filepath", ""):  # only it can write that file
             with changed(settings, enable_profiling=False):
                 real_session(
@@ -94,11 +101,12 @@ class InferenceSession(Model):
 
     def _original(self) -> str | bytes:
         """The model for ONNX Runtime: its file, unless that has changed or gone since it was read."""
-        from onnx import numpy_helper
-
         if self._model_path is not None and _state_of(self._model_path) == self._file_state:
             return self._model_path
-        model, weights = copy.deepcopy(self._source.skeleton), self._source.weights
+        source = self._contents.source
+        from onnx import numpy_helper
+
+        model, weights = copy.deepcopy(source.skeleton), source.weights
         model.graph.initializer.extend(
             numpy_helper.from_array(array, name) for name, array in weights.items()
         )
@@ -108,8 +116,11 @@ class InferenceSession(Model):
     def get_outputs(self) -> list[ValueInfo]:
         """The outputs, each with `name`, `type` and `shape`. What the file leaves out is inferred."""
         if self._inferred is None:
-            self._inferred = inferred_outputs(self._source)
+            self._inferred = self._contents.fact("outputs", _inferred_outputs)
         return copy.deepcopy(self._inferred)
+
+    def _slow_operators(self) -> list[str]:
+        return self._contents.fact("in Python", mostly_python)
 
     def get_session_options(self) -> Any:
         """The options that the session was made with. A later change to them has no effect."""
@@ -260,8 +271,8 @@ def rebuilt(
     added: Mapping[str, Any] | None = None,
     **keywords: Any,
 ) -> InferenceSession:
-    session, source = object.__new__(kind), Source(onnx.ModelProto.FromString(skeleton), weights)
-    InferenceSession.__init__(session, source, SessionOptions(threads), **keywords)
+    session = object.__new__(kind)
+    InferenceSession.__init__(session, _Pickled(skeleton, weights), SessionOptions(threads), **keywords)
     vars(session).update(added or {})
     return session
 
@@ -269,6 +280,8 @@ def rebuilt(
 @cache
 def _executor(process: int) -> ThreadPoolExecutor:
     """One for each process, since a forked child has none of its parent's threads."""
+    with LOCK:
+        from concurrent.futures import ThreadPoolExecutor
     return ThreadPoolExecutor(thread_name_prefix="cpudispatch")
 
 
@@ -281,7 +294,13 @@ def in_background(run: Callable[[], list[Any]], callback: Callable[..., object],
         callback(outputs, user_data, failure)
 
     # A future logs what its callbacks raise.
-    _executor(os.getpid()).submit(work).add_done_callback(Future.result)
+    _executor(os.getpid()).submit(work).add_done_callback(lambda done: done.result())
+
+
+def _inferred_outputs(source: Source) -> list[ValueInfo]:
+    with LOCK:
+        from .shapes import inferred_outputs
+    return inferred_outputs(source)
 
 
 def _state_of(path: str | None) -> tuple[int, ...] | None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..operators import OPERATORS
-from ..source import Source, subgraphs
+if TYPE_CHECKING:
+    from ..source import Source
 
 # Shapes are not known yet, so these are rough. The unit is the time of one small node in Python.
 _PRODUCTS_PER_UNIT = 250_000
@@ -31,6 +31,10 @@ def mostly_python(source: Source) -> list[str]:
 
 def _weigh(nodes: Iterable[Any], sizes: dict[str, int], python: Counter[str]) -> float:
     """The native nodes' units. Those of the others are added to `python`."""
+    # Whoever has a source has imported these, and a start from stored plans must not.
+    from ..operators import OPERATORS
+    from ..source import subgraphs
+
     native = 0.0
     for node in nodes:
         operator = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"

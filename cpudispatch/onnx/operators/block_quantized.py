@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...graph import tables
 from ...graph.builder import INT64, GraphBuilder, Span
 from ...graph.quantized_weights import block_constant, stored_shape
 from ...graph.tensors import Shape, Tensor, constant, derived, resized
@@ -60,11 +61,7 @@ def _unpacked(g: GraphBuilder, data: Tensor, bits: int) -> Tensor:
 
 
 def _blocks_of(g: GraphBuilder, length: int, block: int) -> Tensor:
-    return g.table(_block_numbers, (length,), INT64, length, block)
-
-
-def _block_numbers(length: int, block: int) -> np.ndarray:
-    return np.arange(length) // block
+    return g.table(tables.block_numbers, (length,), INT64, length, block)
 
 
 def _scaled(

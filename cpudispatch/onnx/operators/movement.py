@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 
 from ...base.symbols import is_late, larger, smaller, surely_equal
+from ...graph import tables
 from ...graph.builder import INT64, GraphBuilder, Span
 from ...graph.limits import check_table_rows
 from ...graph.tensors import Shape, Tensor, is_zero, literal
@@ -232,10 +232,6 @@ def pad(g: GraphBuilder, call: Call) -> Tensor:
                 raise ValueError(f"cannot extend the empty axis {axis} of shape {x.shape}")
             check_table_rows(length + sum(pair))
             x = g.gather(
-                x, g.table(_padded_positions, (length + sum(pair),), INT64, length, pair, mode), axis
+                x, g.table(tables.padded_positions, (length + sum(pair),), INT64, length, pair, mode), axis
             )
     return x
-
-
-def _padded_positions(length: int, padding: tuple[int, int], mode: Any) -> np.ndarray:
-    return np.pad(np.arange(length), padding, mode)

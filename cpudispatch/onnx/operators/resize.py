@@ -2,26 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ...base.symbols import is_symbolic
+from ...graph import tables
 from ...graph.builder import INT64, GraphBuilder
 from ...graph.limits import check_fits_memory, check_table_rows
-from ...graph.taps import Filter, interpolation_taps
+from ...graph.tables import Filter
+from ...graph.taps import interpolation_taps
 from ...graph.tensors import Tensor, resized
 from .registry import FLOATS, STORABLE, Call, Declined, normal_axes, operator
-
-# As in ONNX Runtime, a coordinate this near to a half counts as one.
-_TIE = 1e-6
-_ROUNDING: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "round_prefer_floor": lambda coordinates: np.ceil(coordinates - 0.5 - _TIE),
-    "round_prefer_ceil": lambda coordinates: np.floor(coordinates + 0.5 + _TIE),
-    "floor": np.floor,
-    "ceil": np.ceil,
-}
 
 
 @operator("Resize", "Upsample", types=STORABLE, settings=(1, 2, 3))
@@ -42,7 +34,10 @@ def resize(g: GraphBuilder, call: Call) -> Tensor:
     default = "half_pixel" if call.opset >= 11 else "asymmetric"
     transformation = call.attribute("coordinate_transformation_mode", default)
 
-    _coordinates(transformation, 1, 1, 1)  # which declines an unknown one
+    try:
+        tables.source_coordinates(transformation, 1, 1, 1)
+    except LookupError:
+        raise Declined from None
 
     # Each of these serves one mode, or an axis that changes, and is asked for there. The last two serve only
     # tf_crop_and_resize.
@@ -61,13 +56,15 @@ def resize(g: GraphBuilder, call: Call) -> Tensor:
         geometry = (transformation, length, size, scale)
         if blends:
             kind = _filter(call, size / length if scale is None and call.attribute("antialias") else scale)
-            taps[axis] = interpolation_taps(g, length, size, (_coordinates, geometry), x.dtype, kind)
+            taps[axis] = interpolation_taps(
+                g, length, size, (tables.source_coordinates, geometry), x.dtype, kind
+            )
             continue
         rounding = _rounding(call, scale)
         if times := _repeats(rounding, *geometry):
             repeats[axis] = times
         else:
-            x = g.gather(x, g.table(_nearest, (size,), INT64, rounding, *geometry), axis)
+            x = g.gather(x, g.table(tables.nearest, (size,), INT64, rounding, *geometry), axis)
     return g.window(x, "blend", taps) if blends else g.repeat(x, repeats) if repeats else x
 
 
@@ -83,14 +80,9 @@ def _rounding(call: Call, scale: Any) -> str:
     """Before opset 11 it went by the direction."""
     default = "round_prefer_floor" if call.opset >= 11 else "floor" if scale >= 1 else "ceil"
     rounding = call.attribute("nearest_mode", default)
-    if rounding not in _ROUNDING:
-        raise ValueError(f"nearest_mode must be one of {', '.join(_ROUNDING)}, got {rounding!r}")
+    if rounding not in tables.ROUNDING:
+        raise ValueError(f"nearest_mode must be one of {', '.join(tables.ROUNDING)}, got {rounding!r}")
     return rounding
-
-
-def _nearest(rounding: str, transformation: str, length: int, size: int, scale: float | None) -> np.ndarray:
-    coordinates = _coordinates(transformation, length, size, scale).astype(float)
-    return np.minimum(np.maximum(_ROUNDING[rounding](coordinates), 0), length - 1)
 
 
 def _repeats(rounding: str, transformation: str, length: int, size: int, scale: float | None) -> int:
@@ -102,7 +94,7 @@ def _repeats(rounding: str, transformation: str, length: int, size: int, scale: 
         if transformation == "align_corners":
             return 0
         length = 3  # the other transformations treat every inner element alike
-    positions = _nearest(rounding, transformation, length, length * times, scale)
+    positions = tables.nearest(rounding, transformation, length, length * times, scale)
     return times if np.array_equal(positions, np.arange(length).repeat(times)) else 0
 
 
@@ -136,27 +128,3 @@ def _scaled_length(length: int, scale: float) -> int:
     if bottom == 1 or length * top <= 2**24:  # nothing is rounded
         return length * top // bottom
     return int(np.float32(scale) * np.float32(int(length)))
-
-
-def _coordinates(transformation: str, length: int, size: int, scale: float | None) -> np.ndarray:
-    """Where in the input each output position lies.
-
-    ONNX Runtime computes these in float32, and a coordinate near a half picks another nearest neighbour
-    otherwise. Only an axis so long that float32 would lose whole positions gets more digits.
-    """
-    real: Any = np.float32 if max(length, size) < 2**20 else np.float64
-    x, factor = np.arange(size, dtype=real), real(size / length if scale is None else scale)
-    match transformation:
-        case "asymmetric":
-            return x / factor
-        case "align_corners":
-            return x * (length - 1) / max(size - 1, 1)
-        case "tf_half_pixel_for_nn":
-            return (x + 0.5) / factor
-        case "pytorch_half_pixel" if size == 1:
-            return x
-        case "half_pixel" | "pytorch_half_pixel":
-            return (x + 0.5) / factor - 0.5
-        case "half_pixel_symmetric":
-            return length / 2 * (1 - size / (factor * length)) + (x + 0.5) / factor - 0.5
-    raise Declined
