@@ -29,26 +29,12 @@ def _extreme(relation: str) -> Emit:
 
 def _reduction(name: str, v: Any, kinds: str, combine: Emit) -> Any:
     def emit(builder: Any, vector: Vector, x: Any) -> Any:
-        def lanes(x: Any, picks: range) -> Any:
-            return builder.shuffle_vector(x, x, ir.VectorType(INT32, len(picks))(list(picks)))
-
-        count = x.type.count
-        if count == 1:
-            return builder.extract_element(x, INT32(0))
-        half = count // 2
-        folded = emit(builder, vector, combine(builder, vector, *map(lanes, (x, x), _halves(half))))
-        if count % 2 == 0:
-            return folded
-        last = lanes(x, range(count - 1, count))
-        return emit(
-            builder, vector, combine(builder, vector, builder.insert_element(last, folded, INT32(0)), last)
-        )
+        while half := x.type.count // 2:
+            picks = [ir.VectorType(INT32, half)(list(range(first, first + half))) for first in (0, half)]
+            x = combine(builder, vector, *(builder.shuffle_vector(x, x, pick) for pick in picks))
+        return builder.extract_element(x, INT32(0))
 
     return lanewise(f"simd.{name}", (v,), kinds, emit, lambda vector: vector.dtype)
-
-
-def _halves(half: int) -> tuple[range, range]:
-    return range(half), range(half, 2 * half)
 
 
 @intrinsic

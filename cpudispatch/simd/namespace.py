@@ -17,12 +17,11 @@ from .vector import Vector, as_vector, element_of
 @cache
 def namespace(vector_bytes: int) -> ModuleType:
     def vector_for(like: Any, vectors: Any) -> Vector:
-        if vectors is not None and not (
-            isinstance(vectors, types.IntegerLiteral) and vectors.literal_value > 0
-        ):
-            raise RequireLiteralValue("vectors must be a positive constant: a number, a global or a variant")
+        count = 1 if vectors is None else getattr(vectors, "literal_value", None)
+        if count not in (1, 2, 4, 8, 16):  # LLVM would take a vector of another width apart into its lanes
+            raise RequireLiteralValue("vectors must be 1, 2, 4, 8 or 16: a number, a global or a variant")
         element = element_of(like)
-        return Vector(element, 8 * vector_bytes // element.bitwidth * getattr(vectors, "literal_value", 1))
+        return Vector(element, 8 * vector_bytes // element.bitwidth * count)
 
     @intrinsic
     def lanes(context: Any, x: Any) -> Any:

@@ -9,7 +9,7 @@ REAL = ["float32", "float64", "int16", "int32", "int64", "uint16", "uint32", "ui
 ALL = [*REAL, "complex64", "complex128"]
 
 ROWS = 6  # of a register tile
-TILES = [{"vectors": vectors} for vectors in (4, 3, 2, 1)]
+TILES = [{"vectors": vectors} for vectors in (4, 2, 1)]
 
 # NumPy takes about 2 ms for this many operations on integers. Less is not worth a compile of some seconds.
 _FLOPS_WORTH_COMPILING = 4e6

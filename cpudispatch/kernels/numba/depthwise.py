@@ -21,8 +21,12 @@ def _decline(node: ConvNode) -> str | None:
     return f"needs a group for each input and output, got {sizes}"
 
 
-def _estimate(node: ConvNode, lanes: int) -> float:
-    return seconds(node.batch * math.prod(node.output_size) * -(-node.groups // lanes) * (node.depth + 4))
+def _estimate(node: ConvNode, lanes: int, step: int) -> float:
+    is_usual = (node.kernel_size[-1], node.stride[-1], node.dilation[-1]) == (3, step, 1)
+    if step and not is_usual:
+        return math.inf
+    vectors = node.batch * math.prod(node.output_size) * -(-node.groups // lanes)
+    return seconds(vectors * (node.depth * (0.7 if step else 1.5) + 4))
 
 
 @kernel(
@@ -31,6 +35,7 @@ def _estimate(node: ConvNode, lanes: int) -> float:
     flags="jit_dw",
     named_by_flags=True,
     rank=3,
+    variants=[{"step": step} for step in (0, 1, 2)],
     when=_decline,
     estimate=_estimate,
     default=lacks_generated_code,
@@ -41,55 +46,51 @@ def depthwise(
     y: Array,
     stride: Any,
     dilation: Any,
+    padding: Any,
     groups: int,
     bias: Array,
-    bounds: tuple[Any, Any],
+    bounds: Any,
+    step: int,
 ) -> None:
+    """With a `step` it has code for three taps at that stride, in which neighbouring pixels share loads."""
     (depth, height, width, _), lanes = y.shape, simd.lanes(x)
-    for d in range(depth):
-        for h in range(height):
-            for i in range(0, width, _PIXELS):
-                at = d, h, max(0, min(i, width - _PIXELS))  # the last strip overlaps the one before
-                for c in range(0, groups - lanes + 1, lanes):
-                    strip(x, w, y, stride, dilation, bias, bounds, at, c, lanes)
-                if groups % lanes:
-                    strip(
-                        x, w, y, stride, dilation, bias, bounds, at, groups - groups % lanes, groups % lanes
-                    )
+    general = w.shape[2], stride[2], dilation[2], min(width, _PIXELS)
+    whole = groups - groups % lanes if step > 0 and general == (3, step, 1, _PIXELS) else 0
+    for d, h in np.ndindex(depth, height):
+        for first in range(0, width, _PIXELS):
+            i = max(0, min(first, width - _PIXELS))  # the last strip overlaps the one before
+            corner = d * stride[0] - padding[0], h * stride[1] - padding[1], i * stride[2] - padding[2]
+            is_near = corner[2] >= -1 and corner[2] + (_PIXELS - 1) * step + 1 < x.shape[2]
+            window, out = (x, corner, dilation), y[d, h, i:]
+            for c in range(0, whole * is_near, lanes):
+                strip(window, w, out, bias, bounds, (3, step, 1, _PIXELS), True, c, lanes)
+            for c in range(whole * is_near, groups, lanes):
+                strip(window, w, out, bias, bounds, general, False, c, groups - c)
 
 
 def strip(
-    x: Array,
-    w: Array,
-    y: Array,
-    stride: Any,
-    dilation: Any,
-    bias: Array,
-    bounds: Any,
-    at: Any,
-    c: int,
-    count: int,
+    window: Any, w: Array, y: Array, bias: Array, bounds: Any, along: Any, is_near: bool, c: int, count: int
 ) -> None:
-    """`count` channels from `c` on. A line that is shorter than a strip repeats its last pixel."""
-    (d, h, i), last, pixels = at, y.shape[2] - 1, x.reshape(x.size)
-    step, (_, height, width, channels) = stride[2] * x.shape[3], x.shape
-    p0, p1, p2, p3 = i * step, min(i + 1, last) * step, min(i + 2, last) * step, min(i + 3, last) * step
-    p4, p5, p6 = min(i + 4, last) * step, min(i + 5, last) * step, min(i + 6, last) * step
+    """`count` channels from `c` on. If the strip `is_near`, only its first and last input can be padding."""
+    (x, (front, top, left), gaps), (taps, step, gap, pixels) = window, along
     s0 = s1 = s2 = s3 = s4 = s5 = s6 = simd.load(bias, c, count)
+
+    def read(d: Any, h: Any, pixel: int, tap: int) -> Any:
+        at = min(pixel, pixels - 1) * step + tap * gap  # a short line repeats its last pixel
+        if (is_near and 0 < at < (_PIXELS - 1) * step + 2) or 0 <= left + at < x.shape[2]:
+            return simd.load(x, (d, h, np.uintp(left + at), c), count)
+        return simd.zeros(x)
+
     for t in range(w.shape[0]):
         for u in range(w.shape[1]):
-            line = (d * stride[0] + t * dilation[0]) * height + h * stride[1] + u * dilation[1]
-            for v in range(w.shape[2]):
-                tap, weight = (
-                    (line * width + v * dilation[2]) * channels + c,
-                    simd.load(w, (t, u, v, 0, c), count),
-                )
-                s0 = simd.fma(simd.load(pixels, np.uintp(tap + p0), count), weight, s0)
-                s1 = simd.fma(simd.load(pixels, np.uintp(tap + p1), count), weight, s1)
-                s2 = simd.fma(simd.load(pixels, np.uintp(tap + p2), count), weight, s2)
-                s3 = simd.fma(simd.load(pixels, np.uintp(tap + p3), count), weight, s3)
-                s4 = simd.fma(simd.load(pixels, np.uintp(tap + p4), count), weight, s4)
-                s5 = simd.fma(simd.load(pixels, np.uintp(tap + p5), count), weight, s5)
-                s6 = simd.fma(simd.load(pixels, np.uintp(tap + p6), count), weight, s6)
+            d, h = np.uintp(front + t * gaps[0]), np.uintp(top + u * gaps[1])
+            if d >= np.uintp(x.shape[0]) or h >= np.uintp(x.shape[1]):
+                continue
+            for v in range(taps):
+                weight = simd.load(w, (t, u, v, 0, c), count)
+                s0, s1 = simd.fma(read(d, h, 0, v), weight, s0), simd.fma(read(d, h, 1, v), weight, s1)
+                s2, s3 = simd.fma(read(d, h, 2, v), weight, s2), simd.fma(read(d, h, 3, v), weight, s3)
+                s4, s5 = simd.fma(read(d, h, 4, v), weight, s4), simd.fma(read(d, h, 5, v), weight, s5)
+                s6 = simd.fma(read(d, h, 6, v), weight, s6)
     for pixel, sums in enumerate((s0, s1, s2, s3, s4, s5, s6)):
-        simd.store(y, (d, h, min(i + pixel, last), c), simd.clip(sums, *bounds), count)
+        simd.store(y, (min(pixel, pixels - 1), c), simd.clip(sums, *bounds), count)

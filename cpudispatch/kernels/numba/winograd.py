@@ -224,9 +224,10 @@ def winograd(
         count = min(BATCH, tiles - first)
         for tile in range(count):
             transform_input(x, (first + tile) // across * 4, (first + tile) % across * 4, inputs, tile)
+        whole = count + -count % ROWS if count % ROWS > 1 else count  # spare rows cost less than single ones
         for plane in range(36):
             multiply(
-                inputs[plane, :count], packed[plane], products[plane, :count], bias[:0], no_bounds, vectors
+                inputs[plane, :whole], packed[plane], products[plane, :whole], bias[:0], no_bounds, vectors
             )
         for tile in range(count):
             top, left = (first + tile) // across * 4, (first + tile) % across * 4

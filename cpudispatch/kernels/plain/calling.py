@@ -22,6 +22,7 @@ CALL = fields(
     "kernel finish skipped_axes shapes_offset y_offset scratch_offset scratch_shape itemsize reals "
     "takes_bias zeros takes_clip no_bounds stride dilation groups converts"
 )
+PADDING = 64  # where a driver puts three words behind the shapes, for a kernel that takes `padding`
 _INDEX = np.dtype(np.int64)
 Extents = tuple[int, int, int]  # depth, height and width; a matrix has only the last
 
@@ -59,7 +60,7 @@ def run_kernel(
     skipped = 8 * how.skipped_axes
     arrays = x[0], shapes + skipped, w[0], w_shape, sums, shapes + 32 + skipped, bias, shapes + 56
     others = scratch + how.scratch_offset, how.scratch_shape, bounds, how.stride, how.dilation
-    fail_with(frame, call(how.kernel, *arrays, *others, address_of(how, "groups")))
+    fail_with(frame, call(how.kernel, *arrays, *others, address_of(how, "groups"), shapes + PADDING + skipped))
 
     if not is_in_place or epilogue.bias or epilogue.residual or epilogue.constants:
         epilogue.column *= how.reals
@@ -82,7 +83,7 @@ def call_record(
     is_complex, rank = dtype.kind == "c", len(x) - 1
     args: dict[str, Any] = {
         "skipped_axes": 3 - rank,
-        "shapes_offset": scratch.take(64),
+        "shapes_offset": scratch.take(PADDING + 24),
         "y_offset": scratch.take(math.prod(y) * dtype.itemsize),
         "itemsize": dtype.itemsize,
         "reals": 1 + is_complex,
@@ -103,6 +104,7 @@ def call_record(
         "stride": Values(11, _INDEX, rank),
         "dilation": Values(12, _INDEX, rank),
         "groups": Values(13, _INDEX),
+        "padding": Values(14, _INDEX, rank),
         **constants,
     }
     if "scratch" in definition.parameters:

@@ -4,21 +4,33 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ...base.symbols import example, surely_equal, upper
 from ...codegen.numba_code import reraise
 from ...problem import ConvNode
-from ...runtime.native import Record, fields, task
+from ...runtime.native import Record, fields, helper, pointer, task
 from ...runtime.program import Step, is_new, resolve
 from ..conv import staging
 from ..conv.blocks import BLOCKS, close_output, locate, open_output, patch_address, stage
 from ..conv.geometry import Axis, Extents, axes_of, count_blocks, dense_strides
 from ..family import Operands, Strides, Target, table
-from .calling import CALL, call_record, run_kernel
+from .calling import CALL, PADDING, call_record, run_kernel
 from .family import PlainFamily, work_dtype
 from .weights import PARTS, KernelWeights, columns_of
 
 
-@task(fields("weights groups channels pitch", blocks=BLOCKS, call=CALL, parts=PARTS))
+@helper
+def _reach(axis: Record, start: int, count: int, clips: int) -> tuple[int, int]:
+    """The padding that the kernel must imagine in front of its `x`, and the extent of that."""
+    if not clips:
+        return 0, (count - 1) * axis.jump + axis.span
+    origin = start * axis.stride - axis.before
+    first = min(max(origin, 0), axis.size)
+    return first - origin, axis.size - first
+
+
+@task(fields("weights groups channels pitch clips", blocks=BLOCKS, call=CALL, parts=PARTS))
 def _convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     """One block of pixels times one chunk of a group's outputs."""
     g, parts = args.blocks, args.parts
@@ -27,12 +39,12 @@ def _convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     start, count = locate(g, block)
     if is_new(scratch, 0, patch):
         stage(g, frame, start, count, group * args.channels, args.channels, scratch)
-    extents = (
-        (count[1] - 1) * g.d.jump + g.d.span,
-        (count[2] - 1) * g.h.jump + g.h.span,
-        (count[3] - 1) * g.w.jump + g.w.span,
-    )
-    x = patch_address(g, frame, start, scratch), extents, args.channels
+    d, h = _reach(g.d, start[1], count[1], args.clips), _reach(g.h, start[2], count[2], args.clips)
+    across, padding = _reach(g.w, start[3], count[3], args.clips), scratch + args.call.shapes_offset + PADDING
+    before = pointer(padding, np.int64)
+    before[0], before[1], before[2] = d[0], h[0], across[0]
+    inside = patch_address(g, frame, start, scratch) + d[0] * g.d.x + h[0] * g.h.x + across[0] * g.w.x
+    x = inside, (d[1], h[1], across[1]), args.channels
     w = resolve(frame, args.weights) + (group * parts.chunks + chunk) * parts.part_bytes, chunk
     first, columns = group * parts.outputs + chunk * parts.columns, columns_of(parts, chunk)
     epilogue = open_output(g, frame, start, count, first, columns, scratch)
@@ -112,9 +124,15 @@ class PlainConvolution(PlainFamily):
         extents = tuple(axis.patch(size) for axis, size in zip(axes, block, strict=True))
 
         patch = staging.interleaved(dtype, extents, channels * dtype.itemsize)
-        if groups == 1 and staging.can_read_in_place(node, dtype) and not any(a.is_padded for a in axes):
-            given = staging.input_in_place(node, views)
-            patch = given if _lie_alike(extents, given.strides, patch.strides) else patch
+        clips = False
+        if groups == 1 and staging.can_read_in_place(node, dtype):
+            given, sizes = staging.input_in_place(node, views), (1, *(axis.size for axis in axes[1:]))
+            # A kernel that takes `padding` gets the rest of the image, of which only the slowest axis may be cut.
+            is_whole = all(upper(math.prod(sizes[:i])) == 1 or surely_equal(block[i], axes[i].out) for i in (2, 3))
+            clips = "padding" in self.definition.parameters and is_whole and max(a.step for a in axes) == 1
+            clips = clips and _lie_alike(sizes, given.strides, dense_strides(sizes, patch.strides[3]))
+            is_plain = not any(a.is_padded for a in axes) and _lie_alike(extents, given.strides, patch.strides)
+            patch = given if clips or is_plain else patch
         sums = staging.interleaved(dtype, block, weights.columns * dtype.itemsize)
         if staging.can_write_in_place(node):
             given = staging.interleaved_sums(node, views, block, weights.columns)
@@ -128,6 +146,7 @@ class PlainConvolution(PlainFamily):
             "weights": operands.weights,
             "groups": groups,
             "channels": channels,
+            "clips": clips,
             "pitch": sums.strides[3],
             "blocks": around.record(axes, largest, patch, sums, units=units),
             "parts": weights.record(packs=False),

@@ -22,7 +22,7 @@ DTYPES = "float32 float64 complex64 complex128 int16 int32 int64 uint16 uint32 u
 FACTS = ("dtype", "lanes", "registers")
 # Further parameters by which a kernel asks for more than the plain form.
 EXTRAS = ("bias", "bounds", "scratch")
-CONV_EXTRAS = ("stride", "dilation", "groups")
+CONV_EXTRAS = ("stride", "dilation", "groups", "padding")
 _PLAN_FIELDS = ("block", "columns")
 
 
