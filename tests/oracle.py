@@ -72,7 +72,7 @@ def every_impl(node, max_isa=None):
     """Each family's best plan on each instruction set, also where two families share a name.
 
     Numba takes seconds for a kernel, so its families come with one type, instruction set and tile. The tests
-    in tests/numba/ have the others.
+    in test_numba_families.py have the others.
     """
     ranking = Ranking(node, max_isa)
     for family, target in ranking.runnable():

@@ -15,6 +15,7 @@ from unittest import mock
 import isa_cases
 import numpy as np
 import pytest
+from instructions import INSTRUCTIONS, MULTIPLICATION, SPILL, hot_loop
 
 import cpudispatch as cd
 from cpudispatch.codegen.compiler import Generator
@@ -29,18 +30,7 @@ NATIVE_FAMILIES = sorted(
 )
 VECTOR_ISAS = ["sse42", "avx", "avx2", "avx512", "asimd"]
 
-# For each: the multiplication that its float kernels must use, and what must appear in no kernel.
-INSTRUCTIONS = {
-    "sse42": (r"\tmulp[sd]\t.*%xmm", r"\n\tv[a-z]|%[yz]mm"),
-    "avx": (r"\tvmulp[sd]\t.*%ymm", r"\tvfn?m(add|sub)|\tvpbroadcast|\tvcvtph2ps|%zmm"),
-    "avx2": (r"\tvfmadd\d+p[sd]\t.*%ymm", r"%zmm|%k[0-7]"),
-    "avx512": (r"\tvfmadd\d+p[sd]\t.*%zmm", r"\tvpdp"),
-    "asimd": (r"\tfmla\tv\d+\.(4s|2d)", r"\t[su]dot\t|\bz\d+\."),
-}
 PRODUCT_GENERATORS = {"by_rows", "by_columns", "depthwise", "rowwise"}
-MULTIPLICATION = re.compile(r"\t(v?mulp[sd]|vfmadd\d+p[sd]|fmla|v?pmaddwd|[su]?mlal?2?)\t")
-# A vector written to the stack. Reading one back costs no more than reading an operand.
-SPILL = re.compile(r"%[xyz]mm\d+, -?\d*\(%rsp\)|\tst(r|p|ur)\tq\d+.*\[sp")
 
 Listing = namedtuple("Listing", "generator dtype details text")
 
@@ -99,15 +89,6 @@ def real_assembly(name):
         text = generator.assembly(replace(isa, **of_target), dtype, *details)
         listings.append(Listing(generator._write.__name__, np.dtype(dtype), details, text))
     return listings
-
-
-def hot_loop(text):
-    """Of the loops without a branch inside, the one with the most multiplications; or nothing."""
-    loops = re.findall(
-        r"^(\.?LBB\w+):.*\n((?:\t.*\n)*?\t(?:j|b\.|cb|tb)\w+\t(?:.*, )?\1\n)", text, re.MULTILINE
-    )
-    bodies = [body for _, body in loops if MULTIPLICATION.search(body)]
-    return max(bodies, key=lambda body: len(MULTIPLICATION.findall(body)), default="")
 
 
 @pytest.mark.parametrize("name", VECTOR_ISAS)

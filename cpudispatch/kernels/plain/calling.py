@@ -60,7 +60,9 @@ def run_kernel(
     skipped = 8 * how.skipped_axes
     arrays = x[0], shapes + skipped, w[0], w_shape, sums, shapes + 32 + skipped, bias, shapes + 56
     others = scratch + how.scratch_offset, how.scratch_shape, bounds, how.stride, how.dilation
-    fail_with(frame, call(how.kernel, *arrays, *others, address_of(how, "groups"), shapes + PADDING + skipped))
+    fail_with(
+        frame, call(how.kernel, *arrays, *others, address_of(how, "groups"), shapes + PADDING + skipped)
+    )
 
     if not is_in_place or epilogue.bias or epilogue.residual or epilogue.constants:
         epilogue.column *= how.reals

@@ -127,11 +127,15 @@ class PlainConvolution(PlainFamily):
         clips = False
         if groups == 1 and staging.can_read_in_place(node, dtype):
             given, sizes = staging.input_in_place(node, views), (1, *(axis.size for axis in axes[1:]))
-            # A kernel that takes `padding` gets the rest of the image, of which only the slowest axis may be cut.
-            is_whole = all(upper(math.prod(sizes[:i])) == 1 or surely_equal(block[i], axes[i].out) for i in (2, 3))
+            # A kernel that takes `padding` gets the rest of the image, so only its slowest axis is cut.
+            is_whole = all(
+                upper(math.prod(sizes[:i])) == 1 or surely_equal(block[i], axes[i].out) for i in (2, 3)
+            )
             clips = "padding" in self.definition.parameters and is_whole and max(a.step for a in axes) == 1
             clips = clips and _lie_alike(sizes, given.strides, dense_strides(sizes, patch.strides[3]))
-            is_plain = not any(a.is_padded for a in axes) and _lie_alike(extents, given.strides, patch.strides)
+            is_plain = not any(a.is_padded for a in axes) and _lie_alike(
+                extents, given.strides, patch.strides
+            )
             patch = given if clips or is_plain else patch
         sums = staging.interleaved(dtype, block, weights.columns * dtype.itemsize)
         if staging.can_write_in_place(node):

@@ -32,6 +32,10 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<Kernel {self.name}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As an argument of a call that is pickled, it stands for its name."""
+        return str, (self.name,)
+
     def unregister(self) -> None:
         """Take it out of the ranking. Primitives that have been prepared keep working."""
         if REGISTERED.get(self.family.name) is self.family:
