@@ -2,6 +2,7 @@
 
     python tests/fuzz.py --cases 100000         # a long run
     python tests/fuzz.py --seed 1234 --seeds 1  # one that failed, again
+    python tests/fuzz.py --numba                # our Numba families, whose kernels take seconds to compile
 
 A case is one node on one implementation with one plan. Generating a kernel takes as long as twenty cases, so
 a seed fixes what kernels are made for (types, filter, outputs, tile), and its nodes differ in the rest.
@@ -53,8 +54,11 @@ TYPES = {
     ("int8", "int8"): 3,
     ("uint8", "uint8"): 2,
     ("int8", "uint8"): 1,
+    ("int16", "int8"): 1,
+    ("int32", "int32"): 1,
     ("int64", "int64"): 1,
     ("complex64", "float32"): 1,
+    ("complex128", "complex64"): 1,
 }
 CLAMPS = ["relu", "relu6", ("clip", -1, 2)]
 CURVES = ["sigmoid", "tanh", "silu", "gelu", "hardswish", ("leaky_relu", 0.1)]
@@ -64,7 +68,7 @@ PLANS_PER_FAMILY = 8
 CALLS_PER_SEED = 2  # of one-call functions
 # The fields of plans that kernels are generated for.
 TILE_FIELDS = {"rows", "vectors", "channels", "pixels", "points", "kernel", "tile_rows", "tile_columns"}
-TILE_FIELDS |= {"arithmetic", "decode"}
+TILE_FIELDS |= {"arithmetic", "decode", "step"}
 SECONDS_UNTIL_HUNG = 120
 
 
@@ -280,14 +284,13 @@ def mutated(plan, rng):
     return replace(plan, **changes)
 
 
-def random_impls(node, isa, tiles, rng):
+def random_impls(node, isa, tiles, rng, numba):
     """Each family's plans. `tiles` keeps the tile that was first drawn for a family, for the next node."""
     ranking, target = Ranking(node, None), target_for(isa)
     if rng.random() < 0.3:  # with tiny caches, small nodes are cut up as large ones are
         target = replace(target, l1_bytes=4 << 10, l2_bytes=16 << 10)
     for family in ranking.families:
-        # Numba takes seconds to compile each of its kernels.
-        if family.flags & cd.ImplDescType.numba or ranking.refusal(family, target) is not None:
+        if bool(family.flags & cd.ImplDescType.numba) != numba or ranking.refusal(family, target) is not None:
             continue
         variants = family.variants(node, target)
         is_first = family not in tiles
@@ -317,26 +320,27 @@ def run_case(case, impl, rng):
     assert fences.is_untouched_around(out), "it wrote outside the output"
 
 
-def cases_of(seed):
+def cases_of(seed, numba=False):
     """(family name, description, function that runs and checks it) for each case. Sets the thread count."""
     rng = np.random.default_rng(seed)
     isa, tiles = random_isa(rng), {}
+    isa = pick(rng, [usable_isas()[0]] * 5 + [isa]) if numba else isa
     for node in itertools.islice(random_nodes(seed, rng), NODES_PER_SEED):
         case, threads = random_case(node, rng), pick(rng, [1, 1, 1, 1, 1, 2, 3, 7])
         cd.set_num_threads(threads)
-        for impl in random_impls(node, isa, tiles, rng):
+        for impl in random_impls(node, isa, tiles, rng, numba):
             where = f"{threads} threads, {isa} with {isa.vector_bytes}-byte vectors"
             description = f"{impl.family.name} ({impl.plan}) on {where}: {node!r}"
             yield impl.family.name, description, partial(run_case, case, impl, rng)
-    for node in itertools.islice(one_calls.random_nodes(rng, extent, pick), CALLS_PER_SEED):
+    for node in itertools.islice(one_calls.random_nodes(rng, extent, pick), 0 if numba else CALLS_PER_SEED):
         yield "one call", f"one call of {node!r}", partial(one_calls.run_case, random_case(node, rng))
 
 
-def _work(seeds, pipe):
+def _work(seeds, numba, pipe):
     """The child's side: announce each seed and case before it starts, and each failure."""
     for seed in seeds:
         pipe.send(("seed", seed))
-        for family, description, run in cases_of(seed):
+        for family, description, run in cases_of(seed, numba):
             pipe.send(("case", (family, description)))
             try:
                 run()
@@ -347,11 +351,11 @@ def _work(seeds, pipe):
     pipe.send(("seed", seeds.stop))
 
 
-def _events(seeds):
+def _events(seeds, numba):
     """What children report about these seeds. A child that dies or hangs is a failure of its last case."""
     while seeds:
         ours, theirs = multiprocessing.Pipe(duplex=False)
-        child = multiprocessing.Process(target=_work, args=(seeds, theirs), daemon=True)
+        child = multiprocessing.Process(target=_work, args=(seeds, numba, theirs), daemon=True)
         child.start()
         theirs.close()
         last = {"seed": seeds.start}
@@ -376,11 +380,12 @@ def main(arguments=None):
     parser.add_argument("--seeds", type=int, default=1 << 40, help="stop after this many seeds")
     parser.add_argument("--cases", type=int, default=100_000, help="or after this many cases")
     parser.add_argument("--seconds", type=float, default=math.inf, help="or after this time")
+    parser.add_argument("--numba", action="store_true", help="the Numba families instead of the others")
     options = parser.parse_args(arguments)
 
     deadline, seed = time.monotonic() + options.seconds, options.seed
     counts, failed = collections.Counter(), 0
-    for kind, value in _events(range(seed, seed + options.seeds)):
+    for kind, value in _events(range(seed, seed + options.seeds), options.numba):
         if kind == "case":
             counts[value[0]] += 1
         elif kind == "failure":

@@ -87,8 +87,8 @@ class NumbaFunction:
     def _ir(self, isa: Isa, parameters: Sequence[Parameter], name: str) -> str:
         with LOCK:
             from . import numba_ir
-        text = numba_ir.to_ir(self.function, parameters, isa, name, self._clones)
-        return text + numba_ir.memory_functions() if is_ours(self.function) and "@llvm.mem" in text else text
+        alone = is_ours(self.function)
+        return numba_ir.to_ir(self.function, parameters, isa, name, self._clones, stands_alone=alone)
 
 
 def reraise(exception: int) -> None:

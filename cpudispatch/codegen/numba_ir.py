@@ -20,6 +20,7 @@ from numba.core.callconv import RETCODE_USEREXC
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.environment import lookup_environment
 from numba.core.registry import CPUDispatcher, cpu_target
 from numba.extending import intrinsic
 
@@ -61,7 +62,7 @@ class _IrLibrary(JITCodeLibrary):
 
     @property
     def codegen(self) -> Any:
-        """Without an engine that holds the function, there is no place to note its Python environment."""
+        """Without an engine that holds the function, there is no place for its environment yet."""
         twin = copy.copy(self._codegen)
         twin.set_env = lambda name, environment: None
         return twin
@@ -75,7 +76,13 @@ class _ToIr(Compiler):
 
 
 def to_ir(
-    function: Callable[..., Any], parameters: Sequence[Parameter], isa: Isa, name: str, clones: Clones
+    function: Callable[..., Any],
+    parameters: Sequence[Parameter],
+    isa: Isa,
+    name: str,
+    clones: Clones,
+    *,
+    stands_alone: bool,
 ) -> str:
     """A module with the entry `name`. `clones` keeps what Numba has compiled, for the next call."""
     kinds = tuple(map(_numba_type, parameters))
@@ -86,11 +93,26 @@ def to_ir(
         except errors.NumbaError as error:
             raise KernelTypingError(f"Numba cannot compile {function.__name__}: {error}") from None
         compiled = clone.overloads[kinds]
-        texts = [_entry(compiled, parameters, name), clone.inspect_llvm(kinds)]
-    return _optimised(texts, isa, name)
+        entry, text = _entry(compiled, parameters, name), clone.inspect_llvm(kinds)
+    if not stands_alone:
+        return _optimised(entry, _with_environments(text), isa, name)
+    text = _optimised(entry, text, isa, name)
+    return text + _memory_functions() if "@llvm.mem" in text else text
 
 
-def memory_functions() -> str:
+def _with_environments(text: str) -> str:
+    """Numba's functions find Python's objects through globals, as when they raise with a value or print."""
+
+    def address(match: re.Match[str]) -> str:
+        environment = lookup_environment(match[1])
+        return (
+            f"@{match[1]} = global ptr inttoptr (i64 {id(environment)} to ptr)" if environment else match[0]
+        )
+
+    return re.sub(r"@(_ZN08NumbaEnv\w+) = common (?:local_unnamed_addr )?global ptr null", address, text)
+
+
+def _memory_functions() -> str:
     """LLVM turns some loops into calls of these. Code that must stand alone gets plain ones of its own."""
     template = """
     define internal ptr @{name}(ptr %to, {source}, i64 %size) {{
@@ -242,14 +264,12 @@ def _define_reshape(module: Any) -> None:
     builder.ret(flag(1))
 
 
-def _optimised(texts: list[str], isa: Isa, name: str) -> str:
+def _optimised(entry: str, text: str, isa: Isa, name: str) -> str:
     """Once all is inlined, LLVM sees that the arrays are dense and have no owner to count references of."""
-    with LOCK, llvm.create_context() as context, llvm.parse_assembly(texts[0], context) as module:
+    with LOCK, llvm.create_context() as context, llvm.parse_assembly(entry, context) as module:
         machine = target_machine(isa)
         module.link_in(
-            llvm.parse_assembly(
-                re.sub(r"(?m)^(attributes #.*?) noinline", r"\1 inlinehint", texts[1]), context
-            )
+            llvm.parse_assembly(re.sub(r"(?m)^(attributes #.*?) noinline", r"\1 inlinehint", text), context)
         )
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         for symbol in (*module.functions, *module.global_variables):

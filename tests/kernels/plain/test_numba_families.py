@@ -71,7 +71,10 @@ def test_right_with_these_lanes_and_made_of_these_instructions(isa, name):
 
     (parameters,) = {call[2] for call in calls if call[0] is family.code}
     text, (needed, forbidden) = family.code.assembly(real, parameters), INSTRUCTIONS[isa]
-    assert re.search(needed, hot_loop(text)) and not re.search(forbidden, text)
+    # The depthwise kernel's loop branches at the padding, so it has no loop without a branch.
+    assert re.search(needed, text if name == "numba depthwise" else hot_loop(text)) and not re.search(
+        forbidden, text
+    )
     assert not SPILL.search(hot_loop(text)) or not real.has_fma
 
 
