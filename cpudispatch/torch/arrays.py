@@ -22,8 +22,10 @@ TYPES = {
 
 def span(x: Any) -> int:
     """The bytes from a tensor's first element to the end of its last."""
+    if x.is_contiguous():
+        return int(x.nbytes)
     last = sum((length - 1) * stride for length, stride in zip(x.shape, x.stride(), strict=True))
-    return (last + 1) * x.itemsize if x.numel() else 0
+    return int((last + 1) * x.itemsize)
 
 
 def as_array(x: Any) -> np.ndarray:
@@ -36,7 +38,7 @@ def as_array(x: Any) -> np.ndarray:
     storage = x.untyped_storage()
     if not x.data_ptr() or x.storage_offset() * dtype.itemsize + span(x) > storage.nbytes():
         raise Error(f"the storage of a tensor of shape {tuple(x.shape)} was freed, or is too small for it")
-    strides = tuple([stride * dtype.itemsize for stride in x.stride()])
+    strides = None if x.is_contiguous() else tuple([stride * dtype.itemsize for stride in x.stride()])
     interface = {"data": (x.data_ptr(), False), "shape": x.shape, "strides": strides, "typestr": dtype.str}
     return np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}))
 

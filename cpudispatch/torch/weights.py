@@ -16,8 +16,8 @@ from ..graph.session import Session
 from ..kernels.fingerprint import Fingerprinter
 from .arrays import as_array, span
 
-# Planning again costs about as much as live weights lose in this many calls. Changes that come faster are a
-# streak, and live weights that stay the same for this long are packed again.
+# Planning again costs what live weights lose in some tens of calls (ResNet-50: 250 ms, against 12 in a call).
+# Changes within this many calls are a streak, and live weights that stay the same so long are packed again.
 PATIENCE = 64
 # From this change of a streak on, the weights that changed become live; and from this one on, all of them.
 LIVE_AFTER, ALL_LIVE_AFTER = 2, 5
