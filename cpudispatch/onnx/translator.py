@@ -44,6 +44,8 @@ class Translator:
         """The named outputs, from the values of `node.reads`. None if only running it tells their shapes."""
         self._builder.origin = node.origin
         is_free = node.operator in OPERATORS and OPERATORS[node.operator].is_free
+        if _is_widening(node, operands):
+            operands = [self._wide.get(operands[0], operands[0]), *operands[1:]]
         if is_free or node.operator in _SEE_TYPES or not any(is_half(item.dtype) for item in operands):
             return self._results(node, operands, is_free)
         results = self._results(node, list(map(self._widened, operands)), is_free)
@@ -85,6 +87,16 @@ class Translator:
         narrow = self._cast(tensor, dtype)
         self._wide[narrow] = tensor
         return narrow
+
+
+def _is_widening(node: SourceNode, operands: Sequence[Tensor]) -> bool:
+    """Whether it casts to float32 or float64, and so has no use for a rounded input."""
+    if node.operator == "CastLike":
+        return operands[-1].dtype in (np.float32, np.float64)
+    return node.operator == "Cast" and node.attributes["to"] in (
+        onnx.TensorProto.FLOAT,
+        onnx.TensorProto.DOUBLE,
+    )
 
 
 def wide_name(name: str) -> str:

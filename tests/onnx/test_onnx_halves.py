@@ -39,6 +39,12 @@ def test_squares_beyond_float16(route):
         assert_close(model.run(None, s.feed), [expected], 1e-3)
 
 
+def test_a_cast_to_float32_gets_what_was_computed():
+    s = Sketch()
+    x = s.input(f16([300, 301]))
+    s.check(s.node("Cast", s.node("Mul", x, x), to=TensorProto.FLOAT))
+
+
 def test_a_cast_rounds_before_a_stage_ends():
     s = Sketch()
     half = s.node("Cast", s.input(np.float32([2049, 1])), to=TensorProto.FLOAT16)
