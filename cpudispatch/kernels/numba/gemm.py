@@ -25,19 +25,15 @@ def panels_for(node: Any, w: tuple[int, ...], dtype: np.dtype, lanes: int, vecto
 
 
 def pack(b: Array, panels: Array, vectors: int) -> None:
-    count, depth, width = panels.shape
-    if not np.iscomplexobj(b):
-        for k in range(depth):
-            row = b[k].view(panels.dtype)
-            for p in range(count):
-                simd.store(panels, (p, k, 0), simd.load(row, p * width, len(row) - p * width, vectors))
-        return
+    (count, _, width), parts = panels.shape, b.itemsize // panels.itemsize
     for k in range(len(b)):
+        row = b[k].view(panels.dtype)
         for p in range(count):
-            for j in range(width // 2):
-                z = b[k, p * width // 2 + j] if p * width // 2 + j < b.shape[1] else 0
-                panels[p, 2 * k, 2 * j], panels[p, 2 * k, 2 * j + 1] = z.real, z.imag
-                panels[p, 2 * k + 1, 2 * j], panels[p, 2 * k + 1, 2 * j + 1] = -z.imag, z.real
+            simd.store(panels, (p, parts * k, 0), simd.load(row, p * width, len(row) - p * width, vectors))
+            if parts == 2:
+                first, second = panels[p, 2 * k], panels[p, 2 * k + 1]
+                for j in range(vectors * simd.lanes(panels) // 2):
+                    second[2 * j], second[2 * j + 1] = -first[2 * j + 1], first[2 * j]
 
 
 def multiply(a: Array, panels: Array, y: Array, bias: Array, bounds: tuple[Any, Any], vectors: int) -> None:
