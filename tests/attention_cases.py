@@ -52,7 +52,7 @@ class AttentionCase:
 
     @staticmethod
     def random(node, rng):
-        operands = [rng.standard_normal(shape).astype(dtype) for shape, dtype, _ in node.operands.values()]
+        operands = [rng.standard_normal(shape).astype(dtype) for shape, dtype, *_ in node.inputs.values()]
         if node.mask_shape is not None:
             # Scattered holes, and a run of keys that hides whole blocks.
             is_seen = np.asarray(rng.random(node.mask_shape) < rng.choice([0.5, 0.9, 1]))

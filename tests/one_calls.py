@@ -5,7 +5,7 @@ from contextlib import suppress
 from unittest import mock
 
 import cpudispatch as cd
-from cpudispatch.dispatch.primitive import Runner
+from cpudispatch.dispatch.runner import Runner
 from cpudispatch.functional.buckets import MIN_FLOPS
 from cpudispatch.runtime import shortcut
 

@@ -64,28 +64,28 @@ def converted(value: Any, name: str, shape: tuple[int, ...], dtype: np.dtype) ->
     return dense(array, name, shape, dtype)
 
 
-def checked_out(out: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """The `out` argument as a writable ndarray of the result's shape and type."""
+def checked_out(out: Any, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An argument that is written, such as `out`, as a writable ndarray of this shape and type."""
     if not (hasattr(out, "__array__") or hasattr(out, "__dlpack__")) or np.isscalar(out):
-        raise ArgumentTypeError(f"out must be an array, got {type(out).__name__}")
-    array = as_array(out, "out", is_written=True)
+        raise ArgumentTypeError(f"{name} must be an array, got {type(out).__name__}")
+    array = as_array(out, name, is_written=True)
     if array.shape != shape:
-        raise ArgumentError(f"out must have shape {shape}, got {array.shape}")
-    if array.dtype != dtype and as_dtype(array.dtype, "the type of out") != dtype:
-        raise ArgumentTypeError(f"out must have type {dtype}, got {array.dtype}")
+        raise ArgumentError(f"{name} must have shape {shape}, got {array.shape}")
+    if array.dtype != dtype and as_dtype(array.dtype, f"the type of {name}") != dtype:
+        raise ArgumentTypeError(f"{name} must have type {dtype}, got {array.dtype}")
     if not array.flags.writeable:
-        raise ArgumentError("out must be writable, got a read-only array")
+        raise ArgumentError(f"{name} must be writable, got a read-only array")
     if not array.flags.c_contiguous and any(
         n > 1 and not step for n, step in zip(shape, array.strides, strict=True)
     ):
-        raise ArgumentError("out must have memory for each element, got a broadcast view")
+        raise ArgumentError(f"{name} must have memory for each element, got a broadcast view")
     # No protocol is sure to say whether it copied, but two copies cannot lie in one place.
     if (
         array is not out
         and array.size
-        and not np.may_share_memory(array, as_array(out, "out", is_written=True))
+        and not np.may_share_memory(array, as_array(out, name, is_written=True))
     ):
         raise ArgumentTypeError(
-            f"out cannot be written: a {type(out).__name__} hands out only copies of itself"
+            f"{name} cannot be written: a {type(out).__name__} hands out only copies of itself"
         )
     return array

@@ -1,6 +1,7 @@
 """An `Impl`: one family, instruction set and plan for one node. It packs weights and lists native steps."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..kernels.candidates import ranked
 from ..kernels.family import Family, Operands, Plan, Target, WeightFormat
 from ..problem import Node
 from ..problem.quantized_weights import QuantizedWeights, quantized
+from ..problem.sizes import example_of
 from ..runtime import memory
 from ..runtime.program import Program, Step, slot
 from . import quantization
@@ -166,12 +168,31 @@ class Impl:
         if not self.family.is_trusted:
             admit(self)
         packing: list[Step] = []
-        if isinstance(packed := operands.weights, Packed):
-            operands = replace(
-                operands, weights=packed.data, bias=operands.bias if packed.bias is None else packed.bias
+        if isinstance(packed := vars(operands).get("weights"), Packed):
+            operands = operands.replace(
+                weights=packed.data, bias=operands.bias if packed.bias is None else packed.bias
             )
         elif weight_format := self.weight_format:
             place = operands.workspace + self.workspace_for(packs=False)
             packing = weight_format.steps(operands.weights, place)
-            operands = replace(operands, weights=place)
+            operands = operands.replace(weights=place)
         return packing + self.family.steps(self.node, self.plan, self.target, operands)
+
+    def in_python(self, weights: np.ndarray | None) -> Callable[[Node, Mapping[str, Any]], None]:
+        """What takes the place of `steps` if it is not native: `run(node, arrays)`. `weights` are constant.
+
+        `arrays` has what `Operands.of` takes refs of, and `node` has the sizes of the call.
+        """
+        compute = self.family.bind(example_of(self.node), self.plan, weights)
+
+        def run(node: Node, arrays: Mapping[str, Any]) -> None:
+            rest, results, inputs = dict(arrays), [], []
+            for name, (shape, _, access, _) in node.operands.items():
+                array = rest.pop(name, None)
+                if access == "write":
+                    results.append(array)
+                else:
+                    inputs.append(array.reshape(shape) if access == "read" and array is not None else array)
+            compute(node, *results, *inputs, **rest)
+
+        return run

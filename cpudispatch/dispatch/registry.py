@@ -61,4 +61,4 @@ _BUILT_IN: list[Family] = [
 def families(node: Node | None = None) -> list[Family]:
     """All of them, with the kernels that are registered now; or those for one kind of node."""
     every = [*_BUILT_IN, *REGISTERED.values()]
-    return [family for family in every if node is None or type(node).__name__ in family.key.nodes]
+    return [family for family in every if node is None or family.key.is_for(node)]

@@ -21,8 +21,8 @@ from ..kernels.family import LAST_RESORT, Family, Target
 from ..machine.topology import usable_cores
 from .admission import ON_TRIAL
 from .impl import Impl
-from .primitive import Runner
 from .ranking import Ranking
+from .runner import Runner
 from .workload import Workload
 
 # Shares of the budget by which each phase ends. The rest is for saving the result.
@@ -141,7 +141,7 @@ class Search:
             self._consult_reference()
             self._admit(first.impl)
             return self._admitted[0] if self._admitted else first
-        self._work.expect(self._work.out.copy())
+        self._work.expect(*(array.copy() for array in self._work.written.values()))
         if self._has_time(first.seconds, _ADMISSION_END):
             first.times = [
                 self._work.time(first.runner, cold=self._cold)

@@ -15,7 +15,7 @@ from ..problem import Node
 from ..problem.quantized_weights import quantized
 from ..runtime import memory
 from .eviction import evict
-from .primitive import Runner
+from .runner import Runner
 
 if TYPE_CHECKING:
     from .impl import Impl, Packed
@@ -29,8 +29,10 @@ _HEADROOM = 6
 
 def fits_in_memory(node: Node) -> bool:
     """Tell whether a node can be run and checked on this machine."""
-    read = sum(math.prod(shape) * dtype.itemsize for shape, dtype, _ in node.operands.values())
-    return _HEADROOM * (read + math.prod(node.output_shape) * node.output_dtype.itemsize) < memory_bytes()
+    return (
+        _HEADROOM * sum(math.prod(each.shape) * each.dtype.itemsize for each in node.operands.values())
+        < memory_bytes()
+    )
 
 
 def _is_float(dtype: np.dtype) -> bool:
@@ -61,19 +63,23 @@ class Workload:
         self.node = node
         # Outputs of about 1 keep an activation from hiding a wrong sum.
         self.operands = {
-            name: _random(rng, shape, dtype, max(depth, 1) ** -0.5 if name == "weights" else 1)
-            for name, (shape, dtype, is_optional) in node.operands.items()
+            name: _random(rng, shape, dtype, max(depth, 1) ** -0.5 if name in ("weights", "k") else 1)
+            for name, (shape, dtype, _, is_optional) in node.inputs.items()
             if not is_optional or (has_bias and name == "bias" and not node.is_quantized)
         }
-        self.weights: Any = self.operands["weights"]
+        self.weights: Any = self.operands.get("weights")
         if node.blocks:
             floats = _random(rng, node.weight_shape, np.dtype(np.float32), max(depth, 1) ** -0.5)
             self.weights = quantized(floats, node.blocks)
             self.operands["weights"] = self.weights.stored
-        self.out = memory.empty(node.output_shape, node.output_dtype)
+        self._allocate()
         self._packed: dict[Any, Packed] = {}
-        self._expected = self.out
-        self._largest = 1.0
+        self._expected: dict[str, tuple[np.ndarray, float]] = {}  # each with its largest value
+
+    def _allocate(self) -> None:
+        """`operands` keeps the state as it is at first, and calls update a copy."""
+        self.written = {name: memory.empty(*spec[:2]) for name, spec in self.node.written.items()}
+        self.out = next(iter(self.written.values()))
 
     @property
     def tolerance(self) -> float:
@@ -96,7 +102,8 @@ class Workload:
     def sharing(self) -> Workload:
         """The same operands and expectation, for another thread."""
         twin = copy.copy(self)
-        twin.out, twin._packed = memory.empty(self.out.shape, self.out.dtype), {}
+        twin._packed = {}
+        twin._allocate()
         return twin
 
     def prepare(self, impl: Impl) -> Runner:
@@ -109,7 +116,9 @@ class Workload:
 
     def time(self, runner: Runner, *, cold: bool) -> float:
         """Seconds for one call, which leaves its result in `out`. With `cold`, weights come from memory."""
-        inputs = [self.operands[name] for name in runner.names]
+        for name in self.written.keys() & self.operands.keys():
+            self.written[name][...] = self.operands[name]
+        inputs = [(self.operands | self.written)[name] for name in runner.names]
         if cold and self.node.has_weights:
             evict(self.operands["weights"] if runner.packed is None else runner.packed.data)
         start = time.perf_counter()
@@ -121,37 +130,48 @@ class Workload:
         node = self.node
         if _is_float(node.output_dtype):
             node = node.with_options(dtype="complex128" if node.output_dtype.kind == "c" else "float64")
-        self.expect(node.reference(**self.operands))
+        found = node.reference(**self.operands)
+        self.expect(*found if len(self.written) > 1 else [found])
 
-    def expect(self, output: np.ndarray) -> None:
-        self._expected = output.astype(np.float32) if is_half(output.dtype) else output
-        self._largest = max(float(np.abs(self._expected).max(initial=0)), 1.0)
+    def expect(self, *outputs: np.ndarray) -> None:
+        """One array for each that is `written`."""
+        wide = [each.astype(np.float32) if is_half(each.dtype) else each for each in outputs]
+        pairs = ((each, max(float(np.abs(each).max(initial=0)), 1.0)) for each in wide)
+        self._expected = dict(zip(self.written, pairs, strict=True))
 
     def check(self, runner: Runner) -> float:
         """Run once, and return the greatest error as a share of the largest expected output."""
-        self.out.reshape(-1).view(np.uint8).fill(0xFF)  # NaN, so that an output which is left out shows
+        for array in self.written.values():
+            array.reshape(-1).view(np.uint8).fill(0xFF)  # NaN, so that an output which is left out shows
         self.time(runner, cold=False)
-        got, expected = self.out.reshape(-1), self._expected.reshape(-1)
+        return max(map(self._error, self.written))
+
+    def _error(self, name: str) -> float:
+        expected, largest = self._expected[name]
+        got, expected = self.written[name].reshape(-1), expected.reshape(-1)
         if not _is_float(got.dtype):  # float64 would lose the last bits of a difference
-            return 0.0 if np.array_equal(got, expected) else max(self._difference().max(), 1) / self._largest
+            return 0.0 if np.array_equal(got, expected) else max(self._difference(name).max(), 1) / largest
         wide = np.result_type(expected, np.float32)
         parts = (slice(start, start + _PERIOD) for start in range(0, got.size, _PERIOD))
         errors = [np.abs(got[part].astype(wide) - expected[part]).max() for part in parts]
         worst = float(np.max(errors, initial=0))
-        return math.inf if math.isnan(worst) else worst / self._largest
+        return math.inf if math.isnan(worst) else worst / largest
 
     def fault(self, runner: Runner) -> str | None:
         """Run once, and say how the output is wrong if it is."""
         if self.check(runner) <= self.tolerance:
             return None
-        difference = np.nan_to_num(self._difference(), nan=math.inf, posinf=math.inf)
+        name = max(self.written, key=self._error)
+        got, (expected, largest) = self.written[name], self._expected[name]
+        difference = np.nan_to_num(self._difference(name), nan=math.inf, posinf=math.inf)
         worst = tuple(map(int, np.unravel_index(difference.argmax(), difference.shape)))
-        wrong = np.count_nonzero(difference > self.tolerance * self._largest)
+        wrong = np.count_nonzero(difference > self.tolerance * largest)
         return (
             f"{wrong} of {difference.size} outputs are off, by up to {difference[worst]:.3g}. "
-            f"y{list(worst)} is {self.out[worst]:.7g}, but should be {self._expected[worst]:.7g}"
+            f"{name}{list(worst)} is {got[worst]:.7g}, but should be {expected[worst]:.7g}"
         )
 
-    def _difference(self) -> np.ndarray:
+    def _difference(self, name: str) -> np.ndarray:
+        expected = self._expected[name][0]
         with np.errstate(all="ignore"):
-            return np.abs(self.out.astype(np.result_type(self._expected, np.float64)) - self._expected)
+            return np.abs(self.written[name].astype(np.result_type(expected, np.float64)) - expected)

@@ -9,7 +9,7 @@ from ..base import arrays, capacity
 from ..base.dtypes import as_dtype, result_dtype, sum_dtype
 from ..base.symbols import Range, Scope, symbol
 from ..dispatch.names import Name
-from ..dispatch.primitive import Runner
+from ..dispatch.runner import Runner
 from ..dispatch.selection import demand_impl
 from ..kernels.family import Strides
 from ..problem.attention import AttentionNode, token_range

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..base import arrays, capacity
 from ..dispatch.names import Name
-from ..dispatch.primitive import Runner
+from ..dispatch.runner import Runner
 from ..problem import ConvNode, ConvTransposeNode
 from .buckets import Sizes, runner_for
 from .calls import remember
@@ -138,4 +138,4 @@ def _runner(
     channels = len(x_shape) - 1 if node.channels_last else 1
     changing = Sizes("input_shape", [axis for axis in range(len(x_shape)) if axis != channels])
     runner = runner_for(node, impl, changing, takes_bias=has_bias)
-    return runner, runner.shortcut()
+    return runner, None if has_residual else runner.shortcut()

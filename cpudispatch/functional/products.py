@@ -13,7 +13,7 @@ from ..base import arrays, capacity
 from ..base.dtypes import as_dtype, is_8bit
 from ..dispatch import quantization
 from ..dispatch.names import Name
-from ..dispatch.primitive import Runner
+from ..dispatch.runner import Runner
 from ..dispatch.selection import demand_impl
 from ..errors import ArgumentError, ArgumentTypeError
 from ..kernels.family import Strides
@@ -269,7 +269,7 @@ def _call(
     )
     if not quantized:
         quantization.check_range(node, {})
-    strides = Strides(a.stored_strides(batch), b.stored_strides(batch))
+    strides = Strides(x=a.stored_strides(batch), weights=b.stored_strides(batch))
     changing = None if batch or a.is_transposed else Sizes("m")
     runner = runner_for(
         node,

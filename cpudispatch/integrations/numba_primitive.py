@@ -20,6 +20,7 @@ from numba.extending import (
 )
 
 from ..base.dtypes import is_half
+from ..errors import UnsupportedError
 from ..runtime.system import keep_for_ever
 from .numba_launch import (
     Handle,
@@ -54,7 +55,9 @@ class PrimitiveType(types.Callable):
 
     @staticmethod
     def of(primitive: "Primitive") -> "PrimitiveType":
-        runner = primitive._runner
+        runner, node = primitive._runner, primitive.impl.node
+        if not node.operands.keys() <= {"x", "weights", "bias", "residual", "y"}:
+            raise UnsupportedError(f"{node.kind} cannot be called from Numba code; call it from Python")
         inputs = tuple(Operand(dtype.name, len(shape)) for shape, dtype in _inputs(primitive))
         return PrimitiveType(inputs, Operand(runner.dtype.name, len(runner.shape)), runner.impl.node.residual)
 

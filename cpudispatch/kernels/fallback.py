@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from ..impl_type import ImplDescType
 from ..problem import KINDS, Node
 from .family import Family, Key, Plan, Target
@@ -12,6 +10,9 @@ from .family import Family, Key, Plan, Target
 
 class Everything(Key):
     """The key that refuses nothing."""
+
+    def is_for(self, node: Node) -> bool:
+        return True
 
     def refusal(self, *_: Any) -> None:
         return None
@@ -26,7 +27,5 @@ class Reference(Family):
     def estimate(self, node: Node, plan: Plan, target: Target) -> float:
         return math.inf
 
-    def compute(
-        self, node: Node, x: np.ndarray, weights: np.ndarray, *others: Any, **quantization: Any
-    ) -> np.ndarray:
-        return node.reference(x, weights, *others, **quantization)
+    def compute(self, node: Node, *inputs: Any, **quantization: Any) -> Any:
+        return node.reference(*inputs, **quantization)

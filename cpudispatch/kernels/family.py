@@ -1,8 +1,9 @@
 """What a kernel family is: a key of what it supports, further checks, plans, their cost and their steps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cache
+from types import SimpleNamespace
 from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
@@ -74,6 +75,10 @@ class Key:
             layouts=frozenset(layouts),
             features=frozenset(name for name, is_used in uses.items() if is_used),
         )
+
+    def is_for(self, node: Node) -> bool:
+        """Whether it names this kind of node."""
+        return type(node).__name__ in self.nodes
 
     def refusal(self, required: "Key", node: Node, isa: Isa) -> str | None:
         """Why this key does not cover `required`, which is `node`'s; None if it does."""
@@ -151,20 +156,23 @@ class Quantization:
     bounds: Ref = 0  # two float32, between which the scaled sums of an 8-bit output are made whole at once
 
 
-@dataclass(frozen=True)
-class Strides:
-    """The strides, in bytes, of a node's arrays where they are views: one for each axis of its shapes.
+class Strides(SimpleNamespace):
+    """The strides, in bytes, of those of a node's operands that are views, by their names.
 
-    The last axis of each is dense. A batch axis of a product's input may have stride 0. A residual lies like
-    `y`. A convolution gets only the views that its family `takes`.
+    A product's have a dense last axis, and a batch axis of an input may have stride 0. A residual lies like
+    `y`. A convolution gets only the views that its family `takes`. Attention takes any for what it reads.
     """
 
     x: tuple[int, ...] | None = None
     weights: tuple[int, ...] | None = None  # only for a right side that is not constant
     y: tuple[int, ...] | None = None
-    # Attention takes any strides for what it reads. Its queries are `x`, and its keys `weights`.
-    values: tuple[int, ...] | None = None
-    mask: tuple[int, ...] | None = None
+
+    def of(self, name: str) -> tuple[int, ...] | None:
+        """None for a dense operand."""
+        return vars(self).get(name)
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(vars(self).items()))
 
 
 def is_given(ref: Ref) -> bool:
@@ -177,20 +185,24 @@ def after(ref: Ref, offset: int) -> Ref:
     return ref[offset:] if isinstance(ref, np.ndarray) else ref + offset
 
 
-@dataclass(frozen=True)
-class Operands:
-    """Where a node's arrays are. The output shares no element with the others."""
+class Operands(SimpleNamespace):
+    """Where a node's operands are: a `Ref` under each name. One that is written overlaps no other."""
 
-    x: Ref
-    weights: Any  # a Ref; `Impl.steps` also takes what `Impl.pack` made
-    y: Ref
-    bias: Ref = 0  # one value for each output channel, in the type that is summed in
-    residual: Ref = 0  # of the output's shape and type
+    bias: Ref = 0
+    residual: Ref = 0
     workspace: int = 0  # aligned to a cache line
-    quantization: Quantization = Quantization()
-    strides: Strides = Strides()
-    values: Ref = 0  # of attention
-    mask: Ref = 0
+    quantization = Quantization()
+    strides = Strides()
+
+    @staticmethod
+    def of(node: Node, refs: Mapping[str, Any], workspace: int, strides: Strides) -> "Operands":
+        """`refs` has the operands that are given, and beside them any fields of `Quantization`."""
+        own = {name: refs.get(name, 0) for name in node.operands}
+        quantization = Quantization(**{name: ref for name, ref in refs.items() if name not in own})
+        return Operands(**own, workspace=workspace, quantization=quantization, strides=strides)
+
+    def replace(self, **changes: Any) -> "Operands":
+        return Operands(**vars(self) | changes)
 
 
 class Family:
@@ -277,21 +289,24 @@ class Family:
         """The native work, for a node whose output is not empty."""
         raise NotImplementedError
 
-    def bind(self, node: Any, plan: Any, weights: np.ndarray | None) -> Any:
-        """`compute` as `run(node, y, x, weights, …)`, which writes to `y`, for a node of any input size.
+    def bind(self, node: Any, plan: Any, weights: np.ndarray | None) -> Callable[..., None]:
+        """`compute` as `run(node, *results, *inputs)`, which writes results and state, for any input size.
 
         `weights` are given if they are constant, so that a family can keep what it derives from them.
         """
+        written = node.written
+        names = [*(name for name in written if written[name].access == "write"), *node.inputs]
+        places, results = [names.index(name) for name in written], len(names) - len(node.inputs)
 
-        def run(node: Any, y: np.ndarray, *operands: Any, **quantization: Any) -> None:
-            y[...] = self.compute(node, *operands, **quantization).reshape(y.shape)
+        def run(node: Any, *arrays: Any, **quantization: Any) -> None:
+            found = self.compute(node, *arrays[results:], **quantization)
+            for place, values in zip(places, found if len(places) > 1 else [found], strict=True):
+                arrays[place][...] = values.reshape(arrays[place].shape)
 
         return run
 
-    def compute(
-        self, node: Any, x: np.ndarray, weights: np.ndarray, *others: Any, **quantization: Any
-    ) -> np.ndarray:
-        """The work of a family that is not native, with the arguments of `Node.reference`."""
+    def compute(self, node: Any, *inputs: Any, **quantization: Any) -> Any:
+        """The work of a family that is not native, with the arguments and the result of `Node.reference`."""
         raise NotImplementedError
 
 

@@ -49,6 +49,7 @@ class AttentionNode(Node):
 
     kind = log_kind = "attention"
     _ALIASES = {"weight_dtype": "kv_dtype"}
+    LAST_PARAMETERS = {"mask": "a mask_shape", "out": ""}
 
     q_shape: Shape
     k_shape: Shape
@@ -176,17 +177,13 @@ class AttentionNode(Node):
     @property
     def operands(self) -> dict[str, OperandSpec]:
         operands = {
-            "x": OperandSpec(self.q_shape, self.dtype),
-            "weights": OperandSpec(self.k_shape, self.kv_dtype),
-            "values": OperandSpec(self.v_shape, self.kv_dtype),
+            "q": OperandSpec(self.q_shape, self.dtype),
+            "k": OperandSpec(self.k_shape, self.kv_dtype),
+            "v": OperandSpec(self.v_shape, self.kv_dtype),
         }
         if self.mask_shape is not None:
             operands["mask"] = OperandSpec(self.mask_shape, self.mask_dtype)
-        return operands
-
-    @property
-    def has_weights(self) -> bool:
-        return False
+        return operands | {"y": OperandSpec(self.output_shape, self.output_dtype, "write")}
 
     @property
     def depth(self) -> int:
@@ -209,14 +206,14 @@ class AttentionNode(Node):
         return 2 * self.batch_size * self.heads * self.visible_scores * (self.q_shape[-1] + self.v_shape[-1])
 
     def reference(  # type: ignore[override]
-        self, x: np.ndarray, weights: np.ndarray, values: np.ndarray, mask: np.ndarray | None = None
+        self, q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarray | None = None
     ) -> np.ndarray:
         """The result for queries, keys and values in plain NumPy, a few queries at a time."""
         work, heads = sum_dtype(self.dtype, self.kv_dtype), self.heads
         result = np.empty((*self.batch, heads, *self.output_shape[-2:]), self.output_dtype)
         q, k, v = (
             np.broadcast_to(array, (*self.batch, heads_of(array.shape), *array.shape[-2:]))
-            for array in (x, weights, values)
+            for array in (q, k, v)
         )
         masks = None if mask is None else np.broadcast_to(mask, (*result.shape[:-1], self.keys))
         step = max(1, _REFERENCE_SCORES // max(self.keys, 1))

@@ -7,7 +7,7 @@ a frozen dataclass that derives from `Node`. Its fields with `init=True` are its
 from dataclasses import Field, fields, replace
 from functools import cache
 from math import prod
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -24,10 +24,11 @@ KINDS: dict[str, type["Node"]] = {}
 
 
 class OperandSpec(NamedTuple):
-    """An array that a node reads."""
+    """An array that a node reads, or a *result* that it writes, or *state* that it reads and then updates."""
 
     shape: Shape
     dtype: np.dtype
+    access: Literal["read", "write", "update"] = "read"
     is_optional: bool = False
 
 
@@ -45,6 +46,8 @@ class Node:
     _ALIASES: ClassVar[dict[str, str]] = {}
     # Arguments that are no fields: a copy with other operands must not keep a type that followed from these.
     _OPTIONAL: ClassVar[tuple[str, ...]] = ()
+    # A primitive's last parameters. Beside `out` they are operands that only a node made with this has.
+    LAST_PARAMETERS: ClassVar[dict[str, str]] = {"out": "", "residual": "residual=True"}
 
     input_shape: Shape
     weight_shape: Shape
@@ -185,7 +188,11 @@ class Node:
 
     @property
     def operands(self) -> dict[str, OperandSpec]:
-        """What is read, in the order of `reference`'s arguments."""
+        """All arrays by name. `output_shape` and `output_dtype` are those of the first result.
+
+        `reference` takes the `inputs` in this order. It returns what is `written`: a tuple, if that is more
+        than one array. "weights" and "bias" are what `prepare` may take as constants.
+        """
         operands = {
             "x": OperandSpec(self.input_shape, self.dtype),
             "weights": OperandSpec(self.weight_shape, self.weight_dtype),
@@ -197,12 +204,24 @@ class Node:
             operands["weights"] = OperandSpec(self.blocks.stored_shape(self.weight_shape), np.dtype(np.uint8))
         if self.residual:
             operands["residual"] = OperandSpec(self.output_shape, self.output_dtype)
-        return operands
+        return operands | {"y": OperandSpec(self.output_shape, self.output_dtype, "write")}
+
+    @property
+    def inputs(self) -> dict[str, OperandSpec]:
+        return {name: spec for name, spec in self.operands.items() if spec.access != "write"}
+
+    @property
+    def written(self) -> dict[str, OperandSpec]:
+        """The results, and then the state."""
+        operands = self.operands.items()
+        return {
+            name: spec for access in ("write", "update") for name, spec in operands if spec.access == access
+        }
 
     @property
     def has_weights(self) -> bool:
-        """Whether `prepare` needs the second operand. Otherwise it has just been computed, like the first."""
-        return True
+        """Whether `prepare` needs weights. Otherwise all inputs come with the call."""
+        return "weights" in self.operands
 
     @property
     def is_quantized(self) -> bool:

@@ -55,7 +55,9 @@ def generate_for(name, triple):
             is_generated = family.is_native and not family.flags & family.flags.numba
             if is_generated and ranking.refusal(family, target) is None:
                 impl = Impl(node, family, family.plans(node, target)[0], target, 0.0)
-                operands = Operands(*map(slot, range(5 if node.residual else 4)), workspace=WORKSPACE)
+                operands = Operands(
+                    **{name: slot(i) for i, name in enumerate(node.operands)}, workspace=WORKSPACE
+                )
                 for step in impl.steps(operands) * has_drivers:
                     assert step.task.code
 

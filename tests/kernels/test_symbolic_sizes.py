@@ -55,7 +55,14 @@ def test_every_family_serves_a_whole_bucket_with_one_program(make):
                 Impl(node, family, plan, target, 0.0),
                 Quantization(zero if node.is_quantized else 0),
             )
-            operands = Operands(*map(slot, range(3)), 0, slot(3) * node.residual, WORKSPACE, given)
+            operands = Operands(
+                x=slot(0),
+                weights=slot(1),
+                y=slot(2),
+                residual=slot(3) * node.residual,
+                workspace=WORKSPACE,
+                quantization=given,
+            )
             program = Program(impl.steps(operands), impl.workspace_for(packs=True), [a, b])
         for sizes in [(9, 17), (16, 32), (11, 20), (12, 31), (15, 18)]:
             assert scope.admits(dict(zip((a, b), sizes, strict=True))), (family.name, scope.guards)

@@ -101,7 +101,7 @@ def test_tuning_entries(release, family, tmp_path, monkeypatch):
             continue
         given = {
             name: rng.integers(0, 3, shape).astype(dtype)
-            for name, (shape, dtype, is_optional) in node.operands.items()
+            for name, (shape, dtype, _, is_optional) in node.inputs.items()
             if not is_optional
         }
         expected = node.reference(**given)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...base.dtypes import sum_dtype
+from ...base.strides import dense_strides
 from ...base.symbols import upper
 from ...codegen import moves, softmax
 from ...codegen.addressing import Strided
@@ -16,7 +17,7 @@ from ...machine.isa import Isa
 from ...problem.attention import AttentionNode, heads_of
 from ...runtime.memory import odd_lines
 from ...runtime.native import ceil_div
-from ..family import Operands, Ref, table
+from ..family import Operands, table
 from ..finishing import Scratch
 
 _BYTE = np.dtype(np.uint8)
@@ -40,7 +41,7 @@ class Record:
         self.node, self.isa, self.block = node, isa, block
         self.work = work = work_dtype(node)
         self.scratch = Scratch()
-        lanes, strides = isa.lanes(work), operands.strides
+        lanes = isa.lanes(work)
         per_line = lanes if along_keys else 1
         sum_lines, query_lines = (ceil_div(int(s[-1]), per_line) for s in (node.v_shape, node.q_shape))
         pitch = width * isa.vector_bytes
@@ -65,31 +66,24 @@ class Record:
             "numbers": softmax.constants(work, node.scale, node.softcap, node.hidden_score, hidden_row),
             "begin": softmax.begin(isa, work, width),
             "weigh": softmax.weigh(isa, work, scoring),
-            "q": self._side(operands.x, node.q_shape, strides.x, node.dtype),
-            "k": self._side(operands.weights, node.k_shape, strides.weights, node.kv_dtype),
-            "v": self._side(operands.values, node.v_shape, strides.values, node.kv_dtype),
-            "y": self._side(operands.y, node.output_shape, strides.y, node.output_dtype),
+            **{name: self._side(operands, name, *node.operands[name][:2]) for name in "qkvy"},
             "mask": {"share": 1},
         }
         self.args["q"]["copy"] = moves.copier(isa, node.dtype, work)
         if node.mask_shape is not None:
             dtype = _BYTE if mask == "boolean" else node.mask_dtype
-            self.args["mask"] = self._side(operands.mask, node.mask_shape, strides.mask, dtype)
+            self.args["mask"] = self._side(operands, "mask", node.mask_shape, dtype)
             self.args["mask"]["copy"] = moves.copier(isa, dtype, work)
             if node.hidden_score == -math.inf:
                 self.args["sees_any"] = softmax.sees_any(isa, work, scoring)
 
-    def _side(
-        self, ref: Ref, shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: np.dtype
-    ) -> dict[str, Any]:
-        node = self.node
-        if strides is None:
-            strides = tuple(dtype.itemsize * math.prod(shape[i + 1 :]) for i in range(len(shape)))
+    def _side(self, operands: Operands, name: str, shape: tuple[int, ...], dtype: np.dtype) -> dict[str, Any]:
+        node, strides = self.node, operands.strides.of(name) or dense_strides(shape, dtype.itemsize)
         own = [0 if extent == 1 else step for extent, step in zip(shape, strides, strict=True)]
         *batch, head, token, element = [*[0] * (len(node.batch) + 3 - len(own)), *own]
         axes = [axis for axis in zip(node.batch, batch, strict=True) if upper(axis[0]) > 1][::-1]
         return {
-            "start": ref,
+            "start": getattr(operands, name),
             "axes": table(axes) if axes else 0,
             "axis_count": len(axes),
             "share": node.heads // heads_of(shape),

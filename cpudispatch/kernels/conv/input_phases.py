@@ -7,7 +7,6 @@ half the multiplications.
 
 import itertools
 import math
-from dataclasses import replace
 
 from ...problem import ConvNode
 from ...runtime.program import Step
@@ -82,8 +81,8 @@ class InputPhases(Decomposition):
             parts, [operands.workspace, operands.y] * 2, strict=True
         ):
             views = part.views(node, operands)
-            inner = replace(
-                views, weights=weights, bias=bias, residual=residual, y=y, strides=Strides(x=views.strides.x)
+            inner = views.replace(
+                weights=weights, bias=bias, residual=residual, y=y, strides=Strides(x=views.strides.x)
             )
             steps += family.steps(part.node, plan, target, inner)
             bias, residual = 0, y

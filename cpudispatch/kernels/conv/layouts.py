@@ -1,7 +1,6 @@
 """Running a family that needs channels last on channels first, with a change of layout before and after."""
 
 import math
-from dataclasses import replace
 from functools import lru_cache
 from typing import TypeVar
 
@@ -44,10 +43,10 @@ def cycles(node: Convolution, target: Target) -> float:
 def around(node: Convolution, isa: Isa, operands: Operands) -> tuple[list[Step], Operands, list[Step]]:
     """The steps before, the operands of `channels_last(node)`, and the steps after."""
     before, after, x = [], [], operands.workspace
-    y, inner = x + _copies(node)[0], replace(operands, workspace=x + workspace_bytes(node))
+    y, inner = x + _copies(node)[0], operands.replace(workspace=x + workspace_bytes(node))
     if not node.channels_last and node.in_channels > 1:
         before.append(reorder_step(isa, node.input_shape, node.dtype, operands.x, x, to_last=True))
-        inner = replace(inner, x=x)
+        inner = inner.replace(x=x)
     if not node.channels_last and node.out_channels > 1:
         output, residual = (
             (node.output_shape, node.output_dtype),
@@ -56,5 +55,5 @@ def around(node: Convolution, isa: Isa, operands: Operands) -> tuple[list[Step],
         if node.residual:
             before.append(reorder_step(isa, *output, operands.residual, residual, to_last=True))
         after.append(reorder_step(isa, *output, operands.y, y, to_last=False))
-        inner = replace(inner, y=y, residual=residual)
+        inner = inner.replace(y=y, residual=residual)
     return before, inner, after

@@ -91,7 +91,7 @@ class MergedPhases(Decomposition):
             copies = Place(operands.bias, (0, size)), Place(bias, (node.out_channels * size, size))
             steps.append(copy_step(target.isa, size, (len(part.filters), node.out_channels), *copies))
         views = part.views(node, operands)
-        inner = replace(views, weights=weights, bias=bias, y=cells, strides=Strides(x=views.strides.x))
+        inner = views.replace(weights=weights, bias=bias, y=cells, strides=Strides(x=views.strides.x))
         steps += family.steps(part.node, plan, target, inner)
         return [*steps, *_spread(node, part, cells, target, operands)]
 

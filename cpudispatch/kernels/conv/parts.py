@@ -101,7 +101,7 @@ class Part(NamedTuple):
         place, y = _sliced(y, [(axis.first_output, axis.output_step) for axis in self.axes])
         residual = after(operands.residual, place) if is_given(operands.residual) else 0
         x_start, y_start = after(operands.x, source), after(operands.y, place)
-        return replace(operands, x=x_start, y=y_start, residual=residual, strides=Strides(x=x, y=y))
+        return operands.replace(x=x_start, y=y_start, residual=residual, strides=Strides(x=x, y=y))
 
 
 def _sliced(strides: tuple[int, ...], slices: list[tuple[int, int]]) -> tuple[int, tuple[int, ...]]:

@@ -6,7 +6,7 @@ reversed, are a convolution of stride 1, whose result is spread over the output.
 
 import itertools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 from ...impl_type import ImplDescType
@@ -62,7 +62,7 @@ class ConvTranspose(Decomposition):
         for (part, _, family, plan), weights in parts:
             if all(axis.outputs > 0 for axis in part.axes):
                 steps += family.steps(
-                    part.node, plan, target, replace(part.views(node, operands), weights=weights)
+                    part.node, plan, target, part.views(node, operands).replace(weights=weights)
                 )
         return steps
 

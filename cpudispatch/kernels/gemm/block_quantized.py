@@ -142,7 +142,7 @@ class BlockGemm(Gemm):
         seconds = target.costs.seconds(example(_rows(node)) * _staging_cycles(node, dot, isa))
         strides = [pitch * product.m * prod(product.batch[i + 1 :]) for i in range(len(product.batch))]
         staged = replace(product, a=Matrices(_FLOAT32, tuple(strides), pitch, 4))
-        multiply = _Spans(node, staged, plan, target).step(replace(operands, x=operands.workspace))
+        multiply = _Spans(node, staged, plan, target).step(operands.replace(x=operands.workspace))
         return [Step(_stage, args, items, seconds), multiply]
 
 

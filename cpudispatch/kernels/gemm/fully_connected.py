@@ -48,7 +48,7 @@ class FullyConnected(Gemm):
             Place(moved, (image, size, positions * size)),
         )
         move = copy_step(target.isa, size, (node.batch, positions, channels), source, copy)
-        return [move, *super().steps(node, plan, target, replace(operands, x=moved))]
+        return [move, *super().steps(node, plan, target, operands.replace(x=moved))]
 
     def _moves_input(self, node: Any, plan: GemmPlan, target: Target) -> bool:
         return _positions(node) > 1 and self.weight_format(node, plan, target) is None

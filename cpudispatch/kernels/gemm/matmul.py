@@ -94,7 +94,7 @@ class Gemm(Family):
         if shared := _shared_panels(product, plan, target):
             panels, packed = shared, column_sums + _sums_bytes(product, product.n)
             steps += panels.steps(operands.weights, packed)
-            operands = replace(operands, weights=packed)
+            operands = operands.replace(weights=packed)
         blocks = Blocks(product, plan, target, panels)
         if not product.is_quantized:
             return [*steps, blocks.step(operands)]
@@ -143,7 +143,9 @@ def _column_sums(
     ones = Matrices(_ONE, (0,) * len(batch), 1, 1)
     product = Product(1, n, k, batch, ones, matrices, Matrices.of(_INT32, (*batch, 1, n)))
     plan = rules.plan_for(replace(product, n=example(n), k=example(k)), NATIVE, target)
-    return Blocks(product, plan, target).step(Operands(np.ones(max(upper(k), 1), _ONE), source, sums))
+    return Blocks(product, plan, target).step(
+        Operands(x=np.ones(max(upper(k), 1), _ONE), weights=source, y=sums)
+    )
 
 
 def _neighbours(product: Product, plan: GemmPlan, target: Target) -> Iterator[GemmPlan]:

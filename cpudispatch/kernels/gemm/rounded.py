@@ -95,6 +95,6 @@ class RoundedProduct(Family):
         layer, views, packing = _as_convolution(node), operands.strides, []
         if not node.constant_weights:
             packing = self._panels(node, plan, target, views).steps(operands.weights, operands.workspace)
-            operands = replace(operands, weights=operands.workspace)
+            operands = operands.replace(weights=operands.workspace)
         x, y = (view and (0,) * (len(layer.input_shape) - len(view)) + view for view in (views.x, views.y))
-        return packing + _POINTWISE.steps(layer, plan, target, replace(operands, strides=Strides(x=x, y=y)))
+        return packing + _POINTWISE.steps(layer, plan, target, operands.replace(strides=Strides(x=x, y=y)))

@@ -173,7 +173,7 @@ def test_one_program_serves_a_whole_bucket():
         with Scope({a: bucket(20), b: bucket(2000)}) as scope:
             symbolic = replace(impl, node=make(a, b))
             assert sample(symbolic.node) == impl.node
-            refs = Operands(slot(1), slot(2), slot(0), workspace=WORKSPACE, values=slot(3), mask=slot(4))
+            refs = Operands(y=slot(0), q=slot(1), k=slot(2), v=slot(3), mask=slot(4), workspace=WORKSPACE)
             compiled = Program(symbolic.steps(refs), symbolic.workspace_bytes, [a, b])
         assert not scope.guards
         for sizes in [(17, 1025), (32, 2048), (22, 1500)]:

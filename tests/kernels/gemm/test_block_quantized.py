@@ -204,7 +204,9 @@ def test_one_program_serves_a_bucket_of_rows_in_a_view(rows):
         with Scope({m: sizes}) as scope:
             symbolic = replace(impl, node=product(m, 23, 416, w.format, batch=2))
             strides = Strides(x=(2000 * (m + 1), 2000, 4))
-            operands = Operands(slot(0), symbolic.pack(w), slot(1), workspace=WORKSPACE, strides=strides)
+            operands = Operands(
+                x=slot(0), weights=symbolic.pack(w), y=slot(1), workspace=WORKSPACE, strides=strides
+            )
             program = Program(symbolic.steps(operands), symbolic.workspace_bytes, [m])
         for size in (sizes.lower, sizes.upper):
             assert scope.admits({m: size}), scope.guards

@@ -284,7 +284,7 @@ def test_every_kernel_compiles_for_other_hosts(name, monkeypatch):
     for kernel, dtype in itertools.product(["native", "reshaped"], ["float64", BF16, "int8"]):
         node = cd.GemmNode(2, 5, 40, dtype=dtype, transpose_b=dtype == "float64", activation="gelu")
         operands = Operands(
-            1, 1, 1, workspace=1, quantization=zero_points if dtype == "int8" else Quantization()
+            x=1, weights=1, y=1, workspace=1, quantization=zero_points if dtype == "int8" else Quantization()
         )
         assert impl_for(node, kernel, ISAS[name]).steps(operands)
     assert ("zmm" if name == "avx512" else "smlal") in "".join(generated)
@@ -305,10 +305,16 @@ def test_views_and_run_time_quantization_through_refs():
     x, w = integers((m, heads, k), "uint8"), integers((n, heads, k), "int8")
     y, zero, factor = np.empty((m, heads, n), "float32"), np.uint8([9]), np.float32([0.5])
     node = cd.GemmNode(m, n, k, dtype="uint8", rhs_dtype="int8", batch=heads, transpose_b=True)
-    strides = Strides(*(array.swapaxes(0, 1).strides for array in (x, w, y)))
+    strides = Strides(
+        x=x.swapaxes(0, 1).strides, weights=w.swapaxes(0, 1).strides, y=y.swapaxes(0, 1).strides
+    )
     numbers = Quantization(slot(3), 0, np.full(n, 0.25, "float32"), slot(4))
     impl = cd.select_impl(node)
-    steps = impl.steps(Operands(slot(1), slot(2), slot(0), 0, 0, WORKSPACE, numbers, strides))
+    steps = impl.steps(
+        Operands(
+            y=slot(0), x=slot(1), weights=slot(2), workspace=WORKSPACE, quantization=numbers, strides=strides
+        )
+    )
     Program(steps, impl.workspace_bytes).run(y, x, w, zero, factor)
     np.testing.assert_array_equal(y, np.einsum("mhk,nhk->mhn", x.astype(int) - 9, w) / 8)
 
