@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..dispatch.primitive import Runner
+from ..dispatch.runner import Runner
 from ..dispatch.selection import select_impl
 from ..dispatch.workload import Workload, fits_in_memory
 from ..errors import ArgumentError

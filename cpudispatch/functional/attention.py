@@ -7,15 +7,16 @@ import numpy as np
 
 from ..base import arrays, capacity
 from ..base.dtypes import as_dtype, result_dtype, sum_dtype
-from ..base.symbols import Range, Scope, symbol
-from ..dispatch.names import Name
+from ..base.symbols import Range, Scope
+from ..dispatch.names import Name, as_name
 from ..dispatch.runner import Runner
 from ..dispatch.selection import demand_impl
 from ..kernels.family import Strides
 from ..problem.attention import AttentionNode, token_range
+from .buckets import for_bucket
 from .calls import remember
 
-_ANY_STRIDE = Range(-(2**62), 2**62, 0, 0)
+_FARTHEST = 2**62  # of strides
 _Layout = tuple[tuple[int, ...], tuple[int, ...], np.dtype]  # an array's shape, strides and type
 
 
@@ -60,7 +61,7 @@ def _call(
     layouts: tuple[_Layout, ...], causal: bool, scale: float | None, precision: str | None, impl: Name | None
 ) -> tuple[Runner, list[tuple[int, np.dtype]]]:
     """The runner, and the operands that it needs as dense copies of another type."""
-    shapes, strides, given = zip(*layouts, strict=True)
+    shapes, _, given = zip(*layouts, strict=True)
     names = ("q", "k", "v", "mask")
     q, k, v, *mask = (
         as_dtype(dtype, f"the type of {name}") for dtype, name in zip(given, names, strict=False)
@@ -72,35 +73,41 @@ def _call(
     node = AttentionNode(
         *shapes[:3], **masking, causal=causal, scale=scale, dtype=q, kv_dtype=kv, precision=precision
     )
-    conversions = [(i, dtype) for i, dtype in enumerate((q, kv, kv, *mask)) if dtype != given[i]]
-    # None stands for a dense copy.
-    kept = [None if i in dict(conversions) else steps for i, steps in enumerate(strides)]
-    kinds = tuple(
-        None if steps is None else steps[-1:] == (dtype.itemsize,)
-        for steps, dtype in zip(kept, given, strict=True)
-    )
-    runner = _for_all_sizes((node.typical, kinds), (impl,))
-    sizes = [node.queries, node.keys, *(step for steps in kept for step in steps or ())]
-    return runner.at(node, sizes), conversions
+    types = (q, kv, kv, *mask)
+    conversions = [(i, dtype) for i, dtype in enumerate(types) if dtype != given[i]]
+    views = {
+        name: layout for name, layout, dtype in zip(names, layouts, types, strict=False) if layout[2] == dtype
+    }
+    ranges = [token_range(node.queries), token_range(node.keys)]
+    ranges += [known for name, layout in views.items() for known in _stride_ranges(name, *layout)]
+
+    def make(sizes: list[int], scope: Scope) -> Runner:
+        rest = iter(sizes[2:])
+        strides = Strides(**{name: tuple(next(rest) for _ in shape) for name, (shape, _, _) in views.items()})
+        chosen = replace(demand_impl(node.typical, impl), node=node.with_tokens(*sizes[:2]))
+        return Runner(chosen, None, strides=strides, symbols=scope.symbols)
+
+    # All but the numbers of tokens.
+    outline = [(*shape[:-2], shape[-1]) for shape in shapes[:3]]
+    outline += [(*shape[:-2], *(n == 1 for n in shape[-2:])) for shape in shapes[3:]]
+    options = (causal, node.scale, node.precision, impl is None or as_name(impl, "impl"))
+    runner = for_bucket((*outline, *types, *views, *options), ranges, make)
+    assert runner is not None
+    return runner.at(node, [known.value or 0 for known in ranges]), conversions
 
 
-@remember
-def _for_all_sizes(typical: AttentionNode, kinds: tuple[bool | None, ...], impl: Name | None) -> Runner:
-    """One program for all numbers of tokens that are like these, and all strides.
+def _stride_ranges(
+    name: str, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype
+) -> list[Range]:
+    """One program serves any strides, apart from those that decide how its kernels read.
 
-    For each operand, `kinds` says whether its last axis is dense, or by None that all of it is.
+    Those are a dense last axis, and the distance between keys or values that have other heads between them.
     """
-    chosen = demand_impl(typical, impl)
-    with Scope() as scope:
-
-        def declared(known: Range) -> int:
-            scope.declare(size := symbol("size"), known)
-            return known.lower if known.lower == known.upper else size
-
-        node = typical.with_tokens(*(declared(token_range(n)) for n in (typical.queries, typical.keys)))
-        strides = {}
-        for (name, (shape, dtype, _)), kind in zip(node.operands.items(), kinds, strict=True):
-            if kind is not None:
-                steps = [declared(_ANY_STRIDE) for _ in shape]
-                strides[name] = (*steps[:-1], dtype.itemsize) if kind else tuple(steps)
-        return Runner(replace(chosen, node=node), None, strides=Strides(**strides), symbols=scope.symbols)
+    fixed = 0
+    if strides[-1:] == (dtype.itemsize,):
+        fixed = 2 if name in ("k", "v") and strides[-2] > shape[-1] * dtype.itemsize else 1
+    free = len(strides) - fixed
+    return [
+        *(Range(-_FARTHEST, _FARTHEST, 0, step) for step in strides[:free]),
+        *(Range(step, step, step, step) for step in strides[free:]),
+    ]

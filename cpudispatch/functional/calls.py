@@ -1,4 +1,7 @@
-"""Remembering what a one-call function has selected and generated. Weights are never remembered."""
+"""Remembering the latest calls of a one-call function, so that a repeated one is a single look-up.
+
+Weights are never remembered. Programs that serve many sizes are kept in `buckets`.
+"""
 
 import os
 import pickle

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -10,15 +10,15 @@ import numpy as np
 
 from ..base.snapshots import release_pages
 from ..dispatch.impl import Impl, Packed
-from ..kernels.family import Operands, Quantization, Strides
+from ..kernels.family import Operands, Strides
 from ..planning.plan import Frame, PythonPart
 from ..planning.resources import Shared
 from ..problem import GemmNode
 from ..problem.quantized_weights import QuantizedWeights
+from ..problem.sizes import with_sizes
 from ..program.steps import ConstantRef, Step
 from ..runtime.native import Driver
 from .linker import Linker
-from .problems import example_of, with_sizes
 from .tensors import Tensor, key_of
 from .views import View
 
@@ -81,19 +81,16 @@ class PythonCall:
 
 @dataclass
 class Dispatch:
-    """A node on the implementation that was selected for it. The views' axes are in the node's order.
+    """A node on the implementation that was selected for it.
 
-    `changing` holds the weights, and perhaps the bias, if they are only known in the call.
+    `operands` has a view, with its axes in the node's order, for each name that `Operands.of` takes.
+    Weights and bias that are not among them are the constants `weights` and `bias`.
     """
 
     impl: Impl
-    weights: Tensor
-    bias: Tensor | None
-    x: View
-    changing: Sequence[View]
-    y: View
-    residual: View | None
-    quantisation: dict[str, View] = field(default_factory=dict)  # by the names of `Quantization`
+    operands: Mapping[str, View]
+    weights: Tensor | None = None
+    bias: Tensor | None = None
     workspace: View = field(init=False)
 
     def __post_init__(self) -> None:
@@ -102,72 +99,48 @@ class Dispatch:
 
     @property
     def views(self) -> list[View]:
-        optional = [*self.changing, *self.quantisation.values(), *filter(None, [self.residual])]
-        return [self.y, self.x, self.workspace, *optional]
+        return [*self.operands.values(), self.workspace]
 
     def bind(self, linker: Linker) -> Bound:
         if not self.impl.is_native:
             return self._in_python(linker)
-        weights: Any
-        if self.changing:
-            weights = linker.ref(self.changing[0])
-        else:
+        refs: dict[str, Any] = {name: linker.ref(view) for name, view in self.operands.items()}
+        if self.weights:
             key: Any = ("packed", key_of(self.weights), key_of(self.bias), self.impl.weight_format)
-            weights = linker.shared(key, lambda: self._packed(linker))
-        operands = Operands(
-            x=linker.ref(self.x),
-            weights=weights,
-            y=linker.ref(self.y),
-            bias=linker.ref(self.changing[1]) if len(self.changing) > 1 else 0,
-            residual=linker.ref(self.residual) if self.residual else 0,
-            workspace=linker.ref(self.workspace),
-            quantization=Quantization(**{name: linker.ref(view) for name, view in self.quantisation.items()}),
-            strides=self._strides(),
+            refs["weights"] = linker.shared(key, lambda: self._packed(linker))
+        views = {name: view.strides for name, view in self.operands.items() if not view.is_dense()}
+        return self.impl.steps(
+            Operands.of(self.impl.node, refs, linker.ref(self.workspace), Strides(**views))
         )
-        return list(self.impl.steps(operands))
 
-    def _strides(self) -> Strides:
-        views = {"x": self.x, "y": self.y} | dict(zip(["weights"], self.changing, strict=False))
-        return Strides(**{name: view.strides for name, view in views.items() if not view.is_dense()})
-
-    def _constants(self) -> tuple[np.ndarray, np.ndarray | None]:
+    def _constants(self) -> dict[str, Any]:
+        assert self.weights
         weights, node = self.weights.array(), self.impl.node
         if node.blocks:
-            return weights.reshape(node.operands["weights"].shape), self.bias.array() if self.bias else None
-        is_transposed = isinstance(node, GemmNode) and node.transpose_b
-        return weights.T if is_transposed else weights, self.bias.array() if self.bias else None
+            weights = weights.reshape(node.operands["weights"].shape)
+        elif isinstance(node, GemmNode) and node.transpose_b:
+            weights = weights.T
+        return {"weights": weights, "bias": self.bias.array() if self.bias else None}
 
     def _packed(self, linker: Linker) -> Shared:
-        node, (weights, bias) = self.impl.node, self._constants()
+        node, (weights, bias) = self.impl.node, self._constants().values()
         given = QuantizedWeights.of(node.blocks, node.weight_shape, weights) if node.blocks else weights
-        packed = self.impl.pack(given, bias, is_scaled="scale" in self.quantisation)
+        packed = self.impl.pack(given, bias, is_scaled="scale" in self.operands)
         release_pages(weights)
         data: Any = ConstantRef(linker.stored_copy(packed.data))
         return Shared(Packed(packed.format, data, packed.bias), packed.data.nbytes)
 
     def _in_python(self, linker: Linker) -> Bound:
-        symbolic, family = self.impl.node, self.impl.family
-        x, y, *changing = map(linker.array, (self.x, self.y, *self.changing))
-        residual = linker.array(self.residual) if self.residual else None
-        quantisation = {name: linker.array(view) for name, view in self.quantisation.items()}
-        key = ("plain", key_of(self.weights), key_of(self.bias)) if not changing else None
-        constants = key and linker.shared(key, lambda: Shared(self._constants(), self.weights.nbytes))
-        compute = family.bind(example_of(symbolic), self.impl.plan, constants[0] if constants else None)
+        getters, constants = {name: linker.array(view) for name, view in self.operands.items()}, {}
+        if weights := self.weights:
+            key = ("plain", key_of(weights), key_of(self.bias))
+            constants = linker.shared(key, lambda: Shared(self._constants(), weights.nbytes))
+        symbolic, compute = self.impl.node, self.impl.in_python(constants.get("weights"))
 
         def run(frame: Frame) -> None:
-            node = with_sizes(symbolic, frame.value)
-            weights, bias = constants or _with_bias(*(get(frame) for get in changing))
-            operands = (
-                x(frame).reshape(node.input_shape),
-                weights.reshape(node.operands["weights"].shape),
-                bias,
+            compute(
+                with_sizes(symbolic, frame.value),
+                constants | {name: get(frame) for name, get in getters.items()},
             )
-            added = residual(frame).reshape(node.output_shape) if residual else None
-            parameters = {name: get(frame) for name, get in quantisation.items()}
-            compute(node, y(frame), *operands, added, **parameters)
 
         return run
-
-
-def _with_bias(weights: np.ndarray, bias: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray | None]:
-    return weights, bias

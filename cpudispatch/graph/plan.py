@@ -15,10 +15,10 @@ from ..base.symbols import Scope
 from ..dispatch import verbose
 from ..planning.plan import Call, Frame, Part, Plan, Targets, run_part
 from ..planning.resources import Resources
+from ..problem.sizes import with_sizes
 from ..runtime.program import Program
 from .launches import Bound, Dispatch, Task
 from .linker import Linker
-from .problems import with_sizes
 from .report import Log
 from .schedule import Schedule
 from .views import Buffer

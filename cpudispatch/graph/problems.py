@@ -6,8 +6,6 @@ import math
 from typing import Any
 
 from ..problem import ConvNode, ConvTransposeNode, GemmNode
-from ..problem.sizes import example_of as example_of
-from ..problem.sizes import with_sizes as with_sizes
 from .ops import Conv, MatMul
 
 

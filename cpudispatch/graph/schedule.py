@@ -9,9 +9,9 @@ from typing import NamedTuple
 from ..base.symbols import Size, Valuation
 from ..impl_type import ImplDescType, format_impl_name
 from ..machine.isa import Isa
+from ..problem.sizes import with_sizes
 from .launches import Dispatch, Launch, PythonCall
 from .ops import Op, Slice, Table
-from .problems import with_sizes
 from .report import Log, Row
 from .tensors import Shape, Tensor
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -70,7 +70,7 @@ def copy_step(isa: Isa, itemsize: int, extents: Sequence[int], source: Place, ta
     parts = [*[1] * (len(axes) - 3), depth, height, width]
     *outer, p, r, c = cuts = [(n, part, of, to) for (n, of, to), part in zip(axes, parts, strict=True)]
     bits = storage_type(itemsize)
-    args = {
+    args: dict[str, Any] = {
         "kernel": moves.copier(isa, bits, bits),
         "source": source.ref,
         "target": target.ref,

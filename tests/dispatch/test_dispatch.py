@@ -127,5 +127,5 @@ def test_a_primitive_checks_its_arrays():
         run(X[0])
     with pytest.raises(TypeError, match="x must have type float32, got float64"):
         run(X.astype("float64"))
-    with pytest.raises(ValueError, match="residual=False"):
+    with pytest.raises(ValueError, match="made without residual=True"):
         run(X, residual=X)

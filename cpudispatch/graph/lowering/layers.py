@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...dispatch.impl import Impl
 from ...kernels.family import Strides
 from .. import ops
 from ..launches import Dispatch
 from ..problems import conv_problem, matmul_problem
 from ..quantized_weights import BlockProduct, block_problem
 from ..tensors import is_one
-from ..views import View, channels_last
+from ..views import Order, View, channels_last
 from .context import Lowering, lowers
 
 
@@ -31,13 +32,11 @@ def _conv(lowering: Lowering, op: ops.Conv) -> View:
     # A residual must lie like the result, so that one cannot be part of a join.
     place = None if op.residual else lowering.joins.place(op.y, order)
     y = place if place and takes("y", place) else View.allocate(op.y.shape, op.y.dtype, order)
-    residual = lowering.dense(lowering.view(op.residual), order).transposed(order) if op.residual else None
-    x = x if takes("x", x) else lowering.dense(x, order)
-    parameters = [] if node.constant_weights else filter(None, (op.weights, op.bias))
-    changing = [lowering.dense(lowering.view(item)) for item in parameters]
-    quantisation = _quantisation(lowering, op, node.out_channels)
-    operands = (x.transposed(order), changing, y.transposed(order), residual, quantisation)
-    lowering.launch(Dispatch(impl, op.weights, op.bias, *operands))
+    views = _residual(lowering, op, order) | {"y": y.transposed(order)}
+    views["x"] = (x if takes("x", x) else lowering.dense(x, order)).transposed(order)
+    changing = {} if node.constant_weights else {"weights": op.weights, "bias": op.bias}
+    views |= {name: lowering.dense(lowering.view(item)) for name, item in changing.items() if item}
+    _launch(lowering, impl, op, views | _quantisation(lowering, op, node.out_channels))
     return y
 
 
@@ -48,25 +47,23 @@ def _matmul(lowering: Lowering, op: ops.MatMul) -> View:
     # The rows of all matrices are taken as one matrix, so only a single one can be transposed.
     x = lowering.view(op.x)
     x, transpose_a = _matrices(x) if op.x.ndim == 2 else (x, False)
-    changing = []
+    views = {}
     if op.weights.constant:
         transpose_b = op.weights.constant.is_column_major
     else:
         weights, transpose_b = _matrices(lowering.view(op.weights))
-        changing.append(lowering.dense(weights))
+        views["weights"] = lowering.dense(weights)
     impl = lowering.select(matmul_problem, op, transpose_a=transpose_a, transpose_b=transpose_b)
     y = View.allocate(op.y.shape, op.y.dtype)
-    residual = lowering.dense(lowering.view(op.residual)) if op.residual else None
-    operands = (lowering.dense(x), changing, y, residual, _quantisation(lowering, op, op.y.shape[-1]))
-    lowering.launch(Dispatch(impl, op.weights, op.bias, *operands))
+    views |= _residual(lowering, op) | {"y": y, "x": lowering.dense(x)}
+    _launch(lowering, impl, op, views | _quantisation(lowering, op, op.y.shape[-1]))
     return y
 
 
 @lowers(BlockProduct)
 def _block_product(lowering: Lowering, op: BlockProduct) -> View:
     impl, y = lowering.select(block_problem, op), View.allocate(op.y.shape, op.y.dtype)
-    residual = lowering.dense(lowering.view(op.residual)) if op.residual else None
-    lowering.launch(Dispatch(impl, op.weights, op.bias, lowering.dense(lowering.view(op.x)), [], y, residual))
+    _launch(lowering, impl, op, _residual(lowering, op) | {"y": y, "x": lowering.dense(lowering.view(op.x))})
     return y
 
 
@@ -80,9 +77,21 @@ def _batched_matmul(lowering: Lowering, op: ops.MatMul) -> View:
     if isinstance(user, ops.Transpose) and user.axes[-1] == op.y.ndim - 1 and not op.residual:
         order = user.axes
     y = View.allocate(op.y.shape, op.y.dtype, order)
-    residual = lowering.dense(lowering.view(op.residual)) if op.residual else None
-    lowering.launch(Dispatch(impl, op.weights, None, x, [weights], y, residual))
+    _launch(lowering, impl, op, _residual(lowering, op) | {"y": y, "x": x, "weights": weights})
     return y
+
+
+def _launch(lowering: Lowering, impl: Impl, op: ops.Layer, views: dict[str, View]) -> None:
+    lowering.launch(
+        Dispatch(impl, views) if "weights" in views else Dispatch(impl, views, op.weights, op.bias)
+    )
+
+
+def _residual(lowering: Lowering, op: ops.Layer, order: Order | None = None) -> dict[str, View]:
+    if not op.residual:
+        return {}
+    view = lowering.dense(lowering.view(op.residual), order)
+    return {"residual": view.transposed(order) if order else view}
 
 
 def _matrices(view: View) -> tuple[View, bool]:

@@ -13,7 +13,7 @@ from ...impl_type import ImplDescType
 from ...problem import ConvTransposeNode
 from ...runtime.native import ceil_div
 from ...runtime.program import Step
-from ..family import ALL_TYPES, Family, Key, Operands, Ref, Target
+from ..family import ALL_TYPES, Family, Key, Operands, Plan, Ref, Target
 from .depthwise import Depthwise
 from .direct import Direct
 from .parts import Chosen, Decomposition, Part, PartsPlan, Reach
@@ -36,7 +36,7 @@ class ConvTranspose(Decomposition):
     name = "conv_transpose"
     flags = ImplDescType.jit
     key = Key(frozenset({"ConvTransposeNode"}), types=ALL_TYPES)
-    plan_type = PhasePlan
+    plan_type: type[Plan] = PhasePlan
 
     def decline(self, node: ConvTransposeNode, target: Target) -> str | None:
         if math.prod(node.stride) > MAX_PHASES:

@@ -12,6 +12,7 @@ from samples import best_impls
 import cpudispatch as cd
 from cpudispatch import logs
 from cpudispatch.base.symbols import Scope, bucket, symbol
+from cpudispatch.dispatch.runner import Runner
 from cpudispatch.kernels.family import Operands, sample
 from cpudispatch.problem.descriptor import node_key, parse_key, parse_problem
 from cpudispatch.problem.log_line import describe
@@ -210,3 +211,19 @@ def test_integers_and_stray_operands_are_refused():
         impl.prepare()(*operands())
     with pytest.raises(cd.Error, match="no constants"):
         impl.prepare(operands()[1])
+
+
+def test_one_call_gathers_interleaved_heads_and_shares_a_program_between_lengths(monkeypatch):
+    runners = []
+    run = Runner.run
+    monkeypatch.setattr(Runner, "run", lambda self, *arrays: runners.append(self) or run(self, *arrays))
+    rng = np.random.default_rng(0)
+    for tokens in (600, 700):
+        q, k, v = (rng.standard_normal((2, tokens, 64, 8), "float32").swapaxes(1, 2) for _ in range(3))
+        np.testing.assert_array_equal(cd.attention(q, k, v), cd.attention(q.copy(), k.copy(), v.copy()))
+    assert runners[0].program is runners[2].program and runners[1].program is runners[3].program
+    # Wider vectors, or very many threads, leave an item too few panels to share the gathering.
+    for runner, is_apart in zip(runners, (True, False), strict=False):
+        (step,) = runner.program.steps
+        has_enough = step.args["rows_per_item"] >= 8 * step.args["width"]
+        assert ("copy" in step.args["k"]) == (is_apart and has_enough)
