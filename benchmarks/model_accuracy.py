@@ -21,7 +21,7 @@ from benchmarks.exports import SMOLLM2, decoder_feed
 from benchmarks.models import HUB, Feed, model_file, quantize_statically
 
 Run = Callable[[Feed], np.ndarray]
-Case = tuple[Path, Path, list[Feed]]  # the float model, its quantised form, and inputs
+Case = tuple[Path, Path, list[Feed]]  # the float model, its quantized form, and inputs
 
 
 def crops(photographs: list[str], each: int) -> list[Feed]:
@@ -68,7 +68,7 @@ def minilm(folder: Path) -> Case:
 
 
 def smollm2(folder: Path) -> Case:
-    """Its quantised form has 4-bit weights."""
+    """Its quantized form has 4-bit weights."""
     from cpudispatch.onnx.model import inspect
 
     path = model_file("smollm2", folder)
@@ -106,7 +106,7 @@ COLUMNS: dict[str, Callable[[Path, Path], Run]] = {
     '`"highest"`': lambda exact, _: ours(exact),
     '`"high"`': lambda exact, _: ours(exact, precision="high"),
     "OpenVINO's default": lambda exact, _: openvino_default(exact),
-    "Quantised: ours": lambda _, quantized: ours(quantized),
+    "Quantized: ours": lambda _, quantized: ours(quantized),
     "As written": lambda _, quantized: onnx_runtime(quantized, as_written=True),
     "ONNX Runtime's": lambda _, quantized: onnx_runtime(quantized),
 }

@@ -4,7 +4,7 @@ Each library runs in a process of its own, which is suspended while another is t
 timed is the one that a user makes, from a NumPy array to NumPy arrays.
 
 Outputs are checked first, against ONNX Runtime's for the float model. Rounding to 8 bits turns a last bit
-into a large difference, so a quantised model is judged by its mean error, which may be a tenth above that of
+into a large difference, so a quantized model is judged by its mean error, which may be a tenth above that of
 ONNX Runtime on the same file.
 """
 
@@ -230,7 +230,7 @@ def check(
 
 
 def compare(name: str, path: Path, float_path: Path | None, threads: int, rounds: int) -> dict[str, Any]:
-    """`float_path` is the model that `path` was quantised from, if it was."""
+    """`float_path` is the model that `path` was quantized from, if it was."""
     feeds = make_feeds(name, path, QUANTIZED_INPUTS if float_path else 1)
     with ExitStack() as stack:
 
@@ -283,7 +283,7 @@ def _table_row(result: dict[str, Any]) -> str:
 @click.option(
     "--float-model",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="The file that the models were quantised from.",
+    help="The file that the models were quantized from.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON record for each line.")
 def main(

@@ -16,6 +16,6 @@ if sys.platform == "win32":  # these need fork, POSIX signals, resource limits o
     collect_ignore = [
         "safety",
         "graph/test_passes.py",
-        "codegen/test_object_cache.py",
+        "compile/test_object_cache.py",
         "tuning/test_tuning_store.py",
     ]

@@ -81,7 +81,7 @@ def extent(rng, most):
     return 0 if rng.random() < 0.01 else int((most + 1) ** rng.random())
 
 
-def is_for_sifting(layer, options):
+def is_for_splitting(layer, options):
     """Such layers are deeper and wider than most here."""
     return "8" in options["dtype"] and options["weight_dtype"] == "int8" and layer.random() < 0.3
 
@@ -103,7 +103,7 @@ def random_convolution(layer, rng, options, kind):
     elif rank == 2 and layer.random() < 0.04:  # likewise for input phases
         kernel, stride, dilation, groups = layer.integers(3, 6, 2), 2, 1, 1
         inputs, outputs = 64 + extent(rng, 4), 64 + extent(layer, 4)
-    if is_for_sifting(layer, options):
+    if is_for_splitting(layer, options):
         kernel, groups = np.minimum(kernel, 2), 1
         inputs, outputs = pick(rng, [64, 80]), 64 + extent(layer, 20)
     padding = pick(rng, [0, 1, "same", rng.choice([0, 0, 1, 2, 3, 9 if rank < 3 else 4], (rank, 2))])
@@ -120,7 +120,7 @@ def random_convolution(layer, rng, options, kind):
 
 def random_gemm(layer, rng, options):
     columns, depth = extent(layer, 150), extent(rng, 600)
-    if is_for_sifting(layer, options):
+    if is_for_splitting(layer, options):
         columns, depth = 64 + columns // 4, 144 + depth // 32 * 16
     options["rhs_dtype"] = options.pop("weight_dtype")
     options["is_rhs_constant"] = options.pop("constant_weights")
@@ -247,7 +247,7 @@ def random_case(node, rng):
     case = Case.random(node, rng, has_bias=rng.random() < 0.7, quantization=random_quantization(node, rng))
     if is_quantized(node) and rng.random() < 0.5:
         x = crowded(rng, node.input_shape, node.dtype, case.quantization.get("input_zero_point", 0))
-        case = replace(case, x=x, w=case.w // pick(rng, [1, 2]))  # as with a quantiser's reduced range
+        case = replace(case, x=x, w=case.w // pick(rng, [1, 2]))  # as with a quantizer's reduced range
     if node.blocks or node.activation in CURVES:
         pass
     elif isinstance(node, cd.ConvNode | cd.ConvTransposeNode) and rng.random() < 0.6:
@@ -298,7 +298,7 @@ def random_impls(node, isa, tiles, rng, numba):
         for _ in range(2 * PLANS_PER_FAMILY):
             plan = pick(rng, variants)
             plan = replace(mutated(plan, rng) if rng.random() < 0.75 else plan, **tiles.get(family, {}))
-            if not (plan.fault() or family.misfit(node, plan, target)):
+            if not (plan.fault() or family.validate_plan(node, plan, target)):
                 tiles[family] = {name: value for name, value in vars(plan).items() if name in TILE_FIELDS}
                 plans.append(plan)
         for plan in list(dict.fromkeys(plans))[:PLANS_PER_FAMILY]:

@@ -1,8 +1,8 @@
-"""Fits the polynomials of the generated exp, erf and GELU, and writes cpudispatch/codegen/coefficients.py.
+"""Fits the polynomials of the generated exp, erf and GELU, and writes cpudispatch/compile/coefficients.py.
 
 Run `python tools/fit_functions.py` after changing a degree or a range. Each fit is the one whose largest
 weighted error is least, found by Remez's exchange in 60 digits. The error that it prints is the fit's alone;
-tests/codegen/test_functions.py measures the generated code, with its rounding.
+tests/compile/test_functions.py measures the generated code, with its rounding.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from mpmath import mp, mpf
 
-TARGET = Path(__file__).parents[1] / "cpudispatch/codegen/coefficients.py"
+TARGET = Path(__file__).parents[1] / "cpudispatch/compile/coefficients.py"
 DIGITS = 60
 POINTS_PER_UNKNOWN = 40
 MAX_ROUNDS = 40

@@ -3,7 +3,7 @@
 import click
 
 from ..base.settings import plan_cache_bytes
-from ..codegen import cache
+from ..compile import cache
 from ..errors import ArgumentError
 from ..planning import disk
 from .output import format_bytes, json_option, print_json, print_text

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from ..errors import UnsupportedError
-from ..kernels.family import sample
+from ..kernels.extents import sample
 from .workload import Workload
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 from llvmlite import ir
 
-from ..codegen.compiler import Generator
-from ..codegen.vector import Builder
+from ..compile.compiler import Generator
+from ..compile.vector import Builder
 from ..machine.cpu import detect_cpu, host_features
 from ..machine.isa import CACHE_LINE, IS_X86, ISAS
 

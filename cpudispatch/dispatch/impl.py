@@ -11,7 +11,8 @@ from ..base.pickles import remake
 from ..errors import ArgumentError, ArgumentTypeError
 from ..impl_type import ImplDescType
 from ..kernels.candidates import ranked
-from ..kernels.family import Family, Operands, Plan, Target, WeightFormat
+from ..kernels.family import Family, Plan, Target, WeightFormat
+from ..kernels.operands import Operands
 from ..problem import Node
 from ..problem.quantized_weights import QuantizedWeights, quantized
 from ..problem.sizes import example_of
@@ -113,7 +114,7 @@ class Impl:
             return self
         node = self.node.with_options(weight_blocks=weights.format, constant_weights=True)
         if node.blocks is None:
-            raise ArgumentTypeError(f"a {type(node).__name__} takes no quantised weights")
+            raise ArgumentTypeError(f"a {type(node).__name__} takes no quantized weights")
         namesakes = [each for each in families(node) if each.impl_name(node, self.target.isa) == self.name]
         best, *_ = ranked(namesakes, node, self.target) or ranked(families(node), node, self.target)
         return Impl(node, *best, "priority" if self.source == "priority" else "estimate")

@@ -8,7 +8,8 @@ from functools import lru_cache
 from ..errors import ArgumentTypeError
 from ..impl_type import ImplDescType
 from ..kernels.candidates import by_estimate, ranked, refusal, revived
-from ..kernels.family import LAST_RESORT, Family, Key, Target
+from ..kernels.family import LAST_RESORT, Family, Target
+from ..kernels.key import Key
 from ..machine.costs import costs_for
 from ..machine.cpu import detect_cpu, usable_isas
 from ..machine.isa import ISAS, Isa

@@ -3,18 +3,18 @@
 from ..kernels.attention.families import ByKeys, ByQueries
 from ..kernels.attention.rounded import RoundedByQueries
 from ..kernels.blas import Blas
-from ..kernels.conv.depthwise import Depthwise
-from ..kernels.conv.depthwise_dilated import DilatedDepthwise
-from ..kernels.conv.direct import Direct, Im2col, Pointwise
-from ..kernels.conv.fft import Fft
-from ..kernels.conv.input_phases import InputPhases
-from ..kernels.conv.merged_phases import MergedPhases, MergedWinograd
-from ..kernels.conv.rounded import RoundedDirect
-from ..kernels.conv.rowwise import Rowwise, RowwiseDepthwise
-from ..kernels.conv.sparse_taps import SparseTaps
-from ..kernels.conv.transposed import ConvTranspose
-from ..kernels.conv.winograd import Winograd
-from ..kernels.conv.winograd_integer import ExactWinograd, RoundedWinograd
+from ..kernels.conv.decomposed.dilated_depthwise import DilatedDepthwise
+from ..kernels.conv.decomposed.input_phases import InputPhases
+from ..kernels.conv.decomposed.merged_phases import MergedPhases, MergedWinograd
+from ..kernels.conv.decomposed.sparse_taps import SparseTaps
+from ..kernels.conv.decomposed.transposed import ConvTranspose
+from ..kernels.conv.depthwise.family import Depthwise
+from ..kernels.conv.direct.family import Direct, Im2col, Pointwise
+from ..kernels.conv.direct.rounded import RoundedDirect
+from ..kernels.conv.fft.family import Fft
+from ..kernels.conv.rowwise.family import Rowwise, RowwiseDepthwise
+from ..kernels.conv.winograd.family import Winograd
+from ..kernels.conv.winograd.integer import ExactWinograd, RoundedWinograd
 from ..kernels.fallback import Reference
 from ..kernels.family import Family
 from ..kernels.gemm.block_quantized import BlockFullyConnected, BlockGemm

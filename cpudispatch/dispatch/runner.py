@@ -13,7 +13,7 @@ import numpy as np
 
 from ..base import arrays, settings
 from ..base.symbols import upper
-from ..kernels.family import Operands, Strides
+from ..kernels.operands import Operands, Strides
 from ..runtime import memory
 from ..runtime.pool import flushed
 from ..runtime.program import WORKSPACE, Program, slot

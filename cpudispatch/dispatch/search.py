@@ -14,7 +14,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
-from ..codegen.numba_code import only_if_compiled
+from ..compile.numba_code import only_if_compiled
 from ..errors import Error
 from ..kernels.candidates import by_estimate
 from ..kernels.family import LAST_RESORT, Family, Target

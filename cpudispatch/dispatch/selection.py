@@ -47,7 +47,9 @@ def select_for_bucket(node: Node, priority: Priority = None, max_isa: str | None
     return next(
         replace(impl, node=node)
         for impl in chain([ranking.for_any_length(best), best], impls)
-        if not (refusal(impl.family, node, impl.target) or impl.family.misfit(node, impl.plan, impl.target))
+        if not (
+            refusal(impl.family, node, impl.target) or impl.family.validate_plan(node, impl.plan, impl.target)
+        )
     )
 
 

@@ -11,7 +11,7 @@ from ..base.symbols import Range, Scope
 from ..dispatch.names import Name, as_name
 from ..dispatch.runner import Runner
 from ..dispatch.selection import demand_impl
-from ..kernels.family import Strides
+from ..kernels.operands import Strides
 from ..problem.attention import AttentionNode, token_range
 from .buckets import for_bucket
 from .calls import remember

@@ -8,7 +8,7 @@ from typing import Any
 from ..base import settings
 from ..base.precision import get_precision
 from ..base.version import __version__
-from ..codegen import cache
+from ..compile import cache
 from ..machine import second_opinion
 from ..machine.cpu import cpu_brand, detect_cpu, usable_isas
 from ..machine.threads import get_num_threads

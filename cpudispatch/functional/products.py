@@ -16,7 +16,7 @@ from ..dispatch.names import Name
 from ..dispatch.runner import Runner
 from ..dispatch.selection import demand_impl
 from ..errors import ArgumentError, ArgumentTypeError
-from ..kernels.family import Strides
+from ..kernels.operands import Strides
 from ..problem import GemmNode
 from ..problem.block_format import BlockFormat
 from ..problem.quantized_weights import QuantizedWeights

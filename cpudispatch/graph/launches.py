@@ -9,15 +9,15 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..base.snapshots import release_pages
+from ..compile.drivers import Driver
 from ..dispatch.impl import Impl, Packed
-from ..kernels.family import Operands, Strides
+from ..kernels.operands import Operands, Strides
 from ..planning.plan import Frame, PythonPart
 from ..planning.resources import Shared
 from ..problem import GemmNode
 from ..problem.quantized_weights import QuantizedWeights
 from ..problem.sizes import with_sizes
 from ..program.steps import ConstantRef, Step
-from ..runtime.native import Driver
 from .linker import Linker
 from .tensors import Tensor, key_of
 from .views import View

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..codegen.ops.formula import Term as Term
+from ..kernels.ops.formula import Term as Term
 from .tensors import Tensor
 
 
@@ -65,13 +65,13 @@ class Layer(Op):
     requantization: Tensor | None = None
 
     @property
-    def quantisation(self) -> dict[str, Tensor]:
+    def quantization(self) -> dict[str, Tensor]:
         names = ("input_zero_point", "weight_zero_point", "scale", "sum_bias", "bounds", "requantization")
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     @property
     def inputs(self) -> Sequence[Tensor]:
-        return [*filter(None, (self.x, self.weights, self.bias, self.residual)), *self.quantisation.values()]
+        return [*filter(None, (self.x, self.weights, self.bias, self.residual)), *self.quantization.values()]
 
     @property
     def channel_axis(self) -> int:

@@ -1,4 +1,4 @@
-"""Constants that are block-quantised, and the pass that has products read them as they are.
+"""Constants that are block-quantized, and the pass that has products read them as they are.
 
 To the rest of the graph such a constant is a matrix of floats, which is only worked out if something other
 than a product asks for it.
@@ -77,7 +77,7 @@ def _blocks_behind(weights: Tensor) -> tuple[Tensor, BlockFormat] | None:
 
 
 def keep_weights_quantized(graph: Graph, options: Options) -> None:
-    """With `weight_bits`, constant weights that are floats become quantised too."""
+    """With `weight_bits`, constant weights that are floats become quantized too."""
     for product in graph.ops(MatMul):
         weights = product.weights
         if not (product.has_constant_weights and weights.ndim == 2 and weights.dtype == _FLOAT32):

@@ -19,7 +19,7 @@ class Recurrence(Op):
     Past a row's length the states are zeros, and so is all of a row without any step.
     """
 
-    kind: str  # a key of `codegen.ops.recurrent.GATES`
+    kind: str  # a key of `kernels.ops.recurrent.GATES`
     backwards: tuple[bool, ...]  # for each direction
     shares: Tensor  # (steps, batch, directions, gates, units)
     weights: Tensor  # (directions, gates, units, units without padding)

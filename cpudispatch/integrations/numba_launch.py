@@ -17,9 +17,9 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic, overload, register_jitable
 from numba.np.numpy_support import as_dtype
 
+from ..compile.drivers import fields
 from ..dispatch.runner import Runner
 from ..runtime import scheduler
-from ..runtime.native import fields
 from ..runtime.pool import pool
 from ..runtime.scheduler import ALIGNMENT
 

@@ -9,7 +9,8 @@ from ..base.dtypes import sum_dtype
 from ..impl_type import ImplDescType
 from ..problem import Convolution, FullyConnectedNode, GemmNode, Node
 from ..problem.activation import activate
-from .family import LAST_RESORT, Family, Key, Plan, Target
+from .family import LAST_RESORT, Family, Plan, Target
+from .key import Key
 
 _BLOCK_ELEMENTS = 1 << 20  # of one block of unrolled patches
 

@@ -8,7 +8,8 @@ from dataclasses import MISSING, fields
 from typing import Any, NamedTuple
 
 from ..problem import Node
-from .family import Family, Key, Target
+from .family import Family, Target
+from .key import Key
 
 
 class Candidate(NamedTuple):
@@ -49,7 +50,7 @@ def revived(family: Family, node: Node, target: Target, stored: Mapping[str, Any
     if not {field.name for field in known if field.default is MISSING} <= stored.keys() <= set(names):
         return f"its plan must have the fields {names}"
     plan = family.plan_type(**stored)
-    if fault := plan.fault() or family.misfit(node, plan, target):
+    if fault := plan.fault() or family.validate_plan(node, plan, target):
         return f"its plan does not fit: {fault}"
     return Candidate(family, plan, target, family.estimate(node, plan, target))
 

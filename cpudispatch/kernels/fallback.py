@@ -5,7 +5,8 @@ from typing import Any
 
 from ..impl_type import ImplDescType
 from ..problem import KINDS, Node
-from .family import Family, Key, Plan, Target
+from .family import Family, Plan, Target
+from .key import Key
 
 
 class Everything(Key):

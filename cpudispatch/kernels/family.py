@@ -1,33 +1,25 @@
 """What a kernel family is: a key of what it supports, further checks, plans, their cost and their steps."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import cache
-from types import SimpleNamespace
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
 from ..base.dtypes import sum_dtype
-from ..base.symbols import example, is_symbolic, upper
 from ..impl_type import ImplDescType, format_impl_name
 from ..machine.costs import ZEN, Costs
 from ..machine.isa import Isa
-from ..problem import Convolution, Node
 from ..runtime.program import Step
+from .key import Key
+from .operands import Operands, Ref, Strides
 
 # Added to an estimate, in seconds, this means "only if nothing else can".
 LAST_RESORT = 1e12
 
-# A ref (see `runtime.program`), or a dense array that stands for its address.
-Ref = int | np.ndarray
 
-_Node = TypeVar("_Node", bound=Node)
-
-_spelt = cache(format_impl_name)
-
-ALL_TYPES = frozenset({"float32", "float64", "q8"})
-FEATURES = frozenset({"strict", "stride", "dilation", "padding", "groups", "residual", "activation"})
+_name_of = cache(format_impl_name)
 
 
 @dataclass(frozen=True)
@@ -40,71 +32,6 @@ class Target:
     l2_bytes: int
     l3_bytes: int
     costs: Costs = ZEN
-
-
-@dataclass(frozen=True)
-class Key:
-    """What a family supports, or what a node requires."""
-
-    nodes: frozenset[str]  # names of node classes
-    # That sums are in; "q8" for two 8-bit operands, and "blocks" for block-quantised weights.
-    types: frozenset[str] = frozenset({"float32", "float64"})
-    ranks: frozenset[int] = frozenset({1, 2, 3})
-    layouts: frozenset[str] = frozenset({"channels first", "channels last"})
-    features: frozenset[str] = FEATURES
-    isas: frozenset[str] | None = None  # None is every instruction set
-
-    @staticmethod
-    def of(node: Node) -> "Key":
-        """What `node` requires."""
-        uses = {"strict": node.strict, "residual": node.residual, "activation": node.activation is not None}
-        ranks: set[int] = set()
-        layouts: set[str] = set()
-        if isinstance(node, Convolution):
-            ranks = {node.rank}
-            layouts = {"channels last" if node.channels_last else "channels first"}
-            uses["stride"] = max(node.stride) > 1
-            uses["dilation"] = max(node.dilation) > 1
-            uses["padding"] = any(upper(side) for sides in node.padding for side in sides)
-            uses["groups"] = node.groups > 1
-        summed = str(sum_dtype(node.dtype, node.weight_dtype))
-        return Key(
-            nodes=frozenset({type(node).__name__}),
-            types=frozenset({"blocks" if node.blocks else "q8" if node.is_quantized else summed}),
-            ranks=frozenset(ranks),
-            layouts=frozenset(layouts),
-            features=frozenset(name for name, is_used in uses.items() if is_used),
-        )
-
-    def is_for(self, node: Node) -> bool:
-        """Whether it names this kind of node."""
-        return type(node).__name__ in self.nodes
-
-    def refusal(self, required: "Key", node: Node, isa: Isa) -> str | None:
-        """Why this key does not cover `required`, which is `node`'s; None if it does."""
-        if not required.nodes <= self.nodes:
-            return f"runs {_either(self.nodes)}, got {_either(required.nodes)}"
-        if ("blocks" in self.types) != ("blocks" in required.types):
-            return f"{'takes no' if node.blocks else 'needs'} block-quantised weights"
-        if not required.types <= self.types:
-            wanted = _either(self.types).replace("q8", "8-bit integers")
-            return f"computes in {wanted}, got {node.dtype} with {node.weight_dtype} weights"
-        if not required.ranks <= self.ranks:
-            return f"needs {_either(self.ranks)} spatial axes, got {_either(required.ranks)}"
-        if not required.layouts <= self.layouts:
-            return f"needs {_either(self.layouts)}"
-        if self.isas is not None and isa.name not in self.isas:
-            return f"needs {_either(self.isas)}"
-        for feature in sorted(required.features - self.features):
-            if feature == "strict":
-                return "does not add up the plain products, as strict=True demands"
-            needed = f"{feature} 1" if feature in ("stride", "dilation", "groups") else f"no {feature}"
-            return f"needs {needed}, got {getattr(node, feature)}"
-        return None
-
-
-def _either(choices: frozenset[Any]) -> str:
-    return " or ".join(map(str, sorted(choices)))
 
 
 @dataclass(frozen=True)
@@ -139,77 +66,11 @@ class WeightFormat(Protocol):
         """The exact weights, from the packed bytes."""
 
 
-@dataclass(frozen=True)
-class Quantization:
-    """What an 8-bit node's sums are centred and scaled by. 0 stands for a zero point of 0, or for no scale.
-
-    With `scale` the bias is float32. So are the output and the residual, unless the node's output has 8 bits.
-    Such a node needs `scale` and `requantization`.
-    """
-
-    input_zero_point: Ref = 0  # one value of the input's type
-    weight_zero_point: Ref = 0  # an int32 for each output channel
-    scale: Ref = 0  # a float32 for each output channel
-    input_scale: Ref = 0  # one float32, a further factor of `scale`
-    requantization: Ref = 0  # four float32; see `problem.sums.requantized`
-    sum_bias: Ref = 0  # an int32 for each output channel, which is added before the scale
-    bounds: Ref = 0  # two float32, between which the scaled sums of an 8-bit output are made whole at once
-
-
-class Strides(SimpleNamespace):
-    """The strides, in bytes, of those of a node's operands that are views, by their names.
-
-    A product's have a dense last axis, and a batch axis of an input may have stride 0. A residual lies like
-    `y`. A convolution gets only the views that its family `takes`. Attention takes any for what it reads.
-    """
-
-    x: tuple[int, ...] | None = None
-    weights: tuple[int, ...] | None = None  # only for a right side that is not constant
-    y: tuple[int, ...] | None = None
-
-    def of(self, name: str) -> tuple[int, ...] | None:
-        """None for a dense operand."""
-        return vars(self).get(name)
-
-    def __hash__(self) -> int:  # type: ignore[override]
-        return hash(frozenset(vars(self).items()))
-
-
-def is_given(ref: Ref) -> bool:
-    """Tell whether an operand is there."""
-    return isinstance(ref, np.ndarray) or ref != 0
-
-
-def after(ref: Ref, offset: int) -> Ref:
-    """The place `offset` bytes further on. An array for a ref is one of bytes."""
-    return ref[offset:] if isinstance(ref, np.ndarray) else ref + offset
-
-
-class Operands(SimpleNamespace):
-    """Where a node's operands are: a `Ref` under each name. One that is written overlaps no other."""
-
-    bias: Ref = 0
-    residual: Ref = 0
-    workspace: int = 0  # aligned to a cache line
-    quantization = Quantization()
-    strides = Strides()
-
-    @staticmethod
-    def of(node: Node, refs: Mapping[str, Any], workspace: int, strides: Strides) -> "Operands":
-        """`refs` has the operands that are given, and beside them any fields of `Quantization`."""
-        own = {name: refs.get(name, 0) for name in node.operands}
-        quantization = Quantization(**{name: ref for name, ref in refs.items() if name not in own})
-        return Operands(**own, workspace=workspace, quantization=quantization, strides=strides)
-
-    def replace(self, **changes: Any) -> "Operands":
-        return Operands(**vars(self) | changes)
-
-
 class Family:
     """One algorithm, for every instruction set. Families may share a name; the best plan stands for it.
 
-    `decline`, `misfit`, `weight_format`, `workspace_bytes`, `takes` and `steps` may get a node whose sizes
-    are symbolic, with a plan that was made for its `sample`.
+    `decline`, `validate_plan`, `weight_format`, `workspace_bytes`, `takes` and `steps` may get a node whose
+    sizes are symbolic, with a plan that was made for its `sample`.
     """
 
     name: str  # stored in tuning files, so it never changes
@@ -235,7 +96,7 @@ class Family:
 
     def impl_name(self, node: Any, isa: Isa) -> str:
         """What users call this family's code for `isa`."""
-        return _spelt(self.impl_type(node, isa))
+        return _name_of(self.impl_type(node, isa))
 
     def is_default(self, node: Any, target: Target) -> bool:
         """Whether its estimate may put it first. Otherwise it must be asked for, or win in tuning."""
@@ -261,7 +122,7 @@ class Family:
         """Whether a more specific family does the same for this node, so that timing both compares noise."""
         return False
 
-    def misfit(self, node: Any, plan: Any, target: Target) -> str | None:
+    def validate_plan(self, node: Any, plan: Any, target: Target) -> str | None:
         """Why a plan from a file, whose fields are within their bounds, cannot run this node."""
         return None
 
@@ -308,32 +169,3 @@ class Family:
     def compute(self, node: Any, *inputs: Any, **quantization: Any) -> Any:
         """The work of a family that is not native, with the arguments and the result of `Node.reference`."""
         raise NotImplementedError
-
-
-def sample(node: _Node) -> _Node:
-    """The node with an example for each of its symbolic sizes. Plans and estimates are made for that."""
-    if not is_symbolic((node.input_shape, node.weight_shape, node.output_shape)):
-        return node
-    return node.with_options(**{name: example(value) for name, value in node.arguments.items()})
-
-
-def stretched(part: int, extent: int) -> int:
-    """A plan's `part` of an extent, and no more than that extent.
-
-    For a symbolic one it grows, so that the largest size has no more parts than the example.
-    """
-    if not is_symbolic(extent):
-        return min(part, extent)
-    return -(-upper(extent) // max(1, -(-example(extent) // part)))
-
-
-def table(words: Sequence[Any]) -> np.ndarray:
-    """Integers, or tuples of them, as an argument of a step. They may be symbolic."""
-    return np.array(words, object if is_symbolic(words) else np.int64)
-
-
-def balanced(extent: int, limit: int, unit: int = 1) -> int:
-    """The size of the fewest near-equal parts, each whole units and at most `limit`, that cover `extent`."""
-    units = max(1, -(-extent // unit))
-    parts = -(-units // max(1, limit // unit))
-    return -(-units // parts) * unit

@@ -15,8 +15,8 @@ import numpy as np
 from ..base import settings
 from ..base.locking import LOCK
 from ..base.symbols import Atom, Size
-from ..codegen.compiler import Code, load_stored
-from ..codegen.sources import fingerprint
+from ..compile.compiler import Code, load_stored
+from ..compile.sources import fingerprint
 from ..runtime import memory
 from . import disk
 from .digests import digest_of, name_of

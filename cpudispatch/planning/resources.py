@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
-from ..codegen import progress
+from ..compile import progress
 from ..runtime import memory
 from .guards import Guards
 

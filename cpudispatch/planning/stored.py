@@ -10,7 +10,7 @@ import numpy as np
 
 from ..base import settings
 from ..base.registered import fingerprints
-from ..codegen.compiler import Code
+from ..compile.compiler import Code
 from ..machine.cpu import detect_cpu, usable_isas
 from ..runtime import scheduler, shapes
 from ..runtime.pool import pool

@@ -1,4 +1,4 @@
-"""Block-quantised weights: what describes them, as a record and as text, and how their bytes lie.
+"""Block-quantized weights: what describes them, as a record and as text, and how their bytes lie.
 
 Each `block` neighbouring weights of one output share a scale and a zero point, and a weight is
 `(code - zero point) * scale`. Without zero points the middle code, 8 or 128, stands for zero.
@@ -60,7 +60,7 @@ class BlockFormat:
     @staticmethod
     def parse(text: Any) -> "BlockFormat":
         if not isinstance(text, str):
-            raise ArgumentTypeError(f"weight_blocks must be the format of quantised weights, got {text!r}")
+            raise ArgumentTypeError(f"weight_blocks must be the format of quantized weights, got {text!r}")
         if not (match := _TEXT.fullmatch(text)):
             raise ArgumentError(f"weight_blocks must be a format such as 'uint4_block32', got {text!r}")
         kind, bits, block, scale_type, level = match.groups()

@@ -81,7 +81,7 @@ class GemmNode(Node):
         transpose_a = as_bool(transpose_a, "transpose_a")
         transpose_b = as_bool(transpose_b, "transpose_b")
         if weight_blocks is not None and not transpose_b:
-            raise ArgumentError("quantised weights are (n, k), so they need transpose_b=True")
+            raise ArgumentError("quantized weights are (n, k), so they need transpose_b=True")
         left = (k, m) if transpose_a else (m, k)
         right = (n, k) if transpose_b else (k, n)
         vars(self).update(

@@ -61,7 +61,7 @@ class Node:
     strict: bool
     precision: str
     constant_weights: bool
-    blocks: BlockFormat | None = None  # of block-quantised weights; the argument is its text
+    blocks: BlockFormat | None = None  # of block-quantized weights; the argument is its text
     # Everything that decides the result or the choice of kernel. Nodes are equal when this is.
     _identity: tuple[Any, ...]
 
@@ -113,10 +113,10 @@ class Node:
             shared["blocks"] = BlockFormat.parse(weight_blocks)
             if not shared["constant_weights"]:
                 raise ArgumentError(
-                    f"quantised weights need {alias('constant_weights', 'constant_weights')}=True"
+                    f"quantized weights need {alias('constant_weights', 'constant_weights')}=True"
                 )
             if weight_dtype.kind in "iubc":
-                raise ArgumentError(f"quantised weights stand for floats, but the node's are {weight_dtype}")
+                raise ArgumentError(f"quantized weights stand for floats, but the node's are {weight_dtype}")
         check_elements(output_shape, "the output")
         vars(self).update(shared, output_shape=output_shape, _identity=(*identity, *shared.values()))
 
@@ -147,7 +147,7 @@ class Node:
 
     @property
     def weight_blocks(self) -> str | None:
-        """The `format` of block-quantised weights."""
+        """The `format` of block-quantized weights."""
         return str(self.blocks) if self.blocks else None
 
     def __repr__(self) -> str:

@@ -14,7 +14,7 @@ from ..errors import ArgumentError, ArgumentTypeError
 from .block_format import PANEL, BlockFormat, packed
 
 _ALIGNMENT = 64
-_ELEMENTS_AT_ONCE = 1 << 17  # which bounds the quantiser's temporaries, and keeps them in cache
+_ELEMENTS_AT_ONCE = 1 << 17  # which bounds the quantizer's temporaries, and keeps them in cache
 
 
 class QuantizedWeights:
@@ -70,7 +70,7 @@ class QuantizedWeights:
         return weights
 
     def __setattr__(self, name: str, value: Any) -> None:
-        raise AttributeError(f"quantised weights cannot be changed, so {name} cannot be set")
+        raise AttributeError(f"quantized weights cannot be changed, so {name} cannot be set")
 
     @property
     def bits(self) -> int:
@@ -95,7 +95,7 @@ class QuantizedWeights:
 
     def __array__(self, *_: Any, **__: Any) -> np.ndarray:
         raise ArgumentTypeError(
-            "quantised weights are for linear and for a prepared matrix product; dequantize() gives an array"
+            "quantized weights are for linear and for a prepared matrix product; dequantize() gives an array"
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -155,7 +155,7 @@ def _round(w: np.ndarray, blocks: BlockFormat) -> tuple[np.ndarray, np.ndarray, 
         scales = _rounded_up(np.maximum(longer / middle, shorter / (middle - 0.5)), blocks.scale_type)
         scales = np.where(high > -low, -scales, scales)
     if not np.isfinite(scales).all():
-        raise ArgumentError(f"w must be finite, and within the range of {blocks.scale_type}, to be quantised")
+        raise ArgumentError(f"w must be finite, and within the range of {blocks.scale_type}, to be quantized")
     divisors = np.where(scales == 0, 1, scales)
     zeros = np.rint(-low / divisors).clip(0, top) if blocks.zero_type else np.float32(middle)
     codes = (np.rint(values / divisors) + zeros).clip(0, top).astype(np.uint8).T.reshape(outputs, -1)
@@ -185,5 +185,5 @@ def narrowest_format(plain: BlockFormat, scales: np.ndarray, zeros: np.ndarray |
 
 def _allocate(blocks: BlockFormat, shape: tuple[int, ...]) -> np.ndarray:
     stored = blocks.stored_shape(shape)
-    raw = capacity.allocate(math.prod(stored) + _ALIGNMENT, f"quantised weights of shape {shape}")
+    raw = capacity.allocate(math.prod(stored) + _ALIGNMENT, f"quantized weights of shape {shape}")
     return np.ndarray(stored, np.uint8, raw, -raw.ctypes.data % _ALIGNMENT)

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..base.stopping import stop_if_asked
 from ..base.symbols import Size, example, least, most, upper
+from ..compile.drivers import ceil_div, helper, pointer
 from ..errors import UnsupportedError
 from ..machine.threads import get_num_threads
 from ..program.image import Assembler, Fixed, PerCall
@@ -21,7 +22,6 @@ from ..program.steps import Step as Step
 from ..program.steps import slot as slot
 from . import memory, scheduler
 from .linker import Linked
-from .native import ceil_div, helper, pointer
 from .pool import pool
 
 # The words of a frame behind those of the slots, for steps that resume.

@@ -14,8 +14,7 @@ reported done, so a late worker never touches a call that is over.
 
 import numpy as np
 
-from ..machine.isa import CACHE_LINE
-from .native import (
+from ..compile.drivers import (
     Driver,
     Record,
     address_of,
@@ -32,6 +31,7 @@ from .native import (
     record_at,
     swap_float_mode,
 )
+from ..machine.isa import CACHE_LINE
 from .system import ARRAY_DATA, TUPLE_ITEMS
 
 ALIGNMENT = CACHE_LINE

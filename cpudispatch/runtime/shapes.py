@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..compile.drivers import Driver, Record, fields, helper, pointer
 from ..program.image import HEADER_FIELDS
 from ..program.shapes import (
     ADD,
@@ -17,7 +18,6 @@ from ..program.shapes import (
     TIMES,
     TIMES_NUMBER,
 )
-from .native import Driver, Record, fields, helper, pointer
 
 
 @helper

@@ -18,9 +18,9 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from ..codegen.compiler import Generator
-from ..codegen.value import INDEX, INT32, Value
-from ..codegen.vector import Builder
+from ..compile.compiler import Generator
+from ..compile.value import INDEX, INT32, Value
+from ..compile.vector import Builder
 from ..machine.isa import ISAS
 from ..machine.threads import MAX_THREADS
 from . import scheduler

@@ -14,7 +14,7 @@ import numpy as np
 from ..base.capacity import contiguous
 from ..base.dtypes import sum_dtype
 from ..functional.convolution import conv
-from ..kernels.conv.fft_outliers import with_infinities
+from ..kernels.conv.fft.outliers import with_infinities
 from .checked import as_direct
 
 Method = Literal["auto", "direct", "fft"]

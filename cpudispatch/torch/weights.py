@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..graph.session import Session
-from ..kernels.fingerprint import Fingerprinter
+from ..kernels.fingerprint.driver import Fingerprinter
 from .arrays import as_array, span
 
 # Planning again costs what live weights lose in some tens of calls (ResNet-50: 250 ms, against 12 in a call).

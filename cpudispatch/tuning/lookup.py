@@ -8,7 +8,7 @@ from typing import Any
 
 from ..base import settings
 from ..errors import ArgumentError
-from ..kernels.conv.direct import WHOLE_REDUCTION
+from ..kernels.conv.direct.family import WHOLE_REDUCTION
 from ..kernels.family import Target
 from ..machine.cpu import detect_cpu
 from ..problem import Node

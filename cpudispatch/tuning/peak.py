@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from ..codegen.compiler import Generator
-from ..codegen.vector import Builder
+from ..compile.compiler import Generator
+from ..compile.vector import Builder
 from ..machine.isa import Isa
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)

@@ -9,8 +9,8 @@ import pytest
 
 from cpudispatch.base import symbols
 from cpudispatch.base.symbols import Scope, Valuation, bucket, choose, least, lower, most, symbol, upper
+from cpudispatch.compile.drivers import fields, pointer, task
 from cpudispatch.planning.guards import Guards
-from cpudispatch.runtime.native import fields, pointer, task
 from cpudispatch.runtime.program import Program, Step, resolve, slot
 
 BINARY = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, least, most, min]

@@ -9,7 +9,7 @@ import pytest
 import cpudispatch as cd
 from cpudispatch.cli import COMMANDS, main
 from cpudispatch.cli import tune as tune_command
-from cpudispatch.codegen import cache
+from cpudispatch.compile import cache
 from cpudispatch.problem import Node, networks
 from cpudispatch.problem.descriptor import parse_problem
 

@@ -14,7 +14,7 @@ from samples import run_alone
 
 import cpudispatch as cd
 from cpudispatch.cli import main
-from cpudispatch.codegen import compiler
+from cpudispatch.compile import compiler
 from cpudispatch.machine.isa import ISAS
 
 MODEL = '<ir_version: 8, opset_import: ["": 17]> g (float[m, n] x) => (y) {s = Softmax(x) y = Tanh(s)}'

@@ -8,11 +8,12 @@ import pytest
 
 import cpudispatch as cd
 from cpudispatch import testing
+from cpudispatch.compile.drivers import Record, fields, pointer, task
 from cpudispatch.dispatch import registry
-from cpudispatch.kernels.family import Family, Key
+from cpudispatch.kernels.family import Family
+from cpudispatch.kernels.key import Key
 from cpudispatch.problem import Node
 from cpudispatch.problem.node import OperandSpec
-from cpudispatch.runtime.native import Record, fields, pointer, task
 from cpudispatch.runtime.program import Step, resolve
 
 

@@ -89,7 +89,7 @@ SPELLINGS = [
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
-def test_spelt_activations_fuse_into_layers(s, spelling):
+def test_decomposed_activations_fuse_into_layers(s, spelling):
     product = s.node("Add", s.normal(24), s.node("MatMul", s.input(s.normal(2, 5, 16)), s.normal(16, 24)))
     rows = computing(s.check(spelling(s, batch_norm(s, conv(s))), spelling(s, product)))
     assert sorted(row.split()[0] for row in rows) == ["Conv", "MatMul"]
@@ -199,7 +199,7 @@ def test_a_transposed_convolution_takes_what_follows_it(s):
 
 @pytest.mark.parametrize("priority", [None, ["ref_any"]])
 @pytest.mark.parametrize("columns", [(), (24,)])
-def test_a_dynamically_quantised_layer_takes_its_scale_bias_and_activation(s, columns, priority):
+def test_a_dynamically_quantized_layer_takes_its_scale_bias_and_activation(s, columns, priority):
     steps, scale, zero = s.node("DynamicQuantizeLinear", s.input(s.normal(2, 5, 16)), outputs=3)
     sums = s.node(
         "MatMulInteger", steps, np.uint8(s.ints(0, 255, (16, 24))), zero, np.full(columns, 120, np.uint8)
@@ -210,25 +210,25 @@ def test_a_dynamically_quantised_layer_takes_its_scale_bias_and_activation(s, co
 
 
 @pytest.mark.parametrize("shape", [(2, 7, 400), (5, 3), (6, 1), (40,)])
-def test_a_layer_norm_finds_the_range_for_the_dynamic_quantisation_after_it(shape):
+def test_a_layer_norm_finds_the_range_for_the_dynamic_quantization_after_it(shape):
     s = Sketch(opset=17)
     y = s.node("LayerNormalization", s.input(s.normal(*shape)), s.normal(shape[-1]), s.normal(shape[-1]))
-    quantisers = [s.node("DynamicQuantizeLinear", y, outputs=3) for _ in range(2)]
-    floats, *results = cd.load(s.model(y, *quantisers[0], *quantisers[1])).run(None, s.feed)
+    quantizers = [s.node("DynamicQuantizeLinear", y, outputs=3) for _ in range(2)]
+    floats, *results = cd.load(s.model(y, *quantizers[0], *quantizers[1])).run(None, s.feed)
     alone = Sketch()
     outputs = alone.node("DynamicQuantizeLinear", alone.input(floats), outputs=3)
     assert_close(results, peer(alone.model(*outputs)).run(None, alone.feed) * 2, 0)
 
 
 @pytest.mark.parametrize("place", [0, 700, -1])
-def test_a_nan_anywhere_reaches_the_scale_of_a_dynamic_quantisation(s, place):
+def test_a_nan_anywhere_reaches_the_scale_of_a_dynamic_quantization(s, place):
     x = s.normal(5, 401)
     x.flat[place] = np.nan
     _, scale, _ = s.node("DynamicQuantizeLinear", s.input(x), outputs=3)
     assert np.isnan(cd.load(s.model(scale)).run(None, s.feed)[0])
 
 
-def test_a_spelt_layer_norm_is_one_operation():
+def test_a_decomposed_layer_norm_is_one_operation():
     s = Sketch(opset=11)
     x = s.input(s.normal(3, 7, 50) + 10)
     centred = s.node("Sub", x, s.node("ReduceMean", x, axes=[-1]))

@@ -10,7 +10,7 @@ from onnx_support import Sketch, assert_close, computing, parse, peer
 from shape_steps import CHANNELS, STEPS, with_axes
 
 import cpudispatch as cd
-from cpudispatch.codegen import progress
+from cpudispatch.compile import progress
 from cpudispatch.planning import resources
 
 f32 = np.float32

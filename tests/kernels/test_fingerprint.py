@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cpudispatch.kernels.fingerprint import Fingerprinter
+from cpudispatch.kernels.fingerprint.driver import Fingerprinter
 from cpudispatch.machine.cpu import usable_isas
 
 ISAS = [isa.name for isa in usable_isas()]

@@ -18,10 +18,10 @@ import pytest
 from instructions import INSTRUCTIONS, MULTIPLICATION, SPILL, hot_loop
 
 import cpudispatch as cd
-from cpudispatch.codegen.compiler import Generator
-from cpudispatch.codegen.dots import ArmQuads, Octets
-from cpudispatch.codegen.tile import by_rows
+from cpudispatch.compile.compiler import Generator
 from cpudispatch.dispatch.registry import families
+from cpudispatch.kernels.tile.dots import ArmQuads, Octets
+from cpudispatch.kernels.tile.generator import by_rows
 from cpudispatch.machine.cpu import usable_isas
 from cpudispatch.machine.isa import IS_X86, ISAS, extended
 

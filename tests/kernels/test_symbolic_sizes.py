@@ -7,7 +7,8 @@ import cpudispatch as cd
 from cpudispatch.base.symbols import Scope, bucket, symbol
 from cpudispatch.dispatch.impl import Impl
 from cpudispatch.dispatch.ranking import Ranking
-from cpudispatch.kernels.family import Operands, Quantization, sample
+from cpudispatch.kernels.extents import sample
+from cpudispatch.kernels.operands import Operands, Quantization
 from cpudispatch.runtime.program import WORKSPACE, Program, slot
 
 LAST = {"channels_last": True}
@@ -50,7 +51,7 @@ def test_every_family_serves_a_whole_bucket_with_one_program(make):
         with Scope({a: bucket(11), b: bucket(20)}) as scope:
             node = make(a, b)
             assert sample(node) == ranking.node
-            assert not (family.decline(node, target) or family.misfit(node, plan, target))
+            assert not (family.decline(node, target) or family.validate_plan(node, plan, target))
             impl, given = (
                 Impl(node, family, plan, target, 0.0),
                 Quantization(zero if node.is_quantized else 0),

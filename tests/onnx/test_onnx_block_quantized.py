@@ -1,4 +1,4 @@
-"""Models with block-quantised weights, against ONNX Runtime."""
+"""Models with block-quantized weights, against ONNX Runtime."""
 
 import pickle
 
@@ -156,7 +156,7 @@ def test_a_blocked_dequantize_linear_before_a_product(dtype, has_zeros, axis, bl
     assert s.formats(y) == [kept]
 
 
-def test_blocks_with_half_scales_stay_quantised():
+def test_blocks_with_half_scales_stay_quantized():
     s = Blocks()
     operands = s.codes(ml_dtypes.int4, 96, 16), s.normal(3, 16, dtype="float16")
     weights = s.node("DequantizeLinear", *operands, axis=0, block_size=32)
@@ -202,7 +202,7 @@ def test_matmul_bnb4(kind):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_weight_bits_quantises_constant_products_once_for_all_sizes(bits):
+def test_weight_bits_quantizes_constant_products_once_for_all_sizes(bits):
     w, bias = Sketch().normal(16, 96), Sketch().normal(16)
     proto = parse("(float[n, 96] x) => (y) {y = Gemm<transB=1, alpha=2.0>(x, w, bias)}", w=w, bias=bias)
     model = pickle.loads(pickle.dumps(cd.load(proto, weight_bits=bits)))

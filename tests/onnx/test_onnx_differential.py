@@ -97,7 +97,7 @@ def upsampling_conv(s):
     return s.node(s.pick("Relu", "Neg", "LeakyRelu"), y)
 
 
-def quantised_layers(s):
+def quantized_layers(s):
     """The weights have seven bits, with which ONNX Runtime's sums cannot saturate."""
     attributes, sizes = window(s, 2)
     x = s.shuffled_input(np.uint8(s.ints(0, 255, (2, 6, *sizes)))), 0.02, np.uint8(119)
@@ -264,7 +264,7 @@ def reshapes(s):
     return s.node("Neg", y) if s.pick(0, 1) else y
 
 
-def quantisation(s):
+def quantization(s):
     x = any_tensor(s, 2)
     source = s.shuffled_input(x)
     scale = np.abs(s.normal(*s.pick([], x.shape[1:2]))) / 20 + np.float32(0.001)
@@ -369,9 +369,9 @@ def joins(s):
 
 
 CASES = [
-    *(wide_strided_conv, upsampling_conv, quantised_layers, position_of_extreme, joins),
+    *(wide_strided_conv, upsampling_conv, quantized_layers, position_of_extreme, joins),
     *(conv, conv_transpose, conv_integer, matmul, gemm, pool, reduction, broadcast, activations, cast),
-    *(softmax, normalisation, resize, pad, slices, concat_and_split, gather, reshapes, quantisation, network),
+    *(softmax, normalisation, resize, pad, slices, concat_and_split, gather, reshapes, quantization, network),
 ]
 
 
@@ -393,7 +393,7 @@ ROW_KERNEL_CASES = [
     softmax,
     normalisation,
     gather,
-    quantisation,
+    quantization,
 ]
 
 

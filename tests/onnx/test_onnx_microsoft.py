@@ -199,7 +199,7 @@ def test_qlinear_operators(dtype):
     )
 
 
-def test_quantised_products_with_float_results():
+def test_quantized_products_with_float_results():
     s = Sketch()
     x, steps = s.input(s.normal(2, 5, 24)), s.input(draw(s, u8, 2, 5, 24))
     w, scales, zeros = weights(s, 24, 72), abs(s.normal(72)) / 300, np.zeros(72, i8)
@@ -234,7 +234,7 @@ def test_quantised_products_with_float_results():
     ] * 3
 
 
-def test_a_dynamically_quantised_lstm_is_within_its_peers_rounding():
+def test_a_dynamically_quantized_lstm_is_within_its_peers_rounding():
     s = Sketch()
     scales, zeros = f32([0.003, 0.002]), i8([0, 0])
     inputs = (

@@ -1,4 +1,4 @@
-"""Models from ONNX Runtime's quantiser: their layers run on integers, and stay as accurate as written."""
+"""Models from ONNX Runtime's quantizer: their layers run on integers, and stay as accurate as written."""
 
 from collections import Counter
 
@@ -87,7 +87,7 @@ def there_and_back(s, x, scale, zero):
     return s.node("DequantizeLinear", s.node("QuantizeLinear", x, f32(scale), zero), f32(scale), zero)
 
 
-def quantised_conv(s, x, bias=0):
+def quantized_conv(s, x, bias=0):
     w = s.node("DequantizeLinear", s.random.integers(-127, 128, (8, 8, 1, 1), i8), f32(1 / 64), i8(0))
     return s.node("Conv", x, w, s.node("DequantizeLinear", np.full(8, bias, np.int32), f32(1 / 1024)))
 
@@ -98,7 +98,7 @@ def test_a_shortcut_joins_the_layer_and_its_saturation_stays(has_middle, activat
     """Every scale is a power of two, so that nothing is rounded but what the graph says."""
     s = Sketch()
     x = there_and_back(s, s.input(s.normal(1, 8, 5, 7)), 1 / 16, u8(100))
-    y = quantised_conv(s, x, 300)
+    y = quantized_conv(s, x, 300)
     y = s.node("Add", there_and_back(s, y, 1 / 64, u8(0)) if has_middle else y, x)  # that grid is a ReLU
     y = s.node("QuantizeLinear", s.node(activation, y) if activation else y, f32(1 / 32), u8(90))
     assert [row.split()[0] for row in computing(s.check(y))] == ["QuantizeLinear", "Conv"]
@@ -108,7 +108,7 @@ def test_a_shortcut_joins_the_layer_and_its_saturation_stays(has_middle, activat
 def test_a_huge_bias_does_not_wrap(bias):
     s = Sketch()
     steps = s.input(s.random.integers(0, 256, (1, 8, 3, 3), u8))
-    spelt = quantised_conv(s, s.node("DequantizeLinear", steps, f32(1 / 16), u8(0)), bias)
+    spelt = quantized_conv(s, s.node("DequantizeLinear", steps, f32(1 / 16), u8(0)), bias)
     weights, grid = np.full((8, 8, 1, 1), 127 * np.sign(bias), i8), (f32(1), u8(0))
     direct = s.node("QLinearConv", steps, *grid, weights, f32(1), i8(0), *grid, np.full(8, bias, np.int32))
     floats, steps = cd.load(s.model(spelt, direct)).run(None, s.feed)

@@ -108,7 +108,7 @@ def test_an_average_does_not_count_the_overhang():
     ("code", "low", "high"), [(3, -128, 127), (2, 0, 255), (5, -32768, 32767), (22, -8, 7)]
 )
 @pytest.mark.parametrize(("block", "scale"), [(0, f32(1)), (2, f32([[1, 1]]))])
-def test_quantising_saturates(code, low, high, block, scale):
+def test_quantizing_saturates(code, low, high, block, scale):
     node = f"y = QuantizeLinear <block_size = {block}, output_dtype = {code}> (x, s)"
     text = f"(float[1, 4] x, float{list(scale.shape) or ''} s) => (y) {{ {node} }}"
     check(text, 21, [[high, high, low, low]], 0, x=f32([[1e10, np.inf, -1e10, -np.inf]]), s=scale)
@@ -146,7 +146,7 @@ def test_a_function_passes_its_default_attribute_on():
     assert on_every_route(model, {"x": f32([-2])})[0] == -1
 
 
-def test_a_quantised_product_with_a_grid_for_each_row():
+def test_a_quantized_product_with_a_grid_for_each_row():
     random = np.random.default_rng(0)
     a, b, zeros, scales = (
         random.integers(0, 9, (4, 4), u8),

@@ -1,6 +1,6 @@
 import pytest
 
-from cpudispatch.codegen import cache
+from cpudispatch.compile import cache
 from cpudispatch.onnx.contents import Contents
 from cpudispatch.planning import disk
 

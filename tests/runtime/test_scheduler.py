@@ -8,7 +8,7 @@ import pytest
 from simulated_cores import Cores
 
 import cpudispatch as cd
-from cpudispatch.runtime.native import atomic_add, fields, pause, task
+from cpudispatch.compile.drivers import atomic_add, fields, pause, task
 from cpudispatch.runtime.program import Program, Step, resolve, slot
 
 

@@ -10,7 +10,7 @@ from onnx_support import parse
 import cpudispatch as cd
 from cpudispatch.dispatch.impl import Impl
 from cpudispatch.dispatch.ranking import Ranking
-from cpudispatch.kernels.conv import overlap_save
+from cpudispatch.kernels.conv.fft import overlap_save
 from cpudispatch.machine.cpu import usable_isas
 
 IMAGE = cd.ConvNode((1, 32, 21, 22), (16, 32, 3, 3), padding=1)

@@ -26,9 +26,9 @@ from samples import (
 )
 
 import cpudispatch as cd
-from cpudispatch.codegen import cache
-from cpudispatch.codegen.depthwise import Line, Strip, depthwise
-from cpudispatch.codegen.epilogue import USUAL, Epilogue
+from cpudispatch.compile import cache
+from cpudispatch.kernels.conv.depthwise.generator import Line, Strip, depthwise
+from cpudispatch.kernels.tile.epilogue import USUAL, Epilogue
 from cpudispatch.runtime import program, shortcut, system
 from cpudispatch.runtime.pool import Pool
 

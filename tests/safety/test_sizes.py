@@ -12,7 +12,7 @@ from samples import EIGHT_BIT, best_impls, each_sample, run_alone, sample
 
 import cpudispatch as cd
 from cpudispatch.base import capacity
-from cpudispatch.codegen import compiler
+from cpudispatch.compile import compiler
 
 needs_proc = pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux's /proc")
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from ...base.strides import dense_strides
 from ...base.symbols import Size, is_symbolic, surely_equal
-from ...codegen.compiler import Generator
+from ...compile.compiler import Generator
 from ...dispatch.impl import Impl
 from ...machine.cpu import usable_isas
 from ...problem import Node
-from .. import sweep
+from .. import strided_loop
 from ..graph import Graph
 from ..launches import Launch
 from ..ops import Op, Table, Trim
@@ -91,17 +91,17 @@ class Lowering:
     def launch(self, launch: Launch) -> None:
         self._work.append(Work(launch))
 
-    def sweep(self, generator: Generator, *arguments: Any, **options: Any) -> None:
-        """Launch a row kernel, with the arguments of `Sweep` that follow the instruction set."""
-        self.launch(sweep.Sweep(generator, self.isa, *arguments, **options))
+    def loop(self, generator: Generator, *arguments: Any, **options: Any) -> None:
+        """Launch a row kernel, with the arguments of `StridedLoop` that follow the instruction set."""
+        self.launch(strided_loop.StridedLoop(generator, self.isa, *arguments, **options))
 
     def copy(self, source: View, target: View) -> None:
         if not is_zero(target.size):
-            self.launch(sweep.copy(source.broadcast(target.shape), target, self.isa))
+            self.launch(strided_loop.copy(source.broadcast(target.shape), target, self.isa))
 
     def reorder(self, source: View, target: View) -> None:
         if not is_zero(target.size):
-            self._work.append(Work(sweep.copy(source, target, self.isa), target.shape))
+            self._work.append(Work(strided_loop.copy(source, target, self.isa), target.shape))
 
     def dense(self, view: View, order: Order | None = None) -> View:
         """The same tensor, dense in this order. It is copied at most once for each order."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...dispatch.impl import Impl
-from ...kernels.family import Strides
+from ...kernels.operands import Strides
 from .. import ops
 from ..launches import Dispatch
 from ..problems import conv_problem, matmul_problem
@@ -36,7 +36,7 @@ def _conv(lowering: Lowering, op: ops.Conv) -> View:
     views["x"] = (x if takes("x", x) else lowering.dense(x, order)).transposed(order)
     changing = {} if node.constant_weights else {"weights": op.weights, "bias": op.bias}
     views |= {name: lowering.dense(lowering.view(item)) for name, item in changing.items() if item}
-    _launch(lowering, impl, op, views | _quantisation(lowering, op, node.out_channels))
+    _launch(lowering, impl, op, views | _quantization(lowering, op, node.out_channels))
     return y
 
 
@@ -56,7 +56,7 @@ def _matmul(lowering: Lowering, op: ops.MatMul) -> View:
     impl = lowering.select(matmul_problem, op, transpose_a=transpose_a, transpose_b=transpose_b)
     y = View.allocate(op.y.shape, op.y.dtype)
     views |= _residual(lowering, op) | {"y": y, "x": lowering.dense(x)}
-    _launch(lowering, impl, op, views | _quantisation(lowering, op, op.y.shape[-1]))
+    _launch(lowering, impl, op, views | _quantization(lowering, op, op.y.shape[-1]))
     return y
 
 
@@ -111,9 +111,9 @@ def _has_dense_rows(view: View) -> bool:
     return view.is_dense_along(-1) and view.strides[-2] > 0 and all(stride >= 0 for stride in view.strides)
 
 
-def _quantisation(lowering: Lowering, op: ops.Layer, outputs: int) -> dict[str, View]:
+def _quantization(lowering: Lowering, op: ops.Layer, outputs: int) -> dict[str, View]:
     """Kernels take most parameters for each output channel, where a model may have one for all."""
-    views = {name: lowering.view(tensor) for name, tensor in op.quantisation.items()}
+    views = {name: lowering.view(tensor) for name, tensor in op.quantization.items()}
     for name in views.keys() & {"weight_zero_point", "scale", "sum_bias"}:
         stored = lowering.dense(views[name])
         flat = stored.restrided((stored.size,), (stored.dtype.itemsize,))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from ...base.dtypes import storage_type
 from ...base.symbols import example
-from ...codegen.ops.gather import gather_rows, scatter_rows
+from ...kernels.ops.gather import gather_rows, scatter_rows
 from .. import ops
 from ..graph import Graph
 from ..launches import PythonCall
-from ..sweep import loop_nest
+from ..strided_loop import loop_nest
 from ..tensors import Tensor
 from ..views import View
 from .context import Lowering, lowers
@@ -94,7 +94,7 @@ def _gather(lowering: Lowering, op: ops.Gather) -> View:
     if not (views[2].is_uniform_along(-1) and views[1].is_dense_along(-1)):
         views = [view.with_unit_axis() for view in views]
     dtype, parameters = storage_type(y.dtype.itemsize), (length, x.strides[axis])
-    lowering.sweep(gather_rows, dtype, (indices.dtype.name,), views, parameters)
+    lowering.loop(gather_rows, dtype, (indices.dtype.name,), views, parameters)
     return y
 
 
@@ -115,7 +115,7 @@ def _scatter(lowering: Lowering, op: ops.Scatter) -> View:
     if not views[2].is_uniform_along(-1):
         views = [view.with_unit_axis() for view in views]
     dtype, parameters = storage_type(y.dtype.itemsize), (y.shape[0], y.strides[0])
-    lowering.sweep(scatter_rows, dtype, (indices.dtype.name,), views, parameters, in_order=True)
+    lowering.loop(scatter_rows, dtype, (indices.dtype.name,), views, parameters, in_order=True)
     return y
 
 

@@ -2,23 +2,12 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from ...runtime.native import Record, fields, pointer, task
-from ...runtime.program import resolve
+from ...kernels.copying.driver import copy_words
 from .. import ops
 from ..launches import Task
 from ..shape_arithmetic import objects
 from ..views import View
 from .context import Lowering, lowers
-
-
-@task(fields("source target count"))
-def copy_words(args: Record, frame: int, item: int, scratch: int) -> None:
-    source = pointer(resolve(frame, args.source), np.int64)
-    target = pointer(resolve(frame, args.target), np.int64)
-    for i in range(args.count):
-        target[i] = source[i]
 
 
 @lowers(ops.Sizes)

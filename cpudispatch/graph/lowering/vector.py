@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...base.symbols import example, lower, surely_equal, upper
-from ...codegen.ops.formula import formula_cost, formula_rows
-from ...codegen.ops.gather import look_up_rows
-from ...codegen.ops.rows import (
+from ...kernels.ops.formula import formula_cost, formula_rows
+from ...kernels.ops.gather import look_up_rows
+from ...kernels.ops.rows import (
     extremes_rows,
     layer_norm_rows,
     locate_rows,
@@ -22,9 +22,9 @@ from ...codegen.ops.rows import (
     running_sum_rows,
     softmax_rows,
 )
-from ...codegen.ops.window import window_rows
+from ...kernels.ops.window import window_rows
 from .. import ops
-from ..sweep import Sweep, loop_nest
+from ..strided_loop import StridedLoop, loop_nest
 from ..tensors import Tensor, is_one, resized
 from ..views import Order, View, channels_last
 from .context import Lowering, lowers
@@ -58,7 +58,7 @@ def _elementwise(lowering: Lowering, op: ops.Elementwise) -> View:
     isa = lowering.isa
     if cost > LONG_CHAIN and lower(views[0].shape[-1]) >= 4 * CHAINS * isa.lanes(dtype):
         isa = replace(isa, vector_bytes=CHAINS * isa.vector_bytes)
-    lowering.launch(Sweep(formula_rows, isa, dtype, (op.formula, kinds), views, cost=cost))
+    lowering.launch(StridedLoop(formula_rows, isa, dtype, (op.formula, kinds), views, cost=cost))
     return y
 
 
@@ -67,7 +67,7 @@ def _look_up(lowering: Lowering, op: ops.LookUp) -> View:
     x = lowering.view(op.x)
     x = x if x.has_dense_rows else lowering.dense(x, x.order)
     y, table = lowering.allocate(op.y, x.order), lowering.view(op.table).restrided((), ())
-    lowering.sweep(look_up_rows, op.table.dtype, (), loop_nest([y, x, table.broadcast(y.shape)], y.order))
+    lowering.loop(look_up_rows, op.table.dtype, (), loop_nest([y, x, table.broadcast(y.shape)], y.order))
     return y
 
 
@@ -149,7 +149,7 @@ def _window_pass(
     count = _window_size(taps)
     is_long = combine == "sum" and x.dtype.kind == "f" and count > LONG_SUM
     details = (combine, len(taps), is_long, not x.is_dense(order))
-    lowering.sweep(window_rows, x.dtype, details, views, parameters, cost=max(count, 1))
+    lowering.loop(window_rows, x.dtype, details, views, parameters, cost=max(count, 1))
     return y
 
 
@@ -177,7 +177,7 @@ def _reduce(lowering: Lowering, op: ops.Reduce) -> View:
         target = y.with_unit_axis().broadcast(source.shape)
         views = loop_nest([target, source], (*order, len(order)), whole_rows=True)
         details = (op.combine, combine == "sum" and x.dtype.kind == "f" and upper(length) > LONG_SUM)
-        lowering.sweep(reduce_rows, x.dtype, details, views, whole_rows=True)
+        lowering.loop(reduce_rows, x.dtype, details, views, whole_rows=True)
         x = y
     for axis in (axis for axis in order if axis in op.axes and axis not in row):
         count = x.shape[axis]
@@ -201,7 +201,7 @@ def _extremes(lowering: Lowering, op: ops.Extremes) -> View:
             y.restrided((count, length), (2 * size, 0)),
             x.restrided((count, length), (length * size, size)),
         ]
-        lowering.sweep(extremes_rows, x.dtype, (), views, whole_rows=True)
+        lowering.loop(extremes_rows, x.dtype, (), views, whole_rows=True)
         x, count, length = y, 1, 2 * count
     return x.restrided((2,), (x.dtype.itemsize,))
 
@@ -218,7 +218,7 @@ def _locate(lowering: Lowering, op: ops.Locate) -> View:
     x, order = _with_dense_rows(lowering, lowering.view(op.x), op.axis)
     y = View.allocate(op.y.shape, op.y.dtype, order)
     views = loop_nest([y.broadcast(x.shape), x], order, whole_rows=True)
-    lowering.sweep(locate_rows, x.dtype, (op.combine, op.last), views, cost=2, whole_rows=True)
+    lowering.loop(locate_rows, x.dtype, (op.combine, op.last), views, cost=2, whole_rows=True)
     return y
 
 
@@ -233,7 +233,7 @@ def _rows(lowering: Lowering, x: View, axis: int, others: Sequence[View] = ()) -
 @lowers(ops.RunningSum)
 def _running_sum(lowering: Lowering, op: ops.RunningSum) -> View:
     y, views = _rows(lowering, lowering.view(op.x), op.axis)
-    lowering.sweep(running_sum_rows, y.dtype, (), views, cost=6, whole_rows=True)
+    lowering.loop(running_sum_rows, y.dtype, (), views, cost=6, whole_rows=True)
     return y
 
 
@@ -242,7 +242,7 @@ def _softmax(lowering: Lowering, op: ops.Softmax) -> View:
     y, views = _rows(lowering, lowering.view(op.x), op.axis)
     generator = log_softmax_rows if op.log else softmax_rows
     details = () if op.log else (upper(op.x.shape[op.axis]) > LONG_SUM,)
-    lowering.sweep(generator, y.dtype, details, views, cost=5, whole_rows=True)
+    lowering.loop(generator, y.dtype, details, views, cost=5, whole_rows=True)
     return y
 
 
@@ -257,5 +257,5 @@ def _layer_norm(lowering: Lowering, op: ops.LayerNorm) -> list[View]:
     kinds = tuple((name, view.is_uniform_along(-1)) for name, view in zip(others, views[2:], strict=True))
     (epsilon_bits,) = struct.unpack("q", struct.pack("d", op.epsilon))
     details = (op.centres, upper(op.x.shape[-1]) > LONG_SUM, kinds)
-    lowering.sweep(layer_norm_rows, y.dtype, details, views, (epsilon_bits,), cost=3, whole_rows=True)
+    lowering.loop(layer_norm_rows, y.dtype, details, views, (epsilon_bits,), cost=3, whole_rows=True)
     return [y, *extremes]

@@ -6,7 +6,9 @@ from ..graph import Graph
 from ..options import Options
 from ..quantized_weights import keep_weights_quantized
 from .affine import fold_affine
-from .dequantise import fuse_dequantisation
+from .decomposed_activations import recognise_activations
+from .decomposed_attention import recognise_attention
+from .dequantize import fuse_dequantization
 from .elementwise import fuse_elementwise
 from .epilogue import fuse_activations, fuse_residuals
 from .extremes import fuse_extremes
@@ -15,9 +17,7 @@ from .keep_bytes import move_bytes
 from .layer_norm import recognise_layer_norms
 from .padding import fold_padding
 from .rejoin import rejoin_splits
-from .requantise import fuse_requantisation
-from .spelt_activations import recognise_activations
-from .spelt_attention import recognise_attention
+from .requantize import fuse_requantization
 from .tables import tabulate
 
 
@@ -29,13 +29,13 @@ def optimise(graph: Graph, options: Options) -> None:
     rejoin_splits(graph)
     fold_padding(graph)
     move_bytes(graph)
-    fuse_dequantisation(graph)
+    fuse_dequantization(graph)
     make_layers_integer(graph)
     keep_weights_quantized(graph, options)
     fold_affine(graph)
     fuse_residuals(graph)
     fuse_activations(graph)
-    fuse_requantisation(graph)
+    fuse_requantization(graph)
     fuse_extremes(graph)
     # What the layers could not absorb.
     tabulate(graph)

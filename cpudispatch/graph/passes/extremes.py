@@ -1,4 +1,4 @@
-"""Has a LayerNorm note each row's extremes while it is in cache, for a dynamic quantisation after it."""
+"""Has a LayerNorm note each row's extremes while it is in cache, for a dynamic quantization after it."""
 
 from __future__ import annotations
 

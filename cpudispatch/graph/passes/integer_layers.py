@@ -1,4 +1,4 @@
-"""Has a float layer whose input and weights were both dequantised multiply the 8-bit values themselves.
+"""Has a float layer whose input and weights were both dequantized multiply the 8-bit values themselves.
 
 Its sums are then exact, and its result is still a float.
 """
@@ -48,7 +48,7 @@ def make_layers_integer(graph: Graph) -> None:
         )
         bias = _stored(layer.bias) if layer.bias else None
         if bias and bias.steps.dtype == np.int32 and not bias.zero.any() and can_join_sums(layer, bias.steps):
-            # Quantisers give a bias the scale of the sums, to a last bit.
+            # Quantizers give a bias the scale of the sums, to a last bit.
             if np.allclose(bias.scale, scale, rtol=3e-7, atol=0):
                 new = replace(new, bias=None, sum_bias=bias.steps)
         changes[layer] = [new]
@@ -56,7 +56,7 @@ def make_layers_integer(graph: Graph) -> None:
 
 
 def _stored(tensor: Tensor) -> _Stored | None:
-    """If the constant was dequantised, and then perhaps transposed, as Gemm's weights are."""
+    """If the constant was dequantized, and then perhaps transposed, as Gemm's weights are."""
     recipe, axes = tensor.constant, None
     if recipe and recipe.function is np.transpose:
         recipe, axes = recipe.arguments[0].constant, recipe.arguments[1]

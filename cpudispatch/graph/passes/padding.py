@@ -12,7 +12,7 @@ from ..ops import Conv, Pad
 def fold_padding(graph: Graph) -> None:
     for conv in graph.ops(Conv):
         pad = graph.producer(conv.x, Pad)
-        if pad is None or conv.output_padding is not None or conv.weights is pad.y or conv.quantisation:
+        if pad is None or conv.output_padding is not None or conv.weights is pad.y or conv.quantization:
             continue
         keeps_channels = surely_equal(pad.padding[:2], ((0, 0), (0, 0)))
         if pad.fill.scalar() == 0 and keeps_channels and graph.can_fuse([pad, conv]):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...base.dtypes import is_8bit
-from ...codegen.ops.formula import is_costly
+from ...kernels.ops.formula import is_costly
 from ..graph import Graph
 from ..integers import dequantized, grid_of, quantized
 from ..ops import Elementwise, LookUp, Op, Origin

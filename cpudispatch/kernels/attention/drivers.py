@@ -1,4 +1,4 @@
-"""The native loops of attention. `codegen/softmax.py` describes states and lines.
+"""The native loops of attention. `softmax.py` describes states and lines.
 
 A *matrix* is the query heads that share their keys and values, in one element of the batch. Its *rows* are
 all their queries, head after head. Where items are cut has no effect on any bit of a result.
@@ -6,12 +6,12 @@ all their queries, head after head. Where items are cut has no effect on any bit
 
 import numpy as np
 
-from ...codegen.addressing import STRIDES
-from ...codegen.softmax import LIMITS, SUMS
-from ...runtime.native import Record, address_of, call, ceil_div, fields, helper, pointer, task
+from ...compile.drivers import Record, address_of, call, ceil_div, fields, helper, pointer, task
 from ...runtime.program import resolve
-from ..finishing import EPILOGUE, open_epilogue
-from ..tiles import TILE_BOUNDS
+from ..tile.addressing import STRIDES
+from ..tile.choice import TILE_BOUNDS
+from ..tile.finishing import EPILOGUE, open_epilogue
+from .softmax import LIMITS, SUMS
 
 Box = tuple[int, int, int]
 MAX_VECTORS = TILE_BOUNDS["vectors"][-1]

@@ -5,18 +5,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...base.symbols import example, is_symbolic, lower, upper
-from ...codegen import moves, softmax
-from ...codegen.dots import Dot
-from ...codegen.tile import UNROLL, by_columns, by_rows
+from ...compile.drivers import ceil_div
 from ...impl_type import ImplDescType
 from ...machine.isa import CACHE_LINE, Isa
 from ...problem.attention import AttentionNode
-from ...runtime.native import ceil_div
 from ...runtime.program import Step
-from .. import cost
-from ..family import Family, Key, Operands, Plan, Target, balanced, sample
-from ..tiles import TILE_BOUNDS, best_tile, register_tiles, tile_misfit
-from . import drivers
+from ..copying import moves
+from ..extents import balanced, sample
+from ..family import Family, Plan, Target
+from ..key import Key
+from ..operands import Operands
+from ..tile import cost
+from ..tile.choice import TILE_BOUNDS, best_tile, register_tiles, validate_tile
+from ..tile.dots import Dot
+from ..tile.generator import UNROLL, by_columns, by_rows
+from . import drivers, softmax
 from .record import Record, matrices_of, work_dtype
 
 _MAX_KEYS = 2**30  # kernels count them in int32
@@ -100,8 +103,8 @@ class ByQueries(_Attention):
             *(replace(plan, rows=rows, vectors=vectors) for rows, vectors in tiles),
         ]
 
-    def misfit(self, node: AttentionNode, plan: QueriesPlan, target: Target) -> str | None:
-        return tile_misfit(target.isa, plan.rows, plan.vectors)
+    def validate_plan(self, node: AttentionNode, plan: QueriesPlan, target: Target) -> str | None:
+        return validate_tile(target.isa, plan.rows, plan.vectors)
 
     def _dot(self, isa: Isa) -> Dot:
         return Dot(isa.has_fma)

@@ -8,17 +8,19 @@ import numpy as np
 from ...base.dtypes import sum_dtype
 from ...base.strides import dense_strides
 from ...base.symbols import upper
-from ...codegen import moves, softmax
-from ...codegen.addressing import Strided
-from ...codegen.dots import Dot
-from ...codegen.epilogue import Epilogue
-from ...codegen.tile import Tile
+from ...compile.drivers import ceil_div
 from ...machine.isa import Isa
 from ...problem.attention import AttentionNode, heads_of
 from ...runtime.memory import odd_lines
-from ...runtime.native import ceil_div
-from ..family import Operands, table
-from ..finishing import Scratch
+from ..copying import moves
+from ..extents import table
+from ..operands import Operands
+from ..tile.addressing import Strided
+from ..tile.dots import Dot
+from ..tile.epilogue import Epilogue
+from ..tile.finishing import Scratch
+from ..tile.generator import Tile
+from . import softmax
 
 _BYTE = np.dtype(np.uint8)
 

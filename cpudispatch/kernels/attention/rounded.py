@@ -8,19 +8,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...codegen import moves
-from ...codegen.addressing import Strided
-from ...codegen.dots import Dot
-from ...codegen.epilogue import Epilogue
-from ...codegen.rounding import MAX_DEPTH, round_columns, round_rows
-from ...codegen.tile import Tile, by_rows
+from ...compile.drivers import ceil_div
 from ...machine.isa import Isa
 from ...problem.attention import AttentionNode
 from ...runtime.memory import odd_lines
-from ...runtime.native import ceil_div
-from .. import cost
+from ..copying import moves
 from ..family import Target
-from ..tiles import rounded_arithmetic
+from ..tile import cost
+from ..tile.addressing import Strided
+from ..tile.choice import rounded_arithmetic
+from ..tile.dots import Dot
+from ..tile.epilogue import Epilogue
+from ..tile.generator import Tile, by_rows
+from ..tile.rounding import MAX_DEPTH, round_columns, round_rows
 from .drivers import MAX_VECTORS
 from .families import ByQueries, QueriesPlan, keys_seen
 from .record import Record, matrices_of
@@ -47,9 +47,9 @@ class RoundedByQueries(ByQueries):
             replace(plan, panels=8) for plan in super().plans(node, target)
         ]  # they share a block's rounding
 
-    def misfit(self, node: AttentionNode, plan: QueriesPlan, target: Target) -> str | None:
+    def validate_plan(self, node: AttentionNode, plan: QueriesPlan, target: Target) -> str | None:
         too_long = f"needs blocks of at most {MAX_DEPTH} keys" if plan.block > MAX_DEPTH else None
-        return too_long or super().misfit(node, plan, target)
+        return too_long or super().validate_plan(node, plan, target)
 
     def _dot(self, isa: Isa) -> Dot:
         how = rounded_arithmetic(isa)

@@ -5,9 +5,9 @@ arrays already are like that, patch and sums are those arrays. Otherwise they ar
 padding, layout and type change on the way, while the block is in cache. `staging` fills in the record.
 """
 
-from ...runtime.native import Record, address_of, call, ceil_div, fields, helper, record_at
+from ...compile.drivers import Record, address_of, call, ceil_div, fields, helper, record_at
 from ...runtime.program import is_new, resolve
-from ..finishing import EPILOGUE, open_epilogue
+from ..tile.finishing import EPILOGUE, open_epilogue
 
 Box = tuple[int, int, int, int]  # image, depth, height, width
 

@@ -3,8 +3,10 @@
 from typing import Any
 
 from ...problem import ConvNode
-from .. import cost
-from ..family import Family, Strides, Target, sample
+from ..extents import sample
+from ..family import Family, Target
+from ..operands import Strides
+from ..tile import cost
 from . import staging
 
 

@@ -10,7 +10,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 from ...base.strides import dense_strides
 from ...base.symbols import example, lower, most, surely_equal, upper
 from ...problem import ConvNode
-from ..family import Plan, Strides, balanced, stretched
+from ..extents import balanced, stretched
+from ..family import Plan
+from ..operands import Strides
 
 Extents = tuple[int, ...]  # one number for each of the four axes
 NO_VIEWS = Strides()

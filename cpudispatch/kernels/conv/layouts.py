@@ -8,9 +8,10 @@ from ...machine.isa import Isa
 from ...problem import Convolution
 from ...runtime.memory import aligned
 from ...runtime.program import Step
-from .. import cost
-from ..box_copy import reorder_step
-from ..family import Operands, Target
+from ..copying.driver import reorder_step
+from ..family import Target
+from ..operands import Operands
+from ..tile import cost
 
 _Node = TypeVar("_Node", bound=Convolution)
 

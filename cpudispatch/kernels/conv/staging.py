@@ -10,12 +10,12 @@ import numpy as np
 
 from ...base.dtypes import sum_dtype
 from ...base.strides import dense_strides
-from ...codegen import moves
-from ...codegen.epilogue import finish
 from ...machine.isa import Isa
 from ...problem import ConvNode
-from ..family import Operands, Strides, is_given
-from ..finishing import Centring, Finishing, Scratch
+from ..copying import moves
+from ..operands import Operands, Strides, is_given
+from ..tile.epilogue import finish
+from ..tile.finishing import Centring, Finishing, Scratch
 from . import blocks
 from .geometry import Axis, Extents, axes_of, merges_pixels, pixel_stride
 
@@ -116,7 +116,7 @@ def tap_offsets(axes: Sequence[Axis], strides: Extents) -> list[int]:
     return offsets
 
 
-def scratch_misfit(node: ConvNode, size: int) -> str | None:
+def validate_scratch(node: ConvNode, size: int) -> str | None:
     limit = MAX_SCRATCH + 8 * math.prod(node.weight_shape)
     if size > limit:
         return f"needs {size >> 20} MB of scratch for each thread; the limit is {limit >> 20}"

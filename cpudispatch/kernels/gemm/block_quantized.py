@@ -1,4 +1,4 @@
-"""`gemm_<isa>` for block-quantised weights, which are read where they lie.
+"""`gemm_<isa>` for block-quantized weights, which are read where they lie.
 
 To the driver this is a product whose depth counts spans. Its left side is the input as the dot reads it: a
 few rows are staged by each item for itself, and many by a step of their own.
@@ -11,21 +11,23 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ...base.symbols import example
-from ...codegen import dots
-from ...codegen.addressing import Strided
-from ...codegen.block_dots import SPANS_PER_REFINEMENT, BlockDot, Int8Blocks, block_dot
-from ...codegen.block_inputs import MAX_SPANS, row_bytes, stage_rows
-from ...codegen.block_tile import by_blocks
-from ...codegen.compiler import Generator
-from ...codegen.epilogue import Epilogue
-from ...codegen.tile import Tile
+from ...compile.compiler import Generator
+from ...compile.drivers import Record, call, ceil_div, fields, pointer, task
 from ...machine.isa import CACHE_LINE, Isa
 from ...problem.block_format import PANEL
 from ...runtime.memory import odd_lines
-from ...runtime.native import Record, call, ceil_div, fields, pointer, task
 from ...runtime.program import Step, resolve
-from .. import cost
-from ..family import Key, Operands, Plan, Target, balanced, table
+from ..extents import balanced, table
+from ..family import Plan, Target
+from ..key import Key
+from ..operands import Operands
+from ..tile import cost, dots
+from ..tile.addressing import Strided
+from ..tile.block_dots import SPANS_PER_REFINEMENT, BlockDot, Int8Blocks, block_dot
+from ..tile.block_inputs import MAX_SPANS, row_bytes, stage_rows
+from ..tile.block_tile import by_blocks
+from ..tile.epilogue import Epilogue
+from ..tile.generator import Tile
 from .fully_connected import FullyConnected
 from .matmul import Gemm
 from .product import RESHAPED_ONLY_RHS, GemmPlan, Matrices, Product
@@ -92,9 +94,9 @@ class BlockGemm(Gemm):
                 plans += [replace(plan, tile_rows=height, tile_columns=columns) for height in sorted(heights)]
             if rows <= plan.tile_rows:
                 plans += [replace(plan, prefetch=distance) for distance in (512, 2048)]
-        return [plan for plan in dict.fromkeys(plans) if not self.misfit(node, plan, target)]
+        return [plan for plan in dict.fromkeys(plans) if not self.validate_plan(node, plan, target)]
 
-    def misfit(self, node: Any, plan: Any, target: Target) -> str | None:
+    def validate_plan(self, node: Any, plan: Any, target: Target) -> str | None:
         if plan.arithmetic not in [dot.arithmetic for dot in _permitted(node, target.isa)]:
             return f"{plan.arithmetic} is not permitted here"
         dot, isa = _dot(node, plan, target)

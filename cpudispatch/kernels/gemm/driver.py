@@ -5,19 +5,19 @@ if that is to be done here, and then works down the rows a chunk at a time, pack
 Where items are cut has no effect on the order in which an element's products are added.
 """
 
-from ...codegen.addressing import STRIDES
-from ...runtime.native import Record, address_of, call, ceil_div, fields, record_at, task
+from ...compile.drivers import Record, address_of, call, ceil_div, fields, record_at, task
 from ...runtime.program import resolve
-from ..finishing import EPILOGUE, open_epilogue
-from ..panels import PACKING, pack_panels
-from ..sifting import SIFTING, are_few
+from ..tile.addressing import STRIDES
+from ..tile.finishing import EPILOGUE, open_epilogue
+from ..tile.panels import PACKING, pack_panels
+from ..tile.splitting import SPLITTING, are_few
 
 # One batch axis, fastest first: its extent, and each operand's stride in bytes.
 AXIS = fields("extent a b y column_sums")
 _AXIS_BYTES = AXIS.itemsize
 
 PRODUCT = fields(
-    "kernel tail_kernel sifted_kernel sifted_tail_kernel a b y m n k matrices axes axis_count"
+    "kernel tail_kernel split_kernel split_tail_kernel a b y m n k matrices axes axis_count"
     " matrices_per_item rows_per_item columns_per_item row_parts column_parts"
     " row_chunk depth_chunk columns_per_call tile_rows panel_width group"
     " a_row a_step b_panel b_step y_row y_size sum_size ahead ahead_step"
@@ -26,7 +26,7 @@ PRODUCT = fields(
     " finish late_place",  # the kernel of the `late` part of the epilogue, or 0, and room for its record
     strides=fields(STRIDES),  # as the kernel sees the operands
     packing=PACKING,
-    sifting=SIFTING,
+    splitting=SPLITTING,
     early=EPILOGUE,
     late=EPILOGUE,
 )
@@ -81,17 +81,17 @@ def multiply(args: Record, frame: int, item: int, scratch: int) -> None:
                 rows = min(row_chunk, bottom - row)
                 early.row = late.row = matrix * args.m + row
                 inputs = a + row * args.a_row + front * args.a_step
-                packed, is_sifted = scratch + args.packed_a, False
-                if args.sifting.kernel:
-                    places = (inputs, packed, resolve(frame, args.sifting.zero))
-                    aside = call(args.sifting.kernel, *places, rows, depth, args.a_row, args.strides.a_row)
-                    is_sifted = are_few(aside, rows * depth)
-                if args.copy_a and not is_sifted:
+                packed, is_split = scratch + args.packed_a, False
+                if args.splitting.kernel:
+                    places = (inputs, packed, resolve(frame, args.splitting.zero))
+                    aside = call(args.splitting.kernel, *places, rows, depth, args.a_row, args.strides.a_row)
+                    is_split = are_few(aside, rows * depth)
+                if args.copy_a and not is_split:
                     of, to = (0, args.a_row, args.a_step), (0, args.strides.a_row, args.packed_a_step)
                     call(args.copy_a, inputs, packed, 1, rows, depth, *of, *to)
                 inputs = packed if args.copy_a else inputs
-                whole_kernel = args.sifted_kernel if is_sifted else args.kernel
-                tail_kernel = args.sifted_tail_kernel if is_sifted else args.tail_kernel
+                whole_kernel = args.split_kernel if is_split else args.kernel
+                tail_kernel = args.split_tail_kernel if is_split else args.tail_kernel
 
                 panel, column = weights, left
                 while column < right:

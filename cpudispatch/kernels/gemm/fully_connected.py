@@ -11,9 +11,10 @@ from typing import Any
 
 from ...runtime.memory import aligned
 from ...runtime.program import Step
-from ..box_copy import Place, copy_step
-from ..family import Operands, Target
-from ..panels import Panels
+from ..copying.driver import Place, copy_step
+from ..family import Target
+from ..operands import Operands
+from ..tile.panels import Panels
 from .matmul import Gemm
 from .product import GemmPlan
 

@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 
 from ...base.symbols import example, upper
-from ...codegen.dots import BrainPairs
 from ...impl_type import ImplDescType
 from ...runtime.memory import aligned
 from ...runtime.program import Step
-from ..family import ALL_TYPES, Family, Key, Operands, Ref, Target, balanced, is_given
-from ..finishing import Centring
-from ..panels import Panels
+from ..extents import balanced
+from ..family import Family, Target
+from ..key import ALL_TYPES, Key
+from ..operands import Operands, Ref, is_given
+from ..tile.dots import Bf16Dot
+from ..tile.finishing import Centring
+from ..tile.panels import Panels
 from . import rules
 from .product import KERNEL_TYPES, NATIVE, GemmPlan, Matrices, Product
 from .steps import Blocks
@@ -32,7 +35,7 @@ class Gemm(Family):
     plan_type = GemmPlan
 
     def arithmetic(self, node: Any, plan: Any, target: Target) -> str:
-        is_paired = isinstance(Product.of(node).dot(plan.kernel, target.isa), BrainPairs)
+        is_paired = isinstance(Product.of(node).dot(plan.kernel, target.isa), Bf16Dot)
         return "bfloat16" if is_paired else super().arithmetic(node, plan, target)
 
     def plans(self, node: Any, target: Target) -> list[GemmPlan]:
@@ -46,10 +49,12 @@ class Gemm(Family):
         plans += [rules.plan_for(product, kernel, target) for kernel in kernels]
         plans += _neighbours(product, plans[0], target)
         return [
-            plan for plan in dict.fromkeys(plans) if not (plan.fault() or self.misfit(node, plan, target))
+            plan
+            for plan in dict.fromkeys(plans)
+            if not (plan.fault() or self.validate_plan(node, plan, target))
         ]
 
-    def misfit(self, node: Any, plan: GemmPlan, target: Target) -> str | None:
+    def validate_plan(self, node: Any, plan: GemmPlan, target: Target) -> str | None:
         product = Product.of(node)
         lanes = product.kernel_isa(target.isa).lanes(product.sum_dtype)
         takes_dots = plan.kernel == NATIVE and product.takes_dot_products

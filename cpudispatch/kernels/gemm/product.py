@@ -8,12 +8,13 @@ import numpy as np
 
 from ...base.dtypes import is_8bit, is_half, sum_dtype
 from ...base.symbols import surely_equal
-from ...codegen import dots
 from ...machine.isa import Isa
 from ...problem import FullyConnectedNode, GemmNode
 from ...problem.activation import Activation
-from ..family import Plan, Strides
-from ..panels import Panels
+from ..family import Plan
+from ..operands import Strides
+from ..tile import dots
+from ..tile.panels import Panels
 
 NATIVE, RESHAPED_ONLY_RHS, RESHAPED = KERNEL_TYPES = ("native", "reshaped_only_rhs", "reshaped")
 

@@ -6,16 +6,18 @@ from math import prod
 from typing import Any
 
 from ...base.symbols import is_symbolic, upper
+from ...compile.drivers import ceil_div
 from ...impl_type import ImplDescType
 from ...problem import ConvNode, GemmNode
-from ...runtime.native import ceil_div
 from ...runtime.program import Step
-from .. import cost
-from ..conv.direct import DirectPlan
-from ..conv.rounded import RoundedDirect, cannot_round
-from ..family import Family, Key, Operands, Strides, Target
-from ..rounded_panels import RoundedPanels, Slices
-from ..tiles import rounded_arithmetic
+from ..conv.direct.family import DirectPlan
+from ..conv.direct.rounded import RoundedDirect, cannot_round
+from ..family import Family, Target
+from ..key import Key
+from ..operands import Operands, Strides
+from ..tile import cost
+from ..tile.choice import rounded_arithmetic
+from ..tile.rounded_panels import RoundedPanels, Slices
 from .product import Product
 
 MAX_CHANGING_BYTES = 256 << 20  # of a right side that is rounded, whole, in each call
@@ -61,8 +63,8 @@ class RoundedProduct(Family):
     def variants(self, node: Any, target: Target) -> list[DirectPlan]:
         return _POINTWISE.variants(_as_convolution(node), target)
 
-    def misfit(self, node: Any, plan: DirectPlan, target: Target) -> str | None:
-        return _POINTWISE.misfit(_as_convolution(node), plan, target)
+    def validate_plan(self, node: Any, plan: DirectPlan, target: Target) -> str | None:
+        return _POINTWISE.validate_plan(_as_convolution(node), plan, target)
 
     def estimate(self, node: Any, plan: DirectPlan, target: Target) -> float:
         """In the rough terms of `rules.seconds_on_one_thread`, with which it competes."""

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from math import prod
 
 from ...base.symbols import example
-from ...codegen.sifted import UNIT
-from ...codegen.tile import BAND
+from ...compile.drivers import ceil_div
 from ...machine.isa import Isa
-from ...runtime.native import ceil_div
-from ..family import Target, balanced
+from ..extents import balanced
+from ..family import Target
+from ..tile.generator import BAND
+from ..tile.outlier_split import UNIT
 from .product import KERNEL_TYPES, NATIVE, RESHAPED, RESHAPED_ONLY_RHS, GemmPlan, Product
 
 

@@ -7,21 +7,23 @@ from typing import Any
 import numpy as np
 
 from ...base.symbols import example, is_symbolic, upper
-from ...codegen import moves
-from ...codegen.addressing import Strided
-from ...codegen.compiler import Generator
-from ...codegen.epilogue import Epilogue, finish
-from ...codegen.sifted import by_sifted_rows
-from ...codegen.tile import UNROLL, Tile, by_columns, by_rows
+from ...compile.compiler import Generator
+from ...compile.drivers import ceil_div
 from ...machine.isa import CACHE_LINE, Isa
 from ...runtime.memory import odd_lines
-from ...runtime.native import ceil_div
 from ...runtime.program import Step
-from ..family import Operands, Target, balanced, stretched, table
-from ..finishing import RECORD_BYTES, Centring, Finishing, Scratch
-from ..panels import Panels
-from ..sifting import may_sift, sifting
-from ..tiles import TILES_TO_WIDEN
+from ..copying import moves
+from ..extents import balanced, stretched, table
+from ..family import Target
+from ..operands import Operands
+from ..tile.addressing import Strided
+from ..tile.choice import TILES_TO_WIDEN
+from ..tile.epilogue import Epilogue, finish
+from ..tile.finishing import RECORD_BYTES, Centring, Finishing, Scratch
+from ..tile.generator import UNROLL, Tile, by_columns, by_rows
+from ..tile.outlier_split import by_split_rows
+from ..tile.panels import Panels
+from ..tile.splitting import may_split, splitting
 from .driver import multiply
 from .product import NATIVE, RESHAPED, GemmPlan, Product
 from .rules import seconds_on_one_thread
@@ -107,9 +109,9 @@ class Blocks:
             args["sums"] = self.scratch.take(rows * args["sums_row"])
         tile = self._tile(early.epilogue, self._place_left(), self._place_right())
         self._generate(self._generator(), tile)
-        if self._sifts(tile):
-            args["sifting"] = sifting(self.isa, product.a.dtype, product.a.dtype, operands)
-            self._generate(by_sifted_rows, tile, "sifted_")
+        if self._splits(tile):
+            args["splitting"] = splitting(self.isa, product.a.dtype, product.a.dtype, operands)
+            self._generate(by_split_rows, tile, "split_")
         self._describe_batch()
         return Step(multiply, args, items, self.seconds, self.scratch.size)
 
@@ -234,11 +236,11 @@ class Blocks:
     def _generator(self) -> Generator:
         return by_columns if self.plan.kernel == NATIVE and self.product.takes_dot_products else by_rows
 
-    def _sifts(self, tile: Tile) -> bool:
+    def _splits(self, tile: Tile) -> bool:
         columns = example(self.args["columns_per_item"])
         is_widened = self.plan.kernel == RESHAPED and tile.wide_dtype is not None
         return (is_widened and self.product.a.has_dense_rows) and all(
-            may_sift(self.isa, self.dot, tile.weight_dtype, depth, columns)
+            may_split(self.isa, self.dot, tile.weight_dtype, depth, columns)
             for depth in (self.product.k, self.plan.depth_chunk)
         )
 

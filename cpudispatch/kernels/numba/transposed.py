@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from ...impl_type import ImplDescType
-from ..conv.parts import Part
-from ..conv.transposed import ConvTranspose
+from ..conv.decomposed.parts import Part
+from ..conv.decomposed.transposed import ConvTranspose
 from ..family import Family, Plan, Target
 from ..plain.family import work_dtype
 from .common import ALL, lacks_generated_code
@@ -23,7 +23,7 @@ class NumbaTranspose(ConvTranspose):
         return lacks_generated_code(node, work_dtype(node))
 
     def plans(self, node: Any, target: Target) -> list[Any]:
-        return [] if self.misfit(node, Plan(), target) else [Plan()]
+        return [] if self.validate_plan(node, Plan(), target) else [Plan()]
 
     def families(self, part: Part, plan: Any) -> tuple[Family, ...]:
         return (direct.family,)

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from ...base.symbols import upper
-from ...codegen.epilogue import Epilogue, finish
-from ...codegen.numba_parameters import Array, Parameter, Values
+from ...compile.drivers import Record, address_of, call, fields, helper, pointer
+from ...compile.numba_parameters import Array, Parameter, Values
 from ...machine.isa import Isa
 from ...problem.activation import activation_parts
-from ...runtime.native import Record, address_of, call, fields, helper, pointer
 from ...runtime.program import fail_with, has_failed
-from ..family import table
-from ..finishing import Scratch
+from ..extents import table
+from ..tile.epilogue import Epilogue, finish
+from ..tile.finishing import Scratch
 from .family import PlainFamily, work_dtype
 from .weights import KernelWeights, Shape, columns_of
 

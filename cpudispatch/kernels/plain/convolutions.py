@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 
 from ...base.symbols import example, surely_equal, upper
-from ...codegen.numba_code import reraise
+from ...compile.drivers import Record, fields, helper, pointer, task
+from ...compile.numba_code import reraise
 from ...problem import ConvNode
-from ...runtime.native import Record, fields, helper, pointer, task
 from ...runtime.program import Step, is_new, resolve
 from ..conv import staging
 from ..conv.blocks import BLOCKS, close_output, locate, open_output, patch_address, stage
 from ..conv.geometry import Axis, Extents, axes_of, count_blocks, dense_strides
-from ..family import Operands, Strides, Target, table
+from ..extents import table
+from ..family import Target
+from ..operands import Operands, Strides
 from .calling import CALL, PADDING, call_record, run_kernel
 from .family import PlainFamily, work_dtype
 from .weights import PARTS, KernelWeights, columns_of
@@ -82,8 +84,8 @@ class PlainConvolution(PlainFamily):
     def decline(self, node: ConvNode, target: Target) -> str | None:
         return super().decline(node, target) or self._too_large(node, 1)
 
-    def misfit(self, node: ConvNode, plan: Any, target: Target) -> str | None:
-        return super().misfit(node, plan, target) or self._too_large(node, plan.block)
+    def validate_plan(self, node: ConvNode, plan: Any, target: Target) -> str | None:
+        return super().validate_plan(node, plan, target) or self._too_large(node, plan.block)
 
     def _plan(self, node: ConvNode, constants: dict[str, int], target: Target, scale: float) -> Any:
         plan = super()._plan(node, constants, target, scale)
@@ -96,7 +98,7 @@ class PlainConvolution(PlainFamily):
         block, _ = self._block(axes, pixels)
         patch = math.prod(upper(axis.patch(size)) for axis, size in zip(axes, block, strict=True))
         elements = patch * node.in_channels + 3 * math.prod(map(upper, block)) * node.out_channels
-        return staging.scratch_misfit(node, elements * work_dtype(node).itemsize // self._groups(node))
+        return staging.validate_scratch(node, elements * work_dtype(node).itemsize // self._groups(node))
 
     def _block(self, axes: Sequence[Axis], pixels: int) -> tuple[Extents, Extents]:
         """A block of one image and its units. Only its slowest axis is cut, so it is dense where `y` is."""

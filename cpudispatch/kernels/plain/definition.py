@@ -9,7 +9,7 @@ import numpy as np
 
 from ...base.arguments import as_bool, as_int
 from ...base.dtypes import as_dtype
-from ...codegen.numba_code import is_ours
+from ...compile.numba_code import is_ours
 from ...errors import ArgumentError, ArgumentTypeError
 from ...impl_type import ImplDescType, format_impl_name, parse_impl_name
 from ...machine.isa import ISAS

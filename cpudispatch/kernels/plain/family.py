@@ -11,10 +11,12 @@ import numpy as np
 
 from ...base.dtypes import sum_dtype
 from ...base.symbols import is_symbolic, upper
-from ...codegen.numba_code import NumbaFunction
+from ...compile.numba_code import NumbaFunction
 from ...errors import ArgumentError
 from ...machine.isa import Isa
-from ..family import FEATURES, LAST_RESORT, Family, Key, Plan, Target, balanced, sample
+from ..extents import balanced, sample
+from ..family import LAST_RESORT, Family, Plan, Target
+from ..key import FEATURES, Key
 from .definition import Definition
 from .weights import KernelWeights, Packing, Shape
 
@@ -193,7 +195,7 @@ class PlainFamily(Family):
             dict.fromkeys(self._plan(node, each, target, scale) for scale in scales for each in variants)
         )
 
-    def misfit(self, node: Any, plan: Any, target: Target) -> str | None:
+    def validate_plan(self, node: Any, plan: Any, target: Target) -> str | None:
         constants = self.constants(plan)
         return None if constants in self.definition.variants else f"the kernel has no variant {constants}"
 

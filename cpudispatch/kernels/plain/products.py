@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 
 from ...base.symbols import surely_equal, upper
-from ...codegen import moves
-from ...codegen.numba_code import reraise
+from ...compile.drivers import Record, address_of, call, ceil_div, fields, pointer, task
+from ...compile.numba_code import reraise
 from ...problem import FullyConnectedNode, GemmNode
-from ...runtime.native import Record, address_of, call, ceil_div, fields, pointer, task
 from ...runtime.program import Step, is_new, resolve
-from ..family import Operands, Strides, Target, table
-from ..finishing import EPILOGUE, Finishing, Scratch, open_epilogue
+from ..copying import moves
+from ..extents import table
+from ..family import Target
 from ..gemm.product import Product
+from ..operands import Operands, Strides
+from ..tile.finishing import EPILOGUE, Finishing, Scratch, open_epilogue
 from .calling import CALL, call_record, run_kernel
 from .family import PlainFamily, work_dtype
 from .weights import PARTS, KernelWeights, make_part

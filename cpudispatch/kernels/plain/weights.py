@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 
 from ...base.symbols import most, surely_equal
-from ...codegen import moves
-from ...codegen.numba_code import NumbaFunction, reraise
-from ...codegen.numba_parameters import Array
+from ...compile.drivers import Record, call, ceil_div, fields, helper, task
+from ...compile.numba_code import NumbaFunction, reraise
+from ...compile.numba_parameters import Array
 from ...machine.costs import ZEN
 from ...machine.isa import Isa
 from ...runtime.memory import aligned
-from ...runtime.native import Record, call, ceil_div, fields, helper, task
 from ...runtime.program import Step, fail_with, resolve
-from ..family import Ref, table
+from ..copying import moves
+from ..extents import table
+from ..operands import Ref
 
 # `tap`, `input` and `column` are the source's strides. A shape is a table, and `last_` is for the last chunk.
 PARTS = fields(

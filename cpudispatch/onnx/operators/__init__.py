@@ -10,7 +10,7 @@ from . import (  # noqa: F401
     movement,
     normalisation,
     pools,
-    quantised,
+    quantized,
     recurrent,
     resize,
     shapes,

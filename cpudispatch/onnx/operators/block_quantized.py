@@ -1,7 +1,7 @@
 """Operators whose weights have a scale for each block of 2-bit, 4-bit or 8-bit codes.
 
-Constant weights that our kernels can read become a block constant, and so stay quantised. Any others are
-dequantised by plain operations, which fold where their operands are constant.
+Constant weights that our kernels can read become a block constant, and so stay quantized. Any others are
+dequantized by plain operations, which fold where their operands are constant.
 """
 
 from __future__ import annotations
@@ -207,7 +207,7 @@ def _bytes(array: np.ndarray) -> np.ndarray:
 
 @operator("com.microsoft.GatherBlockQuantized", types=None)
 def gather_blocks(g: GraphBuilder, call: Call) -> Tensor:
-    """Only what is gathered is dequantised. An index outside the table gives zeros."""
+    """Only what is gathered is dequantized. An index outside the table gives zeros."""
     data, indices, scales, zeros = call[0], call[1], call[2], call.optional(3)
     gathered, blocked = (normal_axes([call.attribute(*named)], data.ndim)[0] for named in _AXES)
     call.dismiss("bits")  # for any type but uint8, which says how many it has

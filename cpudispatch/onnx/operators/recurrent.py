@@ -86,7 +86,7 @@ def recurrent(g: GraphBuilder, call: Call) -> list[Tensor]:
 
 
 @operator("com.microsoft.DynamicQuantizeLSTM", types=("float32",), lacks=_unusual)
-def quantised_lstm(g: GraphBuilder, call: Call) -> list[Tensor]:
+def quantized_lstm(g: GraphBuilder, call: Call) -> list[Tensor]:
     """Its weights become floats, and its activations are not rounded."""
 
     def floats(weights: int, scale: int) -> Tensor:

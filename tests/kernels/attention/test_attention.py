@@ -13,7 +13,8 @@ import cpudispatch as cd
 from cpudispatch import logs
 from cpudispatch.base.symbols import Scope, bucket, symbol
 from cpudispatch.dispatch.runner import Runner
-from cpudispatch.kernels.family import Operands, sample
+from cpudispatch.kernels.extents import sample
+from cpudispatch.kernels.operands import Operands
 from cpudispatch.problem.descriptor import node_key, parse_key, parse_problem
 from cpudispatch.problem.log_line import describe
 from cpudispatch.runtime import program

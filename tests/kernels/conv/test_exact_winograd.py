@@ -8,7 +8,7 @@ import pytest
 import cpudispatch as cd
 from cpudispatch.dispatch.impl import Impl
 from cpudispatch.dispatch.ranking import Ranking
-from cpudispatch.kernels.conv.winograd_integer import ExactWinograd
+from cpudispatch.kernels.conv.winograd.integer import ExactWinograd
 
 
 def impls(node):

@@ -12,8 +12,8 @@ from cases import FFT_ERROR, Case
 from onnx import TensorProto, helper, numpy_helper
 
 import cpudispatch as cd
-from cpudispatch.kernels.conv import overlap_save
-from cpudispatch.kernels.conv.fft import FftPlan
+from cpudispatch.kernels.conv.fft import overlap_save
+from cpudispatch.kernels.conv.fft.family import FftPlan
 
 LONG = cd.ConvNode((1, 1, 200_000), (1, 1, 4097))
 

@@ -1,4 +1,4 @@
-"""Products with block-quantised weights: the quantiser, every arithmetic, and the ways in."""
+"""Products with block-quantized weights: the quantizer, every arithmetic, and the ways in."""
 
 import pickle
 from dataclasses import replace
@@ -9,13 +9,13 @@ from cases import Case
 
 import cpudispatch as cd
 from cpudispatch.base.symbols import Scope, bucket, symbol
-from cpudispatch.codegen.addressing import Strided
-from cpudispatch.codegen.block_dots import block_dot
-from cpudispatch.codegen.block_inputs import stage_rows
-from cpudispatch.codegen.block_tile import by_blocks
-from cpudispatch.codegen.epilogue import USUAL, Epilogue
-from cpudispatch.codegen.tile import Tile
-from cpudispatch.kernels.family import Operands, Strides
+from cpudispatch.kernels.operands import Operands, Strides
+from cpudispatch.kernels.tile.addressing import Strided
+from cpudispatch.kernels.tile.block_dots import block_dot
+from cpudispatch.kernels.tile.block_inputs import stage_rows
+from cpudispatch.kernels.tile.block_tile import by_blocks
+from cpudispatch.kernels.tile.epilogue import USUAL, Epilogue
+from cpudispatch.kernels.tile.generator import Tile
 from cpudispatch.machine.isa import ISAS, extended
 from cpudispatch.problem.block_format import BlockFormat
 from cpudispatch.problem.descriptor import node_key, parse_key
@@ -36,7 +36,7 @@ def product(m, n, k, weight_blocks, **options):
 
 def with_each_arithmetic(impl):
     impls = [replace(impl, plan=replace(impl.plan, arithmetic=name)) for name in ("float32", "int16", "int8")]
-    return [each for each in impls if not impl.family.misfit(impl.node, each.plan, impl.target)]
+    return [each for each in impls if not impl.family.validate_plan(impl.node, each.plan, impl.target)]
 
 
 @pytest.mark.parametrize("zero_points", [True, False])
@@ -97,7 +97,7 @@ def test_given_codes_are_kept_exactly_in_the_narrowest_format(scale, zero, text)
             lambda: cd.select_impl(cd.ConvNode((1, 4, 1), (4, 4, 1))).prepare(
                 cd.quantize_weights(normal(4, 4))
             ),
-            "takes no quantised weights",
+            "takes no quantized weights",
         ),
     ],
 )
@@ -186,7 +186,7 @@ def test_a_prepared_node_shares_the_weights_and_pickles_them_as_they_are(priorit
 def test_a_node_is_explained_tuned_and_read_back_from_its_key_and_its_log(monkeypatch, capsys, tmp_path):
     node = product(1, 16, 64, "uint4_block32")
     assert parse_key(node_key(node)) == node != product(1, 16, 64, "int4_block32")
-    assert cd.explain(node).refusals["gemm_blas"] == "takes no block-quantised weights"
+    assert cd.explain(node).refusals["gemm_blas"] == "takes no block-quantized weights"
     monkeypatch.setenv("CPUDISPATCH_VERBOSE", "1")
     cd.select_impl(node).prepare(normal(16, 64))(normal(1, 64))
     (tmp_path / "log").write_text(capsys.readouterr().out)

@@ -9,18 +9,18 @@ import numpy as np
 import pytest
 
 import cpudispatch as cd
-from cpudispatch.codegen.addressing import Strided
-from cpudispatch.codegen.compiler import Generator
-from cpudispatch.codegen.dots import Pairs, best_dot, for_integers
-from cpudispatch.codegen.epilogue import USUAL, Epilogue
-from cpudispatch.codegen.tile import BAND, UNROLL, Tile, by_rows
+from cpudispatch.compile.compiler import Generator
 from cpudispatch.dispatch.impl import Impl
 from cpudispatch.dispatch.ranking import target_for
-from cpudispatch.kernels.family import Operands, Quantization, Strides
 from cpudispatch.kernels.gemm import rules as gemm_rules
 from cpudispatch.kernels.gemm.fully_connected import FullyConnected
 from cpudispatch.kernels.gemm.matmul import Gemm
 from cpudispatch.kernels.gemm.product import KERNEL_TYPES, Product
+from cpudispatch.kernels.operands import Operands, Quantization, Strides
+from cpudispatch.kernels.tile.addressing import Strided
+from cpudispatch.kernels.tile.dots import Pairs, best_dot, for_integers
+from cpudispatch.kernels.tile.epilogue import USUAL, Epilogue
+from cpudispatch.kernels.tile.generator import BAND, UNROLL, Tile, by_rows
 from cpudispatch.machine.cpu import usable_isas
 from cpudispatch.machine.isa import ISAS, extended
 from cpudispatch.runtime.program import WORKSPACE, Program, slot
@@ -38,7 +38,7 @@ def impl_for(node, kernel, isa=BEST, threads=2, **changes):
     target = replace(target_for(isa), threads=threads)
     family = Gemm() if isinstance(node, cd.GemmNode) else FullyConnected()
     plan = replace(gemm_rules.plan_for(Product.of(node), kernel, target), **changes)
-    assert (plan.fault() or family.misfit(node, plan, target)) is None
+    assert (plan.fault() or family.validate_plan(node, plan, target)) is None
     return Impl(node, family, plan, target, 0.0)
 
 

@@ -17,8 +17,8 @@ from instructions import INSTRUCTIONS, SPILL, hot_loop
 
 import cpudispatch as cd
 from cpudispatch import testing
-from cpudispatch.codegen import compiler, objects
-from cpudispatch.codegen.numba_code import NumbaFunction
+from cpudispatch.compile import compiler, objects
+from cpudispatch.compile.numba_code import NumbaFunction
 from cpudispatch.dispatch.impl import Impl
 from cpudispatch.dispatch.ranking import Ranking, target_for
 from cpudispatch.kernels.plain.kernel import REGISTERED

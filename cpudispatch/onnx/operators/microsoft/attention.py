@@ -22,7 +22,7 @@ from ..attention import (
 )
 from ..indexing import scatter
 from ..registry import Call, check_shape, operator, same_type, without
-from .quantised import integer_product
+from .quantized import integer_product
 
 
 def _pieces(g: GraphBuilder, x: Tensor, sizes: Sequence[int]) -> list[Tensor]:
@@ -110,7 +110,7 @@ def attention(g: GraphBuilder, call: Call) -> list[Tensor]:
     types=("uint8", "int8"),
     lacks=without("do_rotary", "past_present_share_buffer"),
 )
-def quantised_attention(g: GraphBuilder, call: Call) -> list[Tensor]:
+def quantized_attention(g: GraphBuilder, call: Call) -> list[Tensor]:
     packed = integer_product(g, call, call.x, call[1], call[3], call[4], *map(call.optional, (6, 7, 2)))
     return _self_attention(g, call, packed, call.optional(5), call.optional(8), None)
 
@@ -194,7 +194,7 @@ def group_query_attention(g: GraphBuilder, call: Call) -> list[Tensor]:
         )
     is_prompt = bool(total == queries)
     positions = g.once(_positions, call[5], queries, is_prompt)
-    # These describe an output, a quantised cache and norms, all of which it lacks.
+    # These describe an output, a quantized cache and norms, all of which it lacks.
     call.dismiss("qk_output", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
     for name in ("k_quant_type", "v_quant_type"):
         call.choice(name, "NONE")

@@ -1,0 +1,1 @@
+"""Families that run a layer as several simpler convolutions."""

@@ -1,0 +1,271 @@
+"""Depthwise convolution, vectorised over channels. Channels-last input is read in place, padding and all."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+
+from ....base.symbols import example, upper
+from ....compile.drivers import Record, call, ceil_div, fields, pointer, task
+from ....impl_type import ImplDescType
+from ....machine.isa import Isa
+from ....problem import ConvNode
+from ....runtime.program import Step, is_new, resolve
+from ...family import Target
+from ...key import ALL_TYPES, Key
+from ...operands import Operands, is_given
+from ...tile import cost, dots
+from ...tile.panels import Panels
+from .. import staging
+from ..blocks import BLOCKS, close_output, locate, open_output, patch_address, stage, window
+from ..family import BlockFamily
+from ..geometry import Axis, BlockPlan, Extents, axes_of, count_blocks, fit_block, narrowest, patch_pixels
+from .generator import Line, Strip, depthwise
+
+_MAX_SHARED_TAPS = 7  # their weights stay in registers
+_MAX_PIXELS = 8
+_MAX_FLOAT_TAPS = (1 << 24) // 255**2  # so many products of bytes add up exactly in float32
+
+
+@task(
+    fields(
+        "weights kernel runs run_count zeros_offset table_offset inputs outputs panel_bytes pixels "
+        "edges edge_count reach",
+        blocks=BLOCKS,
+    )
+)
+def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
+    g = args.blocks
+    start, count = locate(g, item)
+    stage(g, frame, start, count, 0, args.inputs, scratch)
+    patch = patch_address(g, frame, start, scratch)
+    sums, zeros = (
+        open_output(g, frame, start, count, 0, args.outputs, scratch).target,
+        scratch + args.zeros_offset,
+    )
+    if args.edge_count and is_new(scratch, 0, 0):
+        call(g.clear.kernel, resolve(frame, g.zero), zeros, 1, 1, args.outputs, 0, 0, 0, 0, 0, g.c.patch)
+    _, depth, front, back = window(g.d, start[1], count[1], 0)
+    _, height, top, bottom = window(g.h, start[2], count[2], 0)
+    _, width, left, right = window(g.w, start[3], count[3], 0)
+    if not g.reads_in_place:
+        front, back, top, bottom, left, right = 0, depth, 0, height, 0, width
+    runs, table = pointer(args.runs, np.int64), pointer(scratch + args.table_offset, np.int64)
+    edges, per_strip = pointer(args.edges, np.int64), args.pixels * g.w.jump
+
+    for line in range(count[0] * count[1] * count[2]):
+        n, d, h = line // (count[1] * count[2]), line // count[2] % count[1], line % count[2]
+        w = 0
+        while w < count[3]:
+            w = min(w, count[3] - args.pixels)  # the last strip is moved back to end with the line
+            # Strips that are clear of the padding share one table.
+            column, strips = w * g.w.jump, 1
+            if column >= left and column + per_strip + args.reach <= right:
+                strips = min((right - column - args.reach) // per_strip + 1, (count[3] - w) // args.pixels)
+            image = patch + n * g.n.patch
+            at = used = 0
+            for run in range(args.run_count):
+                layer, row = d * g.d.jump + runs[4 * run], h * g.h.jump + runs[4 * run + 1]
+                if front <= layer < back and top <= row < bottom:
+                    source, first = image + layer * g.d.patch + row * g.h.patch, column + runs[4 * run + 2]
+                    table[at], table[at + 1] = runs[4 * run + 3], source + first * g.w.patch
+                    for j in range(args.edge_count):
+                        x = first + edges[j]
+                        table[at + 2 + j] = source + x * g.w.patch if left <= x < right else zeros
+                    at, used = at + 2 + args.edge_count, used + 1
+            place = n * g.n.sums + d * g.d.sums + h * g.h.sums + w * g.w.sums
+            next_line = image + d * g.d.jump * g.d.patch + (h * g.h.jump + g.h.span) * g.h.patch
+            pointers = (scratch + args.table_offset, resolve(frame, args.weights), sums + place, scratch)
+            call(
+                args.kernel,
+                *pointers,
+                next_line + g.h.jump * column * g.w.patch,
+                used,
+                strips,
+                args.panel_bytes,
+            )
+            w += strips * args.pixels
+    close_output(g, frame, start, count, 0, args.outputs, sums)
+
+
+def not_depthwise(node: ConvNode) -> str | None:
+    inputs = node.weight_shape[1]
+    return None if inputs == 1 else f"needs one input channel in each group, got {inputs}"
+
+
+@dataclass(frozen=True)
+class DepthwisePlan(BlockPlan):
+    pixels: int  # in a strip
+    vectors: int  # of channels at a time
+
+    ALLOWED: ClassVar = BlockPlan.ALLOWED | {"pixels": range(1, _MAX_PIXELS + 1), "vectors": (1, 2)}
+
+
+class Depthwise(BlockFamily):
+    name = "depthwise"
+    flags = ImplDescType.jit | ImplDescType._dw
+    key = Key(frozenset({"ConvNode"}), types=ALL_TYPES)
+    plan_type = DepthwisePlan
+
+    def decline(self, node: ConvNode, target: Target) -> str | None:
+        return not_depthwise(node) or self.validate_plan(node, DepthwisePlan(1, 1, 1, 1, 1, 1), target)
+
+    def plans(self, node: ConvNode, target: Target) -> list[DepthwisePlan]:
+        return self._strips(node, target, self._block(node, target, 0.25), (4, 6, 7, 8))
+
+    def variants(self, node: ConvNode, target: Target) -> list[DepthwisePlan]:
+        blocks = dict.fromkeys(self._block(node, target, share) for share in (0.06, 0.25, 0.5))
+        return [
+            plan for block in blocks for plan in self._strips(node, target, block, range(3, _MAX_PIXELS + 1))
+        ]
+
+    def _strips(
+        self, node: ConvNode, target: Target, block: Extents, widths: Iterable[int]
+    ) -> list[DepthwisePlan]:
+        """For each width, the plan that takes most of a cache line at a time and fits in the registers."""
+        plans = []
+        for pixels in sorted({min(block[3], width) for width in widths}):
+            plan = DepthwisePlan.of(block, pixels, 2)
+            has_room = (
+                2 * (pixels + _strip(axes_of(node)[3], block[3], plan).taps + 1) <= target.isa.registers
+            )
+            is_full = node.out_channels % (2 * _lanes(node, target.isa)) == 0
+            plans.append(
+                plan if has_room and is_full and target.isa.vector_bytes < 64 else replace(plan, vectors=1)
+            )
+        return plans
+
+    def _block(self, node: ConvNode, target: Target, l2_share: float) -> Extents:
+        axes = axes_of(node)
+        pixel_bytes = max(1, node.out_channels) * staging.work_dtype(node).itemsize
+        pixels = max(int(target.l2_bytes * l2_share) // pixel_bytes, 16)
+        if target.threads > 1:
+            pixels = max(min(pixels, math.prod(axis.out for axis in axes) // (4 * target.threads)), 8)
+        if _reads_in_place(node):  # then lines share nothing that a block could keep
+            return fit_block([axis._replace(kernel=1) for axis in axes], max(pixels, min(axes[3].out, 256)))
+        while pixels > 1 and patch_pixels(axes, fit_block(axes, pixels)) * pixel_bytes > 2 * target.l2_bytes:
+            pixels //= 2
+        return fit_block(axes, pixels)
+
+    def validate_plan(self, node: ConvNode, plan: DepthwisePlan, target: Target) -> str | None:
+        axes = axes_of(node)
+        block = plan.block(axes)
+        patch = 0 if _reads_in_place(node) else patch_pixels(axes, block)
+        sums = 0 if staging.can_write_in_place(node) else 2 * math.prod(block)
+        return staging.validate_scratch(
+            node, (patch + sums) * node.out_channels * staging.work_dtype(node).itemsize
+        )
+
+    def work(self, node: ConvNode, plan: DepthwisePlan, target: Target) -> tuple[float, int]:
+        axes, channels, costs = axes_of(node), node.out_channels, target.costs
+        block, lanes = plan.block(axes), _lanes(node, target.isa)
+        strip = _strip(axes[3], block[3], plan)
+        runs = math.prod(node.kernel_size) // strip.taps
+        arithmetic = (
+            cost.tile_step(costs, dots.Dot(target.isa.has_fma), strip.pixels, strip.vectors) * strip.taps
+        )
+        per_run = max(arithmetic, (strip.columns + strip.taps) * strip.vectors / 1.5)
+        if node.dilation[-1] > 1 and strip.taps == 1:
+            per_run *= costs.scattered_taps
+        per_strip = runs * per_run + costs.strip + 1.5 * strip.pixels * strip.vectors
+        per_line = ceil_div(block[3], strip.pixels) * ceil_div(channels, lanes * strip.vectors) * per_strip
+        cycles = costs.item + math.prod(block[:3]) * (per_line + 2 * (costs.call + 8 * runs))
+        if not _reads_in_place(node):
+            run = channels if channels == node.in_channels else 1
+            transposes = run > 1 and not node.channels_last
+            cycles += cost.move(
+                costs, patch_pixels(axes, block) * channels, run, lanes, transposes=transposes
+            )
+        cycles += self.storing(node, math.prod(block), lanes, target)
+        items = count_blocks(axes, block)
+        return cycles * items, items
+
+    def weight_format(self, node: ConvNode, plan: DepthwisePlan, target: Target) -> Panels:
+        isa, width = _isa(node, target.isa), plan.vectors * _lanes(node, target.isa)
+        return Panels.of(node, isa, dots.Dot(isa.has_fma), width, _product_dtype(node), groups=1)
+
+    def steps(self, node: ConvNode, plan: DepthwisePlan, target: Target, operands: Operands) -> list[Step]:
+        views, given, panels = operands.strides, operands.quantization, self.weight_format(node, plan, target)
+        axes, around, dtype = (
+            axes_of(node, views),
+            staging.Staging(node, panels.isa, operands),
+            _patch_dtype(node),
+        )
+        block, channels, copies = plan.block(axes), node.out_channels, node.out_channels // node.in_channels
+        if _reads_in_place(node):
+            patch = staging.input_in_place(node, views)
+        else:  # each input channel is staged once for each of its outputs
+            extents = tuple(axis.patch(size) for axis, size in zip(axes, block, strict=True))
+            patch = staging.interleaved(dtype, extents, staging.spread(channels * dtype.itemsize), copies)
+        pieces = [(0, 0, 0, copy * dtype.itemsize) for copy in range(copies)]
+        sums, strip = staging.interleaved_sums(node, views, block, channels), _strip(axes[3], block[3], plan)
+
+        # Each run of taps: its depth, height and width in the patch, and its offset in a panel.
+        taps = np.indices([axis.kernel for axis in axes[1:]]).reshape(3, -1).T
+        places = taps * [axis.dilation // axis.step for axis in axes[1:]]
+        runs = np.column_stack([places, np.arange(len(taps)) * panels.row_bytes])[:: strip.taps]
+        spacing = 1 if strip.taps > 1 else axes[3].stride // axes[3].step
+        edges = _edges(axes[3], strip, spacing) if patch.is_in_place else ()
+        is_far = patch.is_in_place and example(math.prod(node.input_shape)) * dtype.itemsize > target.l2_bytes
+        pitches = int(spacing * patch.strides[3]), int(sums.strides[3])
+        zero_points = (
+            node.dtype if is_given(given.input_zero_point) else None,
+            is_given(given.weight_zero_point),
+        )
+        line = Line(channels, *pitches, edges, strip.jump**2 if is_far else 0, dtype, *zero_points)
+        args = {
+            "blocks": around.record(axes, block, patch, sums, pieces),
+            "weights": operands.weights,
+            "kernel": depthwise(panels.isa, panels.stored_dtype, strip, line, around.epilogue),
+            "runs": runs.astype(np.int64, "C"),
+            "run_count": len(runs),
+            "zeros_offset": around.scratch.take(channels * dtype.itemsize),
+            "table_offset": around.scratch.take(8 * len(runs) * (2 + len(edges))),
+            "inputs": node.in_channels,
+            "outputs": channels,
+            "panel_bytes": panels.panel_bytes,
+            "pixels": strip.pixels,
+            "edges": np.array(edges, np.int64) * spacing,
+            "edge_count": len(edges),
+            "reach": axes[3].patch(strip.pixels),
+        }
+        seconds = self.seconds(node, plan, target)
+        return [Step(convolve, args, count_blocks(axes, block), seconds, around.scratch.size)]
+
+
+def _isa(node: ConvNode, isa: Isa) -> Isa:
+    return dots.for_integers(isa) if node.is_quantized else isa
+
+
+def _lanes(node: ConvNode, isa: Isa) -> int:
+    return _isa(node, isa).lanes(staging.work_dtype(node))
+
+
+def _product_dtype(node: ConvNode) -> np.dtype:
+    """Floats are multiplied several times as fast as int32."""
+    is_exact = node.is_quantized and math.prod(node.kernel_size) <= _MAX_FLOAT_TAPS
+    return np.dtype(np.float32) if is_exact else staging.work_dtype(node)
+
+
+def _patch_dtype(node: ConvNode) -> np.dtype:
+    return node.dtype if node.is_quantized else staging.work_dtype(node)
+
+
+def _reads_in_place(node: ConvNode) -> bool:
+    return staging.can_read_in_place(node, _patch_dtype(node)) and node.in_channels == node.out_channels
+
+
+def _strip(width: Axis, block: int, plan: DepthwisePlan) -> Strip:
+    pixels, jump = min(plan.pixels, narrowest(width, block)), width.stride // width.step
+    if width.dilation == width.step and jump < width.kernel <= _MAX_SHARED_TAPS:
+        return Strip(pixels, plan.vectors, width.kernel, jump)
+    return Strip(pixels, plan.vectors, 1, 1)
+
+
+def _edges(width: Axis, strip: Strip, spacing: int) -> tuple[int, ...]:
+    """The columns of a strip, `spacing` apart in the patch, that the padding on either side can reach."""
+    left, right = ceil_div(upper(width.before), width.step), ceil_div(width.overhang, width.step)
+    columns = range(strip.columns)
+    return tuple(j for j in columns if j * spacing < left or (columns[-1] - j) * spacing < right)

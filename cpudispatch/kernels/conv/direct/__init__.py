@@ -1,0 +1,1 @@
+"""Direct, 1×1 and im2col convolution."""

@@ -1,0 +1,1 @@
+"""Convolution with few outputs in each group, vectorised along the row."""

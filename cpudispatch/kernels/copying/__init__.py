@@ -1,0 +1,1 @@
+"""Copying a box of elements between any strides and types."""

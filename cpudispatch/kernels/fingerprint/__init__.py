@@ -1,0 +1,1 @@
+"""Hashing memory, to see whether weights have changed."""

@@ -1,0 +1,1 @@
+"""The register tile under every product, dense convolution and attention, and its packed weights."""
