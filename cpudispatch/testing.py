@@ -10,13 +10,11 @@ def test_speed(impl, benchmark):
 
 from collections import namedtuple
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from .dispatch.admission import ON_TRIAL
 from .dispatch.impl import Impl
 from .dispatch.names import Priority, parse_priority
 from .dispatch.ranking import Ranking
@@ -50,7 +48,7 @@ def check(impl: Impl) -> None:
     """
     __tracebackhide__ = True  # for pytest
     workload = _with_reference(_checked(impl, Impl, "impl").node).sharing()
-    if fault := workload.fault(workload.prepare(replace(impl, source=ON_TRIAL))):
+    if fault := workload.fault(workload.prepare(impl)):
         raise AssertionError(f"{impl.name} is wrong for {impl.node.label}: {fault}")
 
 

@@ -8,22 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import UnsupportedError
 from ..kernels.extents import sample
-from .workload import Workload
+from .workload import ON_TRIAL, Workload
 
 if TYPE_CHECKING:
     from .impl import Impl
 
-ON_TRIAL = "trial"  # as an `Impl.source`: whoever runs it checks the result
 _ODD_BLOCK = 7
 
 
-class WrongKernelError(UnsupportedError):
-    """A kernel's result differs from the reference's."""
-
-
 def admit(impl: Impl) -> None:
-    if impl.source != ON_TRIAL and (fault := _fault(replace(impl, node=sample(impl.node), source=ON_TRIAL))):
-        raise WrongKernelError(
+    if impl.source != ON_TRIAL and (fault := _fault(replace(impl, node=sample(impl.node)))):
+        raise UnsupportedError(
             f"kernel {impl.name!r} is refused, because it is wrong for {impl.node.label}: {fault}"
         )
 

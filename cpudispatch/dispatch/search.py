@@ -11,7 +11,7 @@ import statistics
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain
 
 from ..compile.numba_code import only_if_compiled
@@ -19,7 +19,6 @@ from ..errors import Error
 from ..kernels.candidates import by_estimate
 from ..kernels.family import LAST_RESORT, Family, Target
 from ..machine.topology import usable_cores
-from .admission import ON_TRIAL
 from .impl import Impl
 from .ranking import Ranking
 from .runner import Runner
@@ -129,7 +128,7 @@ class Search:
         self._start += time.perf_counter() - paused
 
     def _prepared(self, impl: Impl) -> Contender:
-        return Contender(impl, self._work.prepare(replace(impl, source=ON_TRIAL)))
+        return Contender(impl, self._work.prepare(impl))
 
     def _begin(self) -> Contender:
         """Time the incumbent, and settle what outputs are checked against."""

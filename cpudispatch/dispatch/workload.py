@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import time
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from .runner import Runner
 
 if TYPE_CHECKING:
     from .impl import Impl, Packed
+
+ON_TRIAL = "trial"  # as an `Impl.source`: whoever runs it checks the result
 
 # Operands repeat after this many elements, since drawing them all would take longer than timing them.
 # It is prime, so no stride of a kernel lines up with it.
@@ -108,6 +111,7 @@ class Workload:
 
     def prepare(self, impl: Impl) -> Runner:
         """Make an implementation ready. Weights that are not constant are packed in each call, as in use."""
+        impl = replace(impl, source=ON_TRIAL)
         if not self.node.constant_weights:
             return Runner(impl, None, takes_bias="bias" in self.operands)
         if impl.weight_format not in self._packed:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from samples import finish, prepare_all, run_alone, start_python
 
-from cpudispatch.compile import cache, compiler
+from cpudispatch.compile import cache, compiler, translator
 from cpudispatch.machine.isa import ISAS
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...base.symbols import example, surely_equal, upper
-from ...compile.drivers import Record, fields, helper, pointer, task
+from ...compile.drivers import Record, address_of, fields, helper, pointer, record_at, task
 from ...compile.numba_code import reraise
 from ...problem import ConvNode
 from ...runtime.program import Step, is_new, resolve
@@ -21,6 +21,8 @@ from .calling import CALL, PADDING, call_record, run_kernel
 from .family import PlainFamily, work_dtype
 from .weights import PARTS, KernelWeights, columns_of
 
+_BLOCKS_WORDS = BLOCKS.itemsize // 8
+
 
 @helper
 def _reach(axis: Record, start: int, count: int, clips: int) -> tuple[int, int]:
@@ -32,17 +34,31 @@ def _reach(axis: Record, start: int, count: int, clips: int) -> tuple[int, int]:
     return first - origin, axis.size - first
 
 
-@task(fields("weights groups channels pitch clips", blocks=BLOCKS, call=CALL, parts=PARTS))
+@helper
+def _tightened(args: Record, x: tuple[int, int, int], scratch: int) -> Record:
+    """A copy of the blocks' record that stages a dense patch of exactly these extents."""
+    source, target = pointer(address_of(args, "blocks"), np.int64), pointer(scratch + args.tight, np.int64)
+    for word in range(_BLOCKS_WORDS):
+        target[word] = source[word]
+    g = record_at(scratch + args.tight, BLOCKS)
+    g.d.unit, g.h.unit, g.w.unit = 1, 1, 1
+    g.h.patch = x[2] * g.w.patch
+    g.d.patch = x[1] * g.h.patch
+    return g
+
+
+@task(fields("weights groups channels pitch clips tight", blocks=BLOCKS, call=CALL, parts=PARTS))
 def _convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     """One block of pixels times one chunk of a group's outputs."""
     g, parts = args.blocks, args.parts
     patch, chunk = divmod(item, parts.chunks)
     block, group = divmod(patch, args.groups)
     start, count = locate(g, block)
-    if is_new(scratch, 0, patch):
-        stage(g, frame, start, count, group * args.channels, args.channels, scratch)
     d, h = _reach(g.d, start[1], count[1], args.clips), _reach(g.h, start[2], count[2], args.clips)
     across, padding = _reach(g.w, start[3], count[3], args.clips), scratch + args.call.shapes_offset + PADDING
+    if is_new(scratch, 0, patch) and not g.reads_in_place:
+        tight = _tightened(args, (d[1], h[1], across[1]), scratch)
+        stage(tight, frame, start, count, group * args.channels, args.channels, scratch)
     before = pointer(padding, np.int64)
     before[0], before[1], before[2] = d[0], h[0], across[0]
     inside = patch_address(g, frame, start, scratch) + d[0] * g.d.x + h[0] * g.h.x + across[0] * g.w.x
@@ -153,6 +169,7 @@ class PlainConvolution(PlainFamily):
             "groups": groups,
             "channels": channels,
             "clips": clips,
+            "tight": around.scratch.take(BLOCKS.itemsize),
             "pitch": sums.strides[3],
             "blocks": around.record(axes, largest, patch, sums, units=units),
             "parts": weights.record(packs=False),

@@ -2,8 +2,8 @@
 
 That instruction adds two products of an unsigned byte and a signed one, and saturates. It cannot, whatever
 the weights, if the two inputs are together at most 255. Real activations crowd around their zero point, so
-nearly all pairs are like that once the zero point has been *shifted* low enough. `split_outliers` sets the other
-pairs aside, and the tile multiplies those few as int16. Where a panel's weights have seven bits, as
+nearly all pairs are like that once the zero point has been *shifted* low enough. `split_outliers` sets the
+other pairs aside, and the tile multiplies those few as int16. Where a panel's weights have seven bits, as
 quantizers make them with `reduce_range`, two results are added in int16 before they are widened, which gains
 a tenth.
 
