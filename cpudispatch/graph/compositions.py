@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from .builder import GraphBuilder
 from .tensors import Tensor
@@ -14,10 +15,50 @@ def standardised(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`(x - mean) / deviation` over `axes`, then the mean and the deviation."""
     mean = g.reduce(x, "mean", axes)
-    centred = g.apply("sub", x, mean)
-    variance = g.reduce(g.apply("mul", centred, centred), "mean", axes)
-    deviation = g.apply("sqrt", g.apply("add", variance, epsilon))
-    return g.apply("div", centred, deviation), mean, deviation
+    y, deviation = rms_norm(g, g.apply("sub", x, mean), axes, epsilon)
+    return y, mean, deviation
+
+
+def rms_norm(g: GraphBuilder, x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor]:
+    """`x` over its root mean square along `axes`, and that root."""
+    square = g.reduce(g.apply("mul", x, x), "mean", axes)
+    root = g.apply("sqrt", g.apply("add", square, epsilon))
+    return g.apply("div", x, root), root
+
+
+def layer_norm(g: GraphBuilder, x: Tensor, axis: int, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """As `standardised`, over all axes from `axis` on. They become one row, which the passes recognise."""
+    y, mean, deviation = standardised(g, merged_from(g, x, axis), [axis], epsilon)
+    shape = x.shape[:axis] + (1,) * (x.ndim - axis)
+    return g.reshape(y, x.shape), g.reshape(mean, shape), g.reshape(deviation, shape)
+
+
+def group_norm(g: GraphBuilder, x: Tensor, groups: int, epsilon: float) -> Tensor:
+    """Standardises each image's groups of channels."""
+    grouped = g.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    return g.reshape(standardised(g, grouped, range(2, grouped.ndim), epsilon)[0], x.shape)
+
+
+def batch_norm(g: GraphBuilder, x: Tensor, parameters: Sequence[Any], epsilon: float) -> Tensor:
+    """One product and one sum, which a layer can absorb. The scale and the bias may be None."""
+    scale, bias, mean, variance = parameters
+    factor = g.apply("div", scale or 1, g.apply("sqrt", g.apply("add", variance, epsilon)))
+    return affine(g, x, factor, g.apply("sub", bias or 0, g.apply("mul", mean, factor)))
+
+
+def affine(g: GraphBuilder, x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
+    """`x * scale + bias`, without those that are None."""
+    y = g.apply("mul", x, scale) if scale else x
+    return g.apply("add", y, bias) if bias else y
+
+
+def per_channel(g: GraphBuilder, values: Tensor, x: Tensor) -> Tensor:
+    """One number for each channel, shaped to broadcast against `x`."""
+    return g.reshape(values, (values.size, *[1] * (x.ndim - 2)))
+
+
+def merged_from(g: GraphBuilder, x: Tensor, axis: int) -> Tensor:
+    return g.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
 
 
 def gelu_by_tanh(g: GraphBuilder, x: Tensor) -> Tensor:

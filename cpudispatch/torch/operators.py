@@ -11,7 +11,7 @@ import numpy as np
 from ..base.symbols import is_symbolic
 from ..graph.attention import attend
 from ..graph.builder import BOOL, GraphBuilder, Span
-from ..graph.compositions import gelu_by_tanh, standardised
+from ..graph.compositions import affine, batch_norm, gelu_by_tanh, group_norm, layer_norm, per_channel
 from ..graph.taps import adaptive_taps, pool_taps
 from ..graph.tensors import Shape, Tensor, literal
 
@@ -298,30 +298,20 @@ def _convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, *ge
 def _batch_norm(call: Call, x: Tensor, *arguments: Any) -> Tensor:
     *tensors, _, epsilon = arguments
     _require_one_type(call, *tensors)
-    scale, bias, mean, variance = (t and call.g.reshape(t, (t.size, *[1] * (x.ndim - 2))) for t in tensors)
-    factor = call.apply("div", scale or 1, call.apply("sqrt", call.apply("add", variance, epsilon)))
-    return call.apply(
-        "add", call.apply("mul", x, factor), call.apply("sub", bias or 0, call.apply("mul", mean, factor))
-    )
+    return batch_norm(call.g, call.typed(x), [t and per_channel(call.g, t, x) for t in tensors], epsilon)
 
 
 @_operator("native_layer_norm", "f")
 def _layer_norm(call: Call, x: Tensor, shape: Sequence[int], scale: Any, bias: Any, epsilon: float) -> Tensor:
     _require_one_type(call, scale, bias)
-    y = standardised(call.g, x, range(x.ndim - len(shape), x.ndim), epsilon)[0]
-    y = call.apply("mul", y, scale) if scale else y
-    return call.apply("add", y, bias) if bias else y
+    return affine(call.g, layer_norm(call.g, x, x.ndim - len(shape), epsilon)[0], scale, bias)
 
 
 @_operator("native_group_norm", "f")
 def _group_norm(call: Call, x: Tensor, scale: Any, bias: Any, *arguments: Any) -> Tensor:
     g, (*_, groups, epsilon) = call.g, arguments
     _require_one_type(call, scale, bias)
-    grouped = g.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
-    y = g.reshape(standardised(g, grouped, range(2, grouped.ndim), epsilon)[0], x.shape)
-    for function, operand in (("mul", scale), ("add", bias)):
-        y = call.apply(function, y, g.reshape(operand, (operand.size, *[1] * (x.ndim - 2)))) if operand else y
-    return y
+    return affine(g, group_norm(g, x, groups, epsilon), *(t and per_channel(g, t, x) for t in (scale, bias)))
 
 
 def _pool(call: Call, x: Tensor, combine: str, *geometry: Any, **options: Any) -> Tensor:

@@ -1,15 +1,15 @@
-"""Softmax and the normalisations. The latter are spelt out here, and the passes fuse them again."""
+"""Softmax and the normalisations. The latter are decomposed, and the passes fuse them again."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 from onnx import TensorProto, helper
 
+from ...graph import compositions
 from ...graph.builder import GraphBuilder
-from ...graph.compositions import standardised
+from ...graph.compositions import affine, merged_from, per_channel, standardised
 from ...graph.taps import pool_taps
 from ...graph.tensors import Tensor
 from .registry import FLOAT32, Call, Declined, operator
@@ -22,11 +22,7 @@ def softmax(g: GraphBuilder, call: Call) -> Tensor:
         return g.softmax(x, call.axis(-1), log=log)
     # Older opsets normalise over all axes from `axis` on.
     axis = call.axis(min(1, x.ndim - 1))
-    return g.reshape(g.softmax(_merged_from(g, x, axis), axis, log=log), x.shape)
-
-
-def _merged_from(g: GraphBuilder, x: Tensor, axis: int) -> Tensor:
-    return g.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
+    return g.reshape(g.softmax(merged_from(g, x, axis), axis, log=log), x.shape)
 
 
 def _per_channel(g: GraphBuilder, call: Call, position: int) -> Tensor:
@@ -36,7 +32,7 @@ def _per_channel(g: GraphBuilder, call: Call, position: int) -> Tensor:
         raise ValueError(
             f"input {position} has shape {values.shape}, but the channels are axis 1 of {x.shape}"
         )
-    return g.reshape(values, values.shape + (1,) * (x.ndim - 2))
+    return per_channel(g, values, x)
 
 
 @operator("BatchNormalization")
@@ -45,34 +41,24 @@ def batch_norm(g: GraphBuilder, call: Call) -> Tensor:
         raise Declined
     call.dismiss("is_test", "momentum")  # with one output it does not train
     x, is_spatial = call.x, call.attribute("spatial", 1) or call[1].size == math.prod(call.x.shape[1:2])
-    scale, bias, mean, variance = (
+    parameters = [
         _per_channel(g, call, at) if is_spatial else g.reshape(call[at], x.shape[1:]) for at in range(1, 5)
-    )
-    deviation = g.apply("sqrt", g.apply("add", variance, call.attribute("epsilon", 1e-5)))
-    factor = g.apply("div", scale, deviation)
-    return g.apply("add", g.apply("mul", call.x, factor), g.apply("sub", bias, g.apply("mul", mean, factor)))
+    ]
+    return compositions.batch_norm(g, x, parameters, _epsilon(call))
 
 
-def _standardised(
-    g: GraphBuilder, call: Call, x: Tensor, axes: Sequence[int]
-) -> tuple[Tensor, Tensor, Tensor]:
-    return standardised(g, x, axes, call.attribute("epsilon", 1e-5))
+def _epsilon(call: Call) -> float:
+    return call.attribute("epsilon", 1e-5)
 
 
 @operator("LayerNormalization")
 def layer_norm(g: GraphBuilder, call: Call) -> list[Tensor]:
-    x, axis = call.x, call.axis(-1)
-    y, mean, deviation = _standardised(g, call, _merged_from(g, x, axis), [axis])
-    y = g.apply("mul", g.reshape(y, x.shape), call[1])
-    if bias := call.optional(2):
-        y = g.apply("add", y, bias)
+    x = call.x
+    y, mean, deviation = compositions.layer_norm(g, x, call.axis(-1), _epsilon(call))
+    y = affine(g, y, call[1], call.optional(2))
     if y.shape != x.shape:
         raise ValueError(f"the scale or the bias does not fit an input of shape {x.shape}")
-    shape = x.shape[:axis] + (1,) * (x.ndim - axis)
-    return [
-        y,
-        *(_statistic(g, call, g.reshape(item, shape)) for item in (mean, g.apply("div", 1, deviation))),
-    ]
+    return [y, _statistic(g, call, mean), _statistic(g, call, g.apply("div", 1, deviation))]
 
 
 def _statistic(g: GraphBuilder, call: Call, x: Tensor) -> Tensor:
@@ -89,9 +75,8 @@ def rms_norm(g: GraphBuilder, call: Call) -> list[Tensor]:
     x = call.x
     if call[1].dtype != x.dtype:
         raise Declined
-    square = g.reduce(g.apply("mul", x, x), "mean", range(call.axis(-1), x.ndim))
-    root = g.apply("sqrt", g.apply("add", square, call.attribute("epsilon", 1e-5)))
-    y = g.apply("mul", g.apply("div", x, root), call[1])
+    y, root = compositions.rms_norm(g, x, range(call.axis(-1), x.ndim), _epsilon(call))
+    y = g.apply("mul", y, call[1])
     if y.shape != x.shape:
         raise ValueError(f"the scale does not fit an input of shape {x.shape}")
     return [y, _statistic(g, call, g.apply("div", 1, root))]
@@ -99,8 +84,8 @@ def rms_norm(g: GraphBuilder, call: Call) -> list[Tensor]:
 
 @operator("InstanceNormalization")
 def instance_norm(g: GraphBuilder, call: Call) -> Tensor:
-    y, _, _ = _standardised(g, call, call.x, range(2, call.x.ndim))
-    return g.apply("add", g.apply("mul", y, _per_channel(g, call, 1)), _per_channel(g, call, 2))
+    y = standardised(g, call.x, range(2, call.x.ndim), _epsilon(call))[0]
+    return affine(g, y, _per_channel(g, call, 1), _per_channel(g, call, 2))
 
 
 @operator("GroupNormalization")
@@ -112,9 +97,8 @@ def group_norm(g: GraphBuilder, call: Call) -> Tensor:
     if call.opset < 21 and call[1].shape == (groups,):  # one scale for each group
         spread = (g.repeat(call[at], {0: x.shape[1] // groups}) for at in (1, 2))
         call = call.like(call.node.operator, x, *spread)
-    grouped = g.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
-    y = g.reshape(_standardised(g, call, grouped, range(2, grouped.ndim))[0], x.shape)
-    return g.apply("add", g.apply("mul", y, _per_channel(g, call, 1)), _per_channel(g, call, 2))
+    y = compositions.group_norm(g, x, groups, _epsilon(call))
+    return affine(g, y, _per_channel(g, call, 1), _per_channel(g, call, 2))
 
 
 @operator("LRN")
