@@ -202,7 +202,7 @@ def _numba_type(parameter: Parameter) -> Any:
         return types.literal(parameter)
     element = numba.from_dtype(parameter.dtype)
     if isinstance(parameter, Values):
-        return element if parameter.count is None else types.UniTuple(element, parameter.count)
+        return element if parameter.length is None else types.UniTuple(element, parameter.length)
     layout = "A" if parameter.has_pitch else "C"
     return types.Array(element, parameter.ndim, layout, readonly=not parameter.is_written)
 
@@ -222,8 +222,8 @@ def _entry(compiled: Any, parameters: Sequence[Parameter], name: str) -> str:
         if isinstance(parameter, int):
             return _WORD(parameter)
         if isinstance(parameter, Values):
-            values = read(parameter.place, numba.from_dtype(parameter.dtype), parameter.count or 1)
-            return values[0] if parameter.count is None else context.make_tuple(builder, kind, values)
+            values = read(parameter.place, numba.from_dtype(parameter.dtype), parameter.length or 1)
+            return values[0] if parameter.length is None else context.make_tuple(builder, kind, values)
         shape = read(parameter.place + 1, types.intp, parameter.ndim + parameter.has_pitch)
         strides = [_WORD(parameter.dtype.itemsize)]
         for extent in reversed(shape[1 : parameter.ndim]):

@@ -16,11 +16,11 @@ class Array(NamedTuple):
 
 
 class Values(NamedTuple):
-    """A tuple of `count` numbers, or one number, at the address at `place`."""
+    """A tuple of `length` numbers, or one number, at the address at `place`."""
 
     place: int
     dtype: np.dtype
-    count: int | None = None
+    length: int | None = None
 
 
 Parameter = Array | Values | int  # an integer is a constant that the code is compiled for
