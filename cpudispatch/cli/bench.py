@@ -20,7 +20,7 @@ from ..machine.threads import get_num_threads
 from ..problem import Node
 from ..tuning.peak import measure_peak
 from .output import json_option, print_json, print_table, print_text, progress
-from .problems import HELP, Options, is_descriptor, problem_options, read_problems
+from .problems import HELP, ProblemOptions, is_descriptor, problem_options, read_problems
 
 WRONG_RESULT = 1  # the exit status
 
@@ -67,7 +67,7 @@ def command(
     priority: str | None,
     cold: bool,
     seconds: float,
-    options: Options,
+    options: ProblemOptions,
     as_json: bool,
 ) -> int:
     """Run, check and time implementations.

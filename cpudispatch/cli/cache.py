@@ -7,7 +7,7 @@ from ..compile import cache
 from ..errors import ArgumentError
 from ..planning import disk
 from .output import format_bytes, json_option, print_json, print_text
-from .problems import HELP, Options, problem_options
+from .problems import HELP, ProblemOptions, problem_options
 
 
 @click.command(epilog=HELP)
@@ -16,7 +16,9 @@ from .problems import HELP, Options, problem_options
 @click.option("--clear", is_flag=True, help="The same as the action clear.")
 @problem_options
 @json_option
-def command(action: str, problems: tuple[str, ...], clear: bool, options: Options, as_json: bool) -> None:
+def command(
+    action: str, problems: tuple[str, ...], clear: bool, options: ProblemOptions, as_json: bool
+) -> None:
     """Show, clear or fill the cache of generated code and stored plans.
 
     Clearing it is safe at any time, and leaves tuning results alone. To warm it is to compile and plan now

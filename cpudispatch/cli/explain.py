@@ -6,7 +6,7 @@ from ..dispatch.explanation import explain
 from ..problem.descriptor import node_key
 from ..tuning.lookup import current_mode, forced_mode
 from .output import json_option, print_json, print_table, print_text
-from .problems import HELP, Options, is_descriptor, is_model, problem_options, read_problems
+from .problems import HELP, ProblemOptions, is_descriptor, is_model, problem_options, read_problems
 
 
 @click.command(epilog=HELP)
@@ -14,7 +14,7 @@ from .problems import HELP, Options, is_descriptor, is_model, problem_options, r
 @click.option("--priority", help="Implementations to prefer, such as cpu:jit_avx2,cpu:gemm_blas.")
 @problem_options
 @json_option
-def command(problem: str, priority: str | None, options: Options, as_json: bool) -> None:
+def command(problem: str, priority: str | None, options: ProblemOptions, as_json: bool) -> None:
     """Show which implementation a problem gets, and why.
 
     A descriptor gets the whole ranking with every refusal; a network, a model or a log gets a line a layer.
@@ -26,7 +26,7 @@ def command(problem: str, priority: str | None, options: Options, as_json: bool)
             _explain_nodes(problem, priority, options, as_json)
 
 
-def _explain_model(path: str, priority: str | None, options: Options, as_json: bool) -> None:
+def _explain_model(path: str, priority: str | None, options: ProblemOptions, as_json: bool) -> None:
     from ..onnx.model import inspect
 
     model = inspect(path, priority=priority, max_isa=options.max_isa, strict=options.strict)
@@ -37,7 +37,7 @@ def _explain_model(path: str, priority: str | None, options: Options, as_json: b
         print_text(report)
 
 
-def _explain_nodes(problem: str, priority: str | None, options: Options, as_json: bool) -> None:
+def _explain_nodes(problem: str, priority: str | None, options: ProblemOptions, as_json: bool) -> None:
     counts = read_problems([problem], options)
     explanations = [explain(node, priority=priority, max_isa=options.max_isa) for node in counts]
     if as_json:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..base.text import printable
 from ..logs import events
-from ..logs.events import Call
+from ..logs.events import Execution
 from ..logs.findings import find, isa_of
 from ..logs.rebuild import flops_of, problem_name
 from ..logs.summary import HOW_TO_LOG, Executions, Summary, Tally, group, total, total_of
@@ -56,7 +56,7 @@ def _count_and_ms(tally: Tally) -> Document:
     return {"count": tally.calls, "ms": tally.total_ms}
 
 
-def _totals_by(executions: Executions, key: Callable[[Call], str]) -> Document:
+def _totals_by(executions: Executions, key: Callable[[Execution], str]) -> Document:
     return {name: _count_and_ms(total_of(members)) for name, members in group(executions, key).items()}
 
 

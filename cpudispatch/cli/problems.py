@@ -51,7 +51,7 @@ _OPTIONS = (
 
 
 @dataclass(frozen=True)
-class Options:
+class ProblemOptions:
     """What the command line says about its problems. None leaves a problem as it is."""
 
     dtype: str | None
@@ -93,7 +93,9 @@ def problem_options(function: Callable[..., Any]) -> Callable[..., Any]:
     def command(threads: int | None, **arguments: Any) -> Any:
         if threads is not None:
             set_num_threads(threads)
-        options = Options(**{field.name: arguments.pop(field.name) for field in fields(Options)})
+        options = ProblemOptions(
+            **{field.name: arguments.pop(field.name) for field in fields(ProblemOptions)}
+        )
         with using(as_precision(options.precision, strict=options.strict)):
             return function(options=options, **arguments)
 
@@ -113,7 +115,7 @@ def is_descriptor(text: str) -> bool:
     return not (is_file or text in networks.NAMES)
 
 
-def read_problems(texts: Iterable[str], options: Options) -> dict[Node, int]:
+def read_problems(texts: Iterable[str], options: ProblemOptions) -> dict[Node, int]:
     """The distinct nodes of some PROBLEM arguments, in order, and how often each occurs."""
     counts: dict[Node, int] = {}
     for text in texts:
@@ -126,7 +128,7 @@ def read_problems(texts: Iterable[str], options: Options) -> dict[Node, int]:
     return counts
 
 
-def _read(text: str, options: Options) -> list[tuple[Node, int]]:
+def _read(text: str, options: ProblemOptions) -> list[tuple[Node, int]]:
     if text in networks.NAMES:
         return list(networks.layers(text, channels_last=True))
     if is_descriptor(text):
@@ -143,7 +145,7 @@ def _read(text: str, options: Options) -> list[tuple[Node, int]]:
     return logs.problems(sys.stdin.buffer if text == "-" else text)
 
 
-def _adjusted(node: Node, options: Options) -> Node:
+def _adjusted(node: Node, options: ProblemOptions) -> Node:
     """The node with those options applied that its kind has."""
     changes: dict[str, Any] = {
         "dtype": options.dtype,

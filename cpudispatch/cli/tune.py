@@ -19,7 +19,7 @@ from ..tuning.lookup import forced_mode
 from ..tuning.store import open_store
 from . import INTERRUPTED
 from .output import json_option, print_json, print_table, print_text, progress
-from .problems import HELP, Options, problem_options, read_problems
+from .problems import HELP, ProblemOptions, problem_options, read_problems
 
 
 @click.command(epilog=HELP)
@@ -38,7 +38,7 @@ from .problems import HELP, Options, problem_options, read_problems
 @problem_options
 @json_option
 def command(
-    problems: tuple[str, ...], budget: float, cold: bool, table: bool, options: Options, as_json: bool
+    problems: tuple[str, ...], budget: float, cold: bool, table: bool, options: ProblemOptions, as_json: bool
 ) -> int:
     """Measure the plans for problems, and remember the best.
 
@@ -77,7 +77,7 @@ def command(
     return 0 if len(outcomes) == len(nodes) else INTERRUPTED
 
 
-def _standard_nodes(options: Options) -> list[Node]:
+def _standard_nodes(options: ProblemOptions) -> list[Node]:
     batches = shipped.BATCHES if options.batch is None else (options.batch,)
     layouts = (True, False) if options.channels_last is None else (options.channels_last,)
     return list(table_making.standard_nodes(batches, layouts))

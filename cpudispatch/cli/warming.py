@@ -10,10 +10,10 @@ from ..planning import disk
 from ..problem import Node
 from ..runtime import scheduler
 from .output import progress
-from .problems import Options, is_model, read_problems, read_shapes
+from .problems import ProblemOptions, is_model, read_problems, read_shapes
 
 
-def warm(problems: tuple[str, ...], options: Options) -> None:
+def warm(problems: tuple[str, ...], options: ProblemOptions) -> None:
     nodes = list(read_problems([text for text in problems if not is_model(text)], options))
     if large := [node.label for node in nodes if not fits_in_memory(node)]:
         raise ArgumentError(f"{large[0]} is too large for this machine's memory")
@@ -26,7 +26,7 @@ def warm(problems: tuple[str, ...], options: Options) -> None:
     _ = scheduler.serve.code  # the workers' loop, which a build on one core would not reach
 
 
-def _warm_model(path: str, options: Options) -> None:
+def _warm_model(path: str, options: ProblemOptions) -> None:
     from ..onnx import load
 
     shapes = read_shapes(options.shape, takes_ranges=True)

@@ -15,7 +15,7 @@ from ..kernels.conv.fft.family import Fft
 from ..kernels.conv.rowwise.family import Rowwise, RowwiseDepthwise
 from ..kernels.conv.winograd.family import Winograd
 from ..kernels.conv.winograd.integer import ExactWinograd, RoundedWinograd
-from ..kernels.fallback import Reference
+from ..kernels.fallback import Fallback
 from ..kernels.family import Family
 from ..kernels.gemm.block_quantized import BlockFullyConnected, BlockGemm
 from ..kernels.gemm.fully_connected import FullyConnected
@@ -54,7 +54,7 @@ _BUILT_IN: list[Family] = [
     RoundedByQueries(),
     ByKeys(),
     Blas(),
-    Reference(),
+    Fallback(),
 ]
 
 

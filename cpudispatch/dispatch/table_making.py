@@ -55,5 +55,5 @@ def add_to_table(node: Node, budget: float, cold: bool, max_isa: str | None) -> 
     return replace(outcome, after=replace(outcome.after, source="table"))
 
 
-def _key(node: Node, max_isa: str | None) -> files.Key:
+def _key(node: Node, max_isa: str | None) -> files.EntryKey:
     return key_for(node, target_for(usable_isas(max_isa)[0]))

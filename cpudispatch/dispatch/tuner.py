@@ -11,7 +11,7 @@ from ..base import remembered, settings
 from ..errors import ArgumentError, ArgumentTypeError
 from ..kernels.family import LAST_RESORT
 from ..problem import Node
-from ..tuning.files import Entry, Key
+from ..tuning.files import Entry, EntryKey
 from ..tuning.lookup import key_for
 from ..tuning.store import open_store
 from .impl import Impl
@@ -108,7 +108,7 @@ def _present_choice(node: Node, max_isa: str | None) -> Impl:
     return next(Ranking(node, max_isa).in_order(None))
 
 
-def entry_for(key: Key, outcome: Outcome) -> Entry:
+def entry_for(key: EntryKey, outcome: Outcome) -> Entry:
     """A result as it is written to a file. The times are notes for people."""
     return key._asdict() | {
         "impl": outcome.after.name,

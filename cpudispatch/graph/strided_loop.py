@@ -12,7 +12,7 @@ import numpy as np
 from ..base.symbols import example, is_symbolic, least, lower, surely_equal, upper
 from ..compile.compiler import Generator
 from ..compile.drivers import ceil_div
-from ..kernels.copying.driver import ITEM_ELEMENTS, SECONDS_PER_ELEMENT, Place, copy_step
+from ..kernels.copying.driver import ITEM_ELEMENTS, SECONDS_PER_ELEMENT, BoxSide, copy_step
 from ..kernels.ops.strided_loop import strided_loop_task
 from ..machine.isa import Isa
 from ..runtime.program import Step
@@ -133,7 +133,7 @@ class Copy:
     views: Sequence[View]
 
     def bind(self, linker: Linker) -> list[Step]:
-        target, source = (Place(linker.ref(view), view.strides) for view in self.views)
+        target, source = (BoxSide(linker.ref(view), view.strides) for view in self.views)
         return [copy_step(self.isa, self.views[0].dtype.itemsize, self.views[0].shape, source, target)]
 
 

@@ -38,7 +38,7 @@ def adaptive_shares(length: int, outputs: int) -> np.ndarray:
     return 1 / adaptive_runs(length, outputs)[:, 1]
 
 
-class Filter(NamedTuple):
+class ResizeFilter(NamedTuple):
     """A triangle, or Keys' cubic with this `sharpness`. Widened by `stretch`, it shrinks without aliasing."""
 
     sharpness: float | None
@@ -50,7 +50,7 @@ class Filter(NamedTuple):
         return math.ceil(self.stretch * (1 if self.sharpness is None else 2))
 
 
-def interpolation(part: int, length: int, places: Coordinates, kind: Filter | None) -> np.ndarray:
+def interpolation(part: int, length: int, places: Coordinates, kind: ResizeFilter | None) -> np.ndarray:
     """The runs (part 0) or the weights (part 1)."""
     coordinates = places[0](*places[1])
     return (_filtered(length, coordinates.astype(float), kind) if kind else _linear(length, coordinates))[
@@ -64,7 +64,7 @@ def _linear(length: int, coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return np.array([first, 1 + (fraction > 0)]).T, np.array([1 - fraction, fraction]).T
 
 
-def _filtered(length: int, coordinates: np.ndarray, kind: Filter) -> tuple[np.ndarray, np.ndarray]:
+def _filtered(length: int, coordinates: np.ndarray, kind: ResizeFilter) -> tuple[np.ndarray, np.ndarray]:
     sharpness, reach = kind.sharpness, kind.reach
     positions = np.floor(coordinates).astype(np.int64)[:, None] + np.arange(1 - reach, reach + 1)
     d = np.abs(positions - coordinates[:, None]) / kind.stretch

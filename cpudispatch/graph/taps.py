@@ -8,7 +8,7 @@ from . import tables
 from .builder import INT64, GraphBuilder
 from .limits import check_table_rows
 from .ops import Taps
-from .tables import Coordinates, Filter
+from .tables import Coordinates, ResizeFilter
 
 
 def pool_taps(
@@ -43,7 +43,12 @@ def adaptive_taps(g: GraphBuilder, length: int, outputs: int, dtype: np.dtype) -
 
 
 def interpolation_taps(
-    g: GraphBuilder, length: int, outputs: int, places: Coordinates, dtype: np.dtype, kind: Filter | None
+    g: GraphBuilder,
+    length: int,
+    outputs: int,
+    places: Coordinates,
+    dtype: np.dtype,
+    kind: ResizeFilter | None,
 ) -> Taps:
     """Without a filter, the one or two neighbours of each coordinate."""
     most = 2 * kind.reach if kind else 2

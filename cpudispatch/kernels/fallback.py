@@ -19,7 +19,7 @@ class Everything(Key):
         return None
 
 
-class Reference(Family):
+class Fallback(Family):
     name = "reference"
     flags = ImplDescType.ref_any
     key = Everything(frozenset(kind.__name__ for kind in KINDS.values()))

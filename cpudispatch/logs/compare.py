@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .events import Call
+from .events import Execution
 from .rebuild import problem_name
 from .summary import Executions, Summary, Tally, group, total_of
 
@@ -65,7 +65,7 @@ def compare(before: Summary, after: Summary) -> list[Pair]:
     return sorted(pairs, key=lambda pair: -pair.lost_ms)
 
 
-def _match_key(call: Call) -> tuple[str, str]:
+def _match_key(call: Execution) -> tuple[str, str]:
     # Types, layouts and post-ops are left out: they are what a new release or setting changes.
     return call.kind.removesuffix("_v2"), problem_name(call)
 

@@ -21,7 +21,7 @@ _CONVOLUTIONS = frozenset(
 _PRODUCTS = frozenset({"inner_product", "matmul", "gemm_api"} | {"FullyConnected", "MatMul", "Gemm", "GEMM"})
 
 
-class Call(NamedTuple):
+class Execution(NamedTuple):
     """An execution of a oneDNN primitive or of an OpenVINO layer. The fields are as printed."""
 
     engine: str
@@ -57,7 +57,7 @@ class Call(NamedTuple):
 class Creation:
     """The making of a primitive, or its retrieval from oneDNN's cache."""
 
-    call: Call
+    call: Execution
     from_cache: bool
 
 
@@ -107,7 +107,7 @@ EXTERNAL = Aside("external")
 NESTED_CREATION = Aside("nested_creation")
 NOT_RUN = Aside("not_run")
 
-Subject = Call | Creation | Refusal | Diagnostic | Header | Aside | Incomplete
+Subject = Execution | Creation | Refusal | Diagnostic | Header | Aside | Incomplete
 Event = tuple[Subject, float]
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from ..impl_type import ImplDescType
-from .events import Call
+from .events import Execution
 from .rebuild import impl_type_of, problem_name, tensor_of
 from .summary import Executions, Summary, Tally, group, total, total_of
 
@@ -46,7 +46,7 @@ def find(summary: Summary) -> list[Finding]:
     return sorted((finding for rule in rules for finding in rule(summary)), key=lambda f: -f.time_ms)
 
 
-def isa_of(call: Call) -> str:
+def isa_of(call: Execution) -> str:
     """The instruction set that an implementation is named for."""
     return _isa_named(call.impl_name, impl_type_of(call))
 
@@ -87,7 +87,7 @@ def _problem_lines(summary: Summary, executions: Executions) -> list[str]:
     return lines
 
 
-def _slow_code_rule(call: Call) -> str:
+def _slow_code_rule(call: Execution) -> str:
     """Reference code is routine for a concat or a reorder, and GEMM is what a product should run on."""
     flags = impl_type_of(call)
     if call.multiplies and ImplDescType.ref in flags:
@@ -112,7 +112,7 @@ def _slow_code(summary: Summary) -> Iterator[Finding]:
         yield Finding(rule, total_of(members).total_ms, title, advice, _problem_lines(summary, members))
 
 
-def _best_tier(call: Call, available: str) -> str:
+def _best_tier(call: Execution, available: str) -> str:
     """The highest tier that the text `available` names and `call` could use; empty off x86."""
     tiers = [tier for tier, spelling in _TIERS.items() if re.search(spelling, available, re.IGNORECASE)]
     if "amx" in tiers:
@@ -122,7 +122,7 @@ def _best_tier(call: Call, available: str) -> str:
     return tiers[-1] if tiers else ""
 
 
-def _is_below(call: Call, best: str) -> bool:
+def _is_below(call: Execution, best: str) -> bool:
     isa = isa_of(call)
     # AVX2 adds nothing for a kernel that does not multiply, so many releases have only an AVX one.
     if (isa, best) == ("avx", "avx2") and not call.multiplies:
@@ -153,7 +153,7 @@ def _below_isa(summary: Summary) -> Iterator[Finding]:
         )
 
 
-def _reorder_name(call: Call) -> str:
+def _reorder_name(call: Execution) -> str:
     if not call.tensors:
         return problem_name(call)
     ends = (tensor_of(call, "src"), tensor_of(call, "dst"))
@@ -201,7 +201,7 @@ def _refusals(summary: Summary) -> Iterator[Finding]:
     for refusal, count in summary.refusals.items():
         counts[refusal.kind, refusal.reason] += count
     if counts:
-        ranked = sorted(counts, key=lambda key: (not Call("cpu", key[0], "").multiplies, -counts[key]))
+        ranked = sorted(counts, key=lambda key: (not Execution("cpu", key[0], "").multiplies, -counts[key]))
         yield Finding(
             "refusals",
             0.0,

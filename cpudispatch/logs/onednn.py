@@ -13,7 +13,17 @@ from itertools import islice
 
 from ..problem.log_line import FPMATH
 from . import events
-from .events import Call, Creation, DamagedRecord, Diagnostic, Event, Header, Incomplete, Refusal, Subject
+from .events import (
+    Creation,
+    DamagedRecord,
+    Diagnostic,
+    Event,
+    Execution,
+    Header,
+    Incomplete,
+    Refusal,
+    Subject,
+)
 
 _MARKER = re.compile(r"dnnl?_verbose,(?:v[0-9]+,)?(?:[0-9]+[.,][0-9]+,)?")
 
@@ -135,7 +145,7 @@ def _aside(aside: events.Aside, fields: list[str], fewest_fields: int) -> tuple[
     return aside, fields[-1] if _is_whole_part(fields[-1]) else ""
 
 
-def _parse_call(fields: list[str], has_attributes: bool) -> tuple[Call, str] | None:
+def _parse_call(fields: list[str], has_attributes: bool) -> tuple[Execution, str] | None:
     engine = "cpu"  # Releases before 1.0 know no other, and do not print it.
     if _ENGINE.fullmatch(fields[0]):
         engine, *fields = fields
@@ -160,7 +170,7 @@ def _parse_call(fields: list[str], has_attributes: bool) -> tuple[Call, str] | N
     *attributes, auxiliary = re.sub(r"(?<=\d),(?=\d)", ".", ",".join(options)).split(",")
     post_ops = _parse_post_ops(" ".join(attributes))
     precision = next((word for word, mode in FPMATH.items() if mode in " ".join(attributes)), "highest")
-    return Call(
+    return Execution(
         engine,
         kind,
         impl_name,
@@ -214,7 +224,7 @@ def _parse_irregular(text: str, has_attributes: bool) -> list[Event]:
 def _ends_in_problem(subject: Subject) -> bool:
     """False where a number amid other text was taken for the time."""
     call = subject.call if isinstance(subject, Creation) else subject
-    return not isinstance(call, Call) or bool(_SHAPE.match(call.problem)) or call.problem.isdigit()
+    return not isinstance(call, Execution) or bool(_SHAPE.match(call.problem)) or call.problem.isdigit()
 
 
 def _parse_header(text: str) -> list[Header]:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import events
-from .events import Call, DamagedRecord, Event, Header, MissingField
+from .events import DamagedRecord, Event, Execution, Header, MissingField
 
 _STATUS = r"(?:Status\.)?(EXECUTED|NOT_RUN|OPTIMIZED_OUT)"
 _NUMBER = r"\d{1,15}(?:[.,]\d+)?(?:[eE][+-]?\d\d?)?"
@@ -175,7 +175,7 @@ def _event(name: str, status: str, layer_type: str, exec_type: str, time_ms: flo
     if not status.endswith("EXECUTED"):
         return events.NOT_RUN, 0.0
     on_device = _GPU_KERNEL.search(exec_type) or not (layer_type or exec_type)
-    return Call("gpu" if on_device else "cpu", layer_type, exec_type, layer=name), time_ms
+    return Execution("gpu" if on_device else "cpu", layer_type, exec_type, layer=name), time_ms
 
 
 def parse_json(text: str, line_number: int) -> tuple[list[Event], str]:

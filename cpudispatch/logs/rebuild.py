@@ -12,7 +12,7 @@ from ..problem import KINDS, GemmNode, Node, log_line
 from ..problem.activation import Activation, as_activation
 from ..problem.convolution import TWO_AXES
 from ..problem.descriptor import parse_problem
-from .events import REMEMBERED_CALLS, Call
+from .events import REMEMBERED_CALLS, Execution
 
 _NODE_TYPES = {kind.log_kind: kind for kind in KINDS.values()} | {"gemm_api": GemmNode}
 _DTYPES = {theirs: ours for ours, theirs in log_line.TYPE_NAMES.items()} | {"s16": "int16"}
@@ -26,7 +26,7 @@ _UNIT_HEIGHT = re.compile(r"(oc\d+)_ih1oh1kh1sh1dh\d+ph0(?=_iw)")
 _OLD_NAMES = {"src": ("fsrc", "in"), "wei": ("fwei",), "dst": ("fdst", "out")}
 
 
-class Tensor(NamedTuple):
+class MemoryDescriptor(NamedTuple):
     """A memory descriptor, in oneDNN's words. What a log does not say is empty."""
 
     dtype: str = ""
@@ -34,32 +34,32 @@ class Tensor(NamedTuple):
     library_chose_layout: bool = False
 
 
-def tensor_of(call: Call, name: str) -> Tensor:
+def tensor_of(call: Execution, name: str) -> MemoryDescriptor:
     """The tensor called "src", "wei" or "dst", however the release spells it."""
     for text in call.tensors.split():
         if match := re.match(rf"{name}[_:](\w+):(\w*):\w*:(\w*)", text):
-            return Tensor(match[1], match[3], "a" in match[2])
+            return MemoryDescriptor(match[1], match[3], "a" in match[2])
         label, _, description = text.partition(":")
         if label in _OLD_NAMES[name]:
             typed = re.fullmatch(r"(b?[fsu]\d+)_(.*)", description)
-            return Tensor(typed[1], typed[2]) if typed else Tensor("", description)
-    return Tensor()
+            return MemoryDescriptor(typed[1], typed[2]) if typed else MemoryDescriptor("", description)
+    return MemoryDescriptor()
 
 
 _flags_of = lru_cache(maxsize=REMEMBERED_CALLS)(parse_impl_name)
 
 
-def impl_type_of(call: Call) -> ImplDescType:
+def impl_type_of(call: Execution) -> ImplDescType:
     # GPU kernels use the same words, as in `ocl:ref:any`, but the flags describe CPU code.
     return _flags_of(call.impl_name) if call.on_cpu else ImplDescType.unknown
 
 
-def has_shapes(call: Call) -> bool:
+def has_shapes(call: Execution) -> bool:
     """Whether this is a kind of primitive that a node describes."""
     return call.kind in _NODE_TYPES
 
 
-def node_of(call: Call) -> Node | None:
+def node_of(call: Execution) -> Node | None:
     """The node of a forward convolution or product on the CPU; None for any other call."""
     if not has_shapes(call) or call.is_backward or not call.on_cpu:
         return None
@@ -69,7 +69,7 @@ def node_of(call: Call) -> Node | None:
         return None
 
 
-def rebuild(call: Call, **overrides: Any) -> Node:
+def rebuild(call: Execution, **overrides: Any) -> Node:
     """The node of a call that `has_shapes`. Raises one of our errors if no node can express it."""
     source, weights, result = (tensor_of(call, name) for name in ("src", "wei", "dst"))
     dtype, weight_dtype = _untyped_operands(call)
@@ -99,7 +99,7 @@ def rebuild(call: Call, **overrides: Any) -> Node:
     return _parse(call, **(options | overrides))
 
 
-def _parse(call: Call, **options: Any) -> Node:
+def _parse(call: Execution, **options: Any) -> Node:
     problem = call.problem
     if TWO_AXES not in call.auxiliary:
         problem = _UNIT_HEIGHT.sub(r"\1", problem)
@@ -119,14 +119,14 @@ def _numpy_name(dtype: str) -> str:
     return dtype
 
 
-def _untyped_operands(call: Call) -> tuple[str, str]:
+def _untyped_operands(call: Execution) -> tuple[str, str]:
     """Release 0.x prints no types here, but names its low-precision kernels for them."""
     if re.search(r"int8|[su]8s32", call.impl_name):
         return "int8" if "s8s8" in call.impl_name else "uint8", "int8"
     return ("bfloat16", "bfloat16") if "bf16" in call.impl_name else ("float32", "float32")
 
 
-def _is_transposed(matrix: Tensor) -> bool:
+def _is_transposed(matrix: MemoryDescriptor) -> bool:
     """Whether a plain layout stores the last axis outside the one before it."""
     if not re.fullmatch(r"[a-z]{2,}", matrix.layout):
         return False
@@ -142,7 +142,7 @@ class Fusion(NamedTuple):
     left_out: tuple[str, ...]
 
 
-def fusion_of(call: Call) -> Fusion:
+def fusion_of(call: Execution) -> Fusion:
     post_ops = call.post_ops
     residual = post_ops[:1] in (("sum",), ("sum:1",)) and call.kind != "inner_product"
     post_ops = post_ops[residual:]
@@ -168,7 +168,7 @@ def _activation(post_op: str) -> Activation:
 
 
 @lru_cache(maxsize=REMEMBERED_CALLS)
-def _sizes_of(call: Call) -> Node | None:
+def _sizes_of(call: Execution) -> Node | None:
     """A node with the sizes of a call, whatever its direction and types."""
     try:
         return _parse(call) if has_shapes(call) else None
@@ -176,13 +176,13 @@ def _sizes_of(call: Call) -> Node | None:
         return None
 
 
-def flops_of(call: Call) -> int | None:
+def flops_of(call: Execution) -> int | None:
     """The arithmetic in one call. Each backward pass has as much as the forward one."""
     node = _sizes_of(call)
     return node.flops if node else None
 
 
-def problem_name(call: Call) -> str:
+def problem_name(call: Execution) -> str:
     """The problem as today's oneDNN prints it, with its direction if backward; or OpenVINO's layer."""
     if not call.problem:
         return call.layer

@@ -10,7 +10,7 @@ from functools import lru_cache
 from ..errors import ArgumentError
 from ..impl_type import ImplDescType
 from ..problem import Node
-from .events import REMEMBERED_CALLS, Call, Incomplete
+from .events import REMEMBERED_CALLS, Execution, Incomplete
 from .rebuild import impl_type_of, node_of
 from .scan import Source, name_of, scan
 from .summary import HOW_TO_LOG, Summary
@@ -32,7 +32,7 @@ class Record:
 
 
 @lru_cache(maxsize=REMEMBERED_CALLS)
-def _fields_of(call: Call) -> tuple[str, str, ImplDescType, Node | None, str, str, str, str]:
+def _fields_of(call: Execution) -> tuple[str, str, ImplDescType, Node | None, str, str, str, str]:
     """All that the records of one primitive have in common."""
     ours = impl_type_of(call), node_of(call)
     return call.kind, call.impl_name, *ours, call.problem, call.propagation, call.layer, call.engine
@@ -48,7 +48,7 @@ class Records(Iterator[Record]):
 
     def __next__(self) -> Record:
         for call, time_ms in self._events:
-            if isinstance(call, Call):
+            if isinstance(call, Execution):
                 record = Record(time_ms, *_fields_of(call))
                 if record.engine == "cpu" or self._include_gpu:
                     return record

@@ -10,7 +10,7 @@ from ..dispatch.selection import select_impl
 from ..dispatch.workload import Workload, fits_in_memory
 from ..errors import Error
 from ..problem import Node
-from .events import Call
+from .events import Execution
 from .rebuild import fusion_of, has_shapes, rebuild, tensor_of
 from .summary import Executions, Summary, group
 
@@ -49,7 +49,7 @@ def replay(summary: Summary) -> Iterator[Replay]:
         yield result
 
 
-def _identity(call: Call) -> tuple[object, ...]:
+def _identity(call: Execution) -> tuple[object, ...]:
     """A problem that the log ran on two implementations gets a row for each."""
     try:
         return *_node_to_run(call), call.impl_name
@@ -57,7 +57,7 @@ def _identity(call: Call) -> tuple[object, ...]:
         return call.kind, call.problem, str(error)
 
 
-def _node_to_run(call: Call) -> tuple[Node, tuple[str, ...]]:
+def _node_to_run(call: Execution) -> tuple[Node, tuple[str, ...]]:
     """The node, and the post-ops that it lacks."""
     # Blocked layouts are oneDNN's inner form, with the reorders logged apart. Channels last is ours.
     channels_last = tensor_of(call, "src").layout not in _CHANNELS_FIRST

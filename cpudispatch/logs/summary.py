@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from .events import Aside, Call, Creation, Diagnostic, Header, Incomplete, Refusal
+from .events import Aside, Creation, Diagnostic, Execution, Header, Incomplete, Refusal
 from .scan import Source, scan
 
 HOW_TO_LOG = (
@@ -51,7 +51,7 @@ class Tally:
         return self.total_ms / self.calls if self.calls else 0.0
 
 
-Executions = list[tuple[Call, Tally]]
+Executions = list[tuple[Execution, Tally]]
 
 
 def total(tallies: Iterable[Tally]) -> Tally:
@@ -61,7 +61,7 @@ def total(tallies: Iterable[Tally]) -> Tally:
     return result
 
 
-def group(executions: Executions, key: Callable[[Call], Key]) -> dict[Key, Executions]:
+def group(executions: Executions, key: Callable[[Execution], Key]) -> dict[Key, Executions]:
     """The executions under each key, the costliest group first."""
     groups: dict[Key, Executions] = defaultdict(list)
     for call, tally in executions:
@@ -89,7 +89,7 @@ class Run:
     """What ran under one header. A file may hold several runs, and their CPUs may differ."""
 
     announced_isa: str = ""
-    executions: dict[Call, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    executions: dict[Execution, Tally] = field(default_factory=lambda: defaultdict(Tally))
 
 
 class Summary:
@@ -115,7 +115,7 @@ class Summary:
         for subject, time_ms in scan(source):
             log.has_records = True
             match subject:
-                case Call():
+                case Execution():
                     executions[subject].add(time_ms)
                     if subject.kind in unclaimed:
                         self._claim(unclaimed.pop(subject.kind), subject, just_created=False)
@@ -142,7 +142,7 @@ class Summary:
                         log.incomplete_lines.append(line_number)
         self.runs += runs.values()
 
-    def _claim(self, refusals: dict[Refusal, None], call: Call, just_created: bool) -> None:
+    def _claim(self, refusals: dict[Refusal, None], call: Execution, just_created: bool) -> None:
         """Give `call` the refusals that led up to it. Most name no problem, so only their place can tell."""
         named = {refusal.problem for refusal in refusals if refusal.problem}
         if named == {call.problem} or (just_created and not named):

@@ -20,7 +20,7 @@ from .reference import Reference
 from .source import SourceNode
 
 
-class Folder:
+class ConstantFolder:
     """A large result is only a recipe, which is followed when a plan needs it. So it takes no memory."""
 
     def __init__(self, weights: Mapping[str, np.ndarray], reference: Reference, options: Options) -> None:

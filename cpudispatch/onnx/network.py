@@ -17,7 +17,7 @@ from ..planning.resources import Resources
 from ..planning.signature import Port, is_plain
 from ..planning.trace import Tracer
 from .feeds import Input, Inputs
-from .folding import Folder
+from .folding import ConstantFolder
 from .interface import Interface, ValueType
 from .loops import LOOPS
 from .operators import OPERATORS
@@ -53,7 +53,7 @@ class Network:
         nodes = sorted_nodes(list(map(source.node, graph.node)), [*inputs.all, *source.weights], outputs)
         reference.check(nodes, [*OPERATORS, "If", *LOOPS])
         _check_convolutions(nodes, source)
-        self._context = Context(Folder(source.weights, reference, options), options, resources)
+        self._context = Context(ConstantFolder(source.weights, reference, options), options, resources)
         self._script = Script(nodes, self._context.folder.weights, outputs)
         self.interface = Interface(
             inputs,

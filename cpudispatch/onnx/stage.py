@@ -26,7 +26,7 @@ from ..graph.signature import Opaque
 from ..graph.tensors import Tensor, key_of
 from ..planning.resources import Resources
 from ..planning.signature import Label, Port, is_plain
-from .folding import Folder
+from .folding import ConstantFolder
 from .loops import LOOPS
 from .operators import OPERATORS
 from .script import Script, settings_of, sorted_nodes
@@ -45,7 +45,7 @@ SECONDS_PER_TURN = 1e-5  # the least that Python takes to call a planned body
 class Context:
     """What all stages of one model share. Each loop's body has its own `bodies`, so that none owns itself."""
 
-    folder: Folder
+    folder: ConstantFolder
     options: Options
     resources: Resources
     bodies: dict[tuple[Any, ...], Session] = field(default_factory=dict)

@@ -13,7 +13,7 @@ from ..base.dtypes import is_half
 from ..graph.builder import GraphBuilder
 from ..graph.tensors import Tensor
 from ..planning.signature import is_plain
-from .folding import Folder
+from .folding import ConstantFolder
 from .operators import OPERATORS, translate
 from .operators.registry import FLOAT32
 from .reference import Reference, can_fold
@@ -36,7 +36,7 @@ class Translator:
     is converted. A value that leaves its stage takes its float32 form along, under `wide_name`.
     """
 
-    def __init__(self, builder: GraphBuilder, folder: Folder) -> None:
+    def __init__(self, builder: GraphBuilder, folder: ConstantFolder) -> None:
         self._builder, self._folder = builder, folder
         self._wide: dict[Tensor, Tensor] = {}
 

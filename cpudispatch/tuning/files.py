@@ -22,7 +22,7 @@ MAX_BYTES = 64 << 20  # about 200,000 entries
 _LOCK_TIMEOUT = 30
 
 
-class Key(NamedTuple):
+class EntryKey(NamedTuple):
     """What a result holds for."""
 
     hw_id: str
@@ -31,7 +31,7 @@ class Key(NamedTuple):
     node: str  # descriptor.node_key
 
 
-# The fields of a Key, then "impl" and "plan", then notes for people. Unknown fields are kept as they are.
+# The fields of an `EntryKey`, then "impl" and "plan", then notes for people. Unknown fields are kept.
 Entry = dict[str, Any]
 
 _REQUIRED = {"hw_id": str, "isa": str, "threads": int, "node": str, "impl": str, "plan": object}
@@ -42,28 +42,28 @@ class TuningFileError(ArgumentError):
 
 
 @dataclass
-class Contents:
+class TuningFile:
     """All that is in one file."""
 
-    entries: dict[Key, Entry] = field(default_factory=dict)
+    entries: dict[EntryKey, Entry] = field(default_factory=dict)
     header: dict[str, Any] = field(default_factory=dict)  # every other top-level field
 
 
-def key_of(entry: Entry) -> Key:
-    return Key(*(entry[name] for name in Key._fields))
+def key_of(entry: Entry) -> EntryKey:
+    return EntryKey(*(entry[name] for name in EntryKey._fields))
 
 
-def read(path: Path) -> Contents:
+def read(path: Path) -> TuningFile:
     """Read and check a file. One that is missing or empty has no entries yet."""
     if not path.exists():
-        return Contents()
+        return TuningFile()
     if not path.is_file():
         raise TuningFileError("it is not a regular file")
     if path.stat().st_size > MAX_BYTES:
         raise TuningFileError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
     data = path.read_bytes()
     if not data.strip():
-        return Contents()
+        return TuningFile()
     try:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -81,10 +81,10 @@ def read(path: Path) -> Contents:
         for name, kind in _REQUIRED.items():
             if not (isinstance(entry, dict) and name in entry and isinstance(entry[name], kind)):
                 raise TuningFileError(f"entry {number} has no valid {name!r}")
-    return Contents({key_of(entry): entry for entry in entries}, document)
+    return TuningFile({key_of(entry): entry for entry in entries}, document)
 
 
-def update(path: Path, entries: Iterable[Entry], header: dict[str, Any] | None = None) -> Contents:
+def update(path: Path, entries: Iterable[Entry], header: dict[str, Any] | None = None) -> TuningFile:
     """Add entries to a file, keeping what others have written there, and return all that it now holds.
 
     The file is replaced in one step, so readers need no lock and a killed writer damages nothing.
@@ -104,7 +104,7 @@ def update(path: Path, entries: Iterable[Entry], header: dict[str, Any] | None =
     return contents
 
 
-def _format(contents: Contents) -> str:
+def _format(contents: TuningFile) -> str:
     fields = "".join(
         f"  {json.dumps(name)}: {json.dumps(value)},\n" for name, value in contents.header.items()
     )

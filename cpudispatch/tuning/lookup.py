@@ -14,7 +14,7 @@ from ..machine.cpu import detect_cpu
 from ..problem import Node
 from ..problem.descriptor import node_key
 from . import shipped
-from .files import Entry, Key
+from .files import Entry, EntryKey
 from .store import open_store
 
 _forced_mode: ContextVar[str | None] = ContextVar("tuning_mode", default=None)
@@ -44,9 +44,9 @@ def current_mode() -> str:
     return _forced_mode.get() or settings.tuning_mode()
 
 
-def key_for(node: Node, target: Target) -> Key:
+def key_for(node: Node, target: Target) -> EntryKey:
     """Where a result for this node is filed. `target` is that of the best usable instruction set."""
-    return Key(detect_cpu().hw_id, target.isa.name, target.threads, node_key(node.typical))
+    return EntryKey(detect_cpu().hw_id, target.isa.name, target.threads, node_key(node.typical))
 
 
 def needs_tuning(node: Node, target: Target) -> bool:
@@ -63,7 +63,7 @@ def stored_choices(node: Node, target: Target) -> list[Choice]:
     return [_choice(source, entry) for source, entry in found.items() if entry]
 
 
-def _shipped_entry(node: Node, key: Key) -> Entry | None:
+def _shipped_entry(node: Node, key: EntryKey) -> Entry | None:
     table = shipped.table_for(key.hw_id)
     if table is None:
         return None

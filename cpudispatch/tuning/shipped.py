@@ -12,7 +12,7 @@ from ..base.locking import LOCK
 from ..base.precision import HIGHEST
 from ..problem import Node
 from . import files
-from .files import Entry, Key
+from .files import Entry, EntryKey
 
 FOLDER = Path(__file__).with_name("tables")
 
@@ -22,18 +22,18 @@ _BUCKET_ENDS = (1, 8, 16)
 
 
 @dataclass(frozen=True)
-class Table:
+class ShippedTable:
     """The entries that apply to one CPU."""
 
     hw_id: str  # of the CPU that they were measured on
     measured: bool  # False when that is only a relative of the CPU asked for
-    entries: dict[Key, Entry]
+    entries: dict[EntryKey, Entry]
 
 
-_tables: dict[str, Table | None] = {}
+_tables: dict[str, ShippedTable | None] = {}
 
 
-def table_for(hw_id: str) -> Table | None:
+def table_for(hw_id: str) -> ShippedTable | None:
     """The table of this CPU or else of its alias, loaded once. None for unknown hardware."""
     if hw_id not in _tables:
         with LOCK:
@@ -46,12 +46,12 @@ def path_for(hw_id: str) -> Path:
     return FOLDER / f"{hw_id}.json"
 
 
-def _load(hw_id: str) -> Table | None:
+def _load(hw_id: str) -> ShippedTable | None:
     source = hw_id
     if not path_for(hw_id).exists():
         source = json.loads((FOLDER / "aliases.json").read_bytes()).get(hw_id, {}).get("table", hw_id)
     entries = files.read(path_for(source)).entries
-    return Table(source, source == hw_id, entries) if entries else None
+    return ShippedTable(source, source == hw_id, entries) if entries else None
 
 
 def bucket(batch: int) -> int:

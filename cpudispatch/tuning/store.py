@@ -9,7 +9,7 @@ import warnings
 from pathlib import Path
 
 from . import files
-from .files import Entry, Key, TuningFileError
+from .files import Entry, EntryKey, TuningFileError
 
 
 class Store:
@@ -18,7 +18,7 @@ class Store:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.problem: str | None = None  # why the file cannot be read or written
-        self._unsaved: dict[Key, Entry] = {}
+        self._unsaved: dict[EntryKey, Entry] = {}
         try:
             self._saved = files.read(path).entries
         except (TuningFileError, OSError) as error:
@@ -30,7 +30,7 @@ class Store:
     def __len__(self) -> int:
         return len(self._saved | self._unsaved)
 
-    def get(self, key: Key) -> Entry | None:
+    def get(self, key: EntryKey) -> Entry | None:
         self._warn_once()
         return self._unsaved.get(key) or self._saved.get(key)
 

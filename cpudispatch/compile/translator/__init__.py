@@ -23,7 +23,7 @@ from ...machine.isa import Isa
 from ..compiler import target_machine
 from .functions import inline
 from .syntax import keep_source as keep_source
-from .values import INT, View
+from .values import INT, Addressed
 
 
 def to_ir(function: Callable[..., Any], isa: Isa, parameters: tuple[np.dtype | None, ...], name: str) -> str:
@@ -33,7 +33,7 @@ def to_ir(function: Callable[..., Any], isa: Isa, parameters: tuple[np.dtype | N
         target = ir.Function(module, ir.FunctionType(ir.VoidType(), [INT] * len(parameters)), name)
         b = ir.IRBuilder(target.append_basic_block())
         pairs = zip(target.args, parameters, strict=True)
-        arguments = [word if layout is None else View(word, layout) for word, layout in pairs]
+        arguments = [word if layout is None else Addressed(word, layout) for word, layout in pairs]
         if inline(b, function, arguments, {}) is not None:
             raise TypeError(f"a driver cannot return a value, but {function.__name__} does")
         b.ret_void()

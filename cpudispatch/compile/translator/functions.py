@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from .operations import ON_CONSTANTS, OPERATIONS
 from .syntax import definition_of
-from .values import INT, Variable, View, bounded, bounds, from_the_start, is_constant, items, truth, word
+from .values import INT, Addressed, Variable, bounded, bounds, from_the_start, is_constant, items, truth, word
 
 # The local names that have a value on every path to some place, or None if no path leads there.
 Assigned = frozenset[str] | None
@@ -147,11 +147,11 @@ class _Function:
             case _:
                 self._place(target).store(self._b, value)
 
-    def _place(self, target: ast.expr) -> View:
+    def _place(self, target: ast.expr) -> Addressed:
         match target:
-            case ast.Attribute(owner, name) if isinstance(record := self._value(owner), View):
+            case ast.Attribute(owner, name) if isinstance(record := self._value(owner), Addressed):
                 return record.field(self._b, name)
-            case ast.Subscript(owner, index) if isinstance(array := self._value(owner), View):
+            case ast.Subscript(owner, index) if isinstance(array := self._value(owner), Addressed):
                 return array.element(self._b, self._value(index))
         raise TypeError(f"a driver cannot assign to `{ast.unparse(target)}`")
 
@@ -169,7 +169,7 @@ class _Function:
                 return self._values(elements)
             case ast.Attribute(owner, name):
                 found = self._value(owner)
-                if isinstance(found, View):
+                if isinstance(found, Addressed):
                     return found.field(self._b, name).load(self._b)
                 if is_constant(found):
                     return getattr(found, name)
@@ -215,7 +215,7 @@ class _Function:
         return OPERATIONS[type(operator)](self._b, *operands)
 
     def _item(self, owner: Any, index: Any) -> Any:
-        if isinstance(owner, View):
+        if isinstance(owner, Addressed):
             return owner.element(self._b, index).load(self._b)
         if is_constant(index) and not isinstance(owner, ir.Value):
             return owner[index]

@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from ...machine.isa import IS_ARM, IS_X86
 from .. import intrinsics
-from .values import INT, View, bounded, bounds, items, truth, word
+from .values import INT, Addressed, bounded, bounds, items, truth, word
 
 _INT32 = ir.IntType(32)
 _VOID = ir.VoidType()
@@ -67,8 +67,8 @@ OPERATIONS |= {
     bool: lambda b, x: _comparison("!=", b, x, 0),
     int: lambda b, x: word(x),
     np.int64: lambda b, x: word(x),
-    intrinsics.pointer: lambda b, address, element: View(word(address), np.dtype((element, (0,)))),
-    intrinsics.record_at: lambda b, address, layout: View(word(address), layout),
+    intrinsics.pointer: lambda b, address, element: Addressed(word(address), np.dtype((element, (0,)))),
+    intrinsics.record_at: lambda b, address, layout: Addressed(word(address), layout),
     intrinsics.address_of: lambda b, record, name: record.field(b, name).address,
 }
 

@@ -1,8 +1,8 @@
 """What an expression of a driver stands for while it is translated.
 
 An integer or a truth value is an LLVM value of 64 bits, or Python's `int` if it is a constant. A tuple is a
-Python tuple of values. Memory is a `View`. Anything else, such as a record's layout, is the object itself.
-An LLVM value may carry `bounds`, the least and the most that it can be.
+Python tuple of values. Memory is `Addressed`. Anything else, such as a record's layout, is the object
+itself. An LLVM value may carry `bounds`, the least and the most that it can be.
 """
 
 from dataclasses import dataclass, replace
@@ -16,20 +16,20 @@ LOWEST, HIGHEST = -(2**63), 2**63 - 1
 
 
 @dataclass(frozen=True)
-class View:
+class Addressed:
     """A record or an array at an address. A pointer is an array of no stated length."""
 
     address: ir.Value
     dtype: np.dtype
 
-    def field(self, b: ir.IRBuilder, name: str) -> "View":
+    def field(self, b: ir.IRBuilder, name: str) -> "Addressed":
         fields: Any = self.dtype.fields or {}
         if name not in fields:
             raise TypeError(f"the record has no field {name!r}")
         dtype, offset = fields[name]
-        return View(b.add(self.address, INT(offset)), dtype)
+        return Addressed(b.add(self.address, INT(offset)), dtype)
 
-    def element(self, b: ir.IRBuilder, index: Any) -> "View":
+    def element(self, b: ir.IRBuilder, index: Any) -> "Addressed":
         if not self.dtype.shape:
             raise TypeError("only a pointer, an array or a tuple can be indexed")
         dtype = np.dtype((self.dtype.base, self.dtype.shape[1:]))
@@ -38,7 +38,7 @@ class View:
             if most < -length or least >= length:
                 raise TypeError(f"the index is outside an array of {length}")
             index = from_the_start(b, index, length)
-        return View(b.add(self.address, b.mul(word(index), INT(dtype.itemsize))), dtype)
+        return Addressed(b.add(self.address, b.mul(word(index), INT(dtype.itemsize))), dtype)
 
     def load(self, b: ir.IRBuilder) -> Any:
         """The integer here. A record or an array stays where it is."""
@@ -98,7 +98,7 @@ def truth(b: ir.IRBuilder, value: Any) -> ir.Value:
 
 def items(b: ir.IRBuilder, value: Any) -> tuple[Any, ...]:
     """What unpacking gives."""
-    if isinstance(value, View) and value.dtype.itemsize and value.dtype.shape:
+    if isinstance(value, Addressed) and value.dtype.itemsize and value.dtype.shape:
         return tuple(value.element(b, index).load(b) for index in range(value.dtype.shape[0]))
     if not isinstance(value, tuple):
         raise TypeError("only a tuple or an array can be unpacked")
@@ -145,7 +145,9 @@ def is_constant(value: Any) -> bool:
     if isinstance(value, slice):
         value = value.start, value.stop, value.step
     return (
-        all(map(is_constant, value)) if isinstance(value, tuple) else not isinstance(value, View | ir.Value)
+        all(map(is_constant, value))
+        if isinstance(value, tuple)
+        else not isinstance(value, Addressed | ir.Value)
     )
 
 
@@ -167,7 +169,7 @@ def _form_of(value: Any, words: list[ir.Value]) -> Any:
     """The value without the integers in it, which go to `words`."""
     if type(value) is tuple:
         return tuple(_form_of(item, words) for item in value)
-    if isinstance(value, View):
+    if isinstance(value, Addressed):
         return replace(value, address=_form_of(value.address, words))
     if not is_word(value):
         return _Fixed(value)
@@ -178,6 +180,6 @@ def _form_of(value: Any, words: list[ir.Value]) -> Any:
 def _filled(form: Any, words: Any) -> Any:
     if isinstance(form, tuple):
         return tuple(_filled(item, words) for item in form)
-    if isinstance(form, View):
+    if isinstance(form, Addressed):
         return replace(form, address=next(words))
     return next(words) if form is ... else form and form.value

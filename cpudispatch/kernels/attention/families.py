@@ -20,7 +20,7 @@ from ..tile.choice import TILE_BOUNDS, best_tile, register_tiles, validate_tile
 from ..tile.dots import Dot
 from ..tile.generator import UNROLL, by_columns, by_rows
 from . import drivers, softmax
-from .record import Record, matrices_of, work_dtype
+from .record import AttentionRecord, matrices_of, work_dtype
 
 _MAX_KEYS = 2**30  # kernels count them in int32
 _MAX_SIZE = 1 << 14  # of a head, which bounds the scratch
@@ -109,7 +109,9 @@ class ByQueries(_Attention):
     def _dot(self, isa: Isa) -> Dot:
         return Dot(isa.has_fma)
 
-    def _add_rounding(self, record: Record, plan: QueriesPlan, panels: int, widths: set[int]) -> None:
+    def _add_rounding(
+        self, record: AttentionRecord, plan: QueriesPlan, panels: int, widths: set[int]
+    ) -> None:
         """For a subclass that multiplies through int16. `widths` are those of the tiles, in vectors."""
 
     def _cycles(self, node: AttentionNode, plan: QueriesPlan, target: Target) -> tuple[float, int]:
@@ -129,7 +131,7 @@ class ByQueries(_Attention):
 
     def steps(self, node: AttentionNode, plan: QueriesPlan, target: Target, operands: Operands) -> list[Step]:
         isa, rows, typical = target.isa, node.group * node.queries, sample(node)
-        record = Record(node, isa, operands, plan.block, plan.vectors, along_keys=False)
+        record = AttentionRecord(node, isa, operands, plan.block, plan.vectors, along_keys=False)
         args, work = record.args, record.work
         lanes, width, pitch = args["lanes"], args["width"], args["width"] * work.itemsize
         cycles, items = self._cycles(typical, plan, target)
@@ -236,7 +238,7 @@ class ByKeys(_Attention):
 
     def steps(self, node: AttentionNode, plan: KeysPlan, target: Target, operands: Operands) -> list[Step]:
         isa, rows = target.isa, self._rows_per_item(node)
-        record = Record(node, isa, operands, plan.block, 1, along_keys=True)
+        record = AttentionRecord(node, isa, operands, plan.block, 1, along_keys=True)
         args, work = record.args, record.work
         record.take(states=rows, blocks=rows)
         for name in ("k", "v"):

@@ -34,7 +34,7 @@ def matrices_of(node: AttentionNode) -> int:
     return node.batch_size * (node.heads // node.group)
 
 
-class Record:
+class AttentionRecord:
     """Collects the arguments of `drivers.ATTENTION`, and the scratch that they name."""
 
     def __init__(

@@ -23,7 +23,7 @@ from ..tile.generator import Tile, by_rows
 from ..tile.rounding import MAX_DEPTH, round_columns, round_rows
 from .drivers import MAX_VECTORS
 from .families import ByQueries, QueriesPlan, keys_seen
-from .record import Record, matrices_of
+from .record import AttentionRecord, matrices_of
 
 _MARGIN = 1.12  # by which the estimate was too hopeful beside that of floats, on Zen 4
 _INT16 = np.dtype(np.int16)
@@ -74,7 +74,9 @@ class RoundedByQueries(ByQueries):
         rounds = ceil_div(vectors, plan.vectors * plan.panels)
         return _MARGIN * (cycles + matrices_of(node) * (vectors * scaling + rounds * keys * per_key)), items
 
-    def _add_rounding(self, record: Record, plan: QueriesPlan, panels: int, widths: set[int]) -> None:
+    def _add_rounding(
+        self, record: AttentionRecord, plan: QueriesPlan, panels: int, widths: set[int]
+    ) -> None:
         args, isa, work, take = record.args, record.isa, record.work, record.scratch.take
         for name in ("k", "v"):
             if args[name]["element"] != work.itemsize:

@@ -53,14 +53,14 @@ def _copy_box(args: Record, frame: int, item: int, scratch: int) -> None:
     call(args.kernel, source, target, planes, rows, columns, p.of, r.of, c.of, p.to, r.to, c.to)
 
 
-class Place(NamedTuple):
+class BoxSide(NamedTuple):
     """One side of a copy. The strides are in bytes."""
 
     ref: Ref
     strides: Sequence[int]
 
 
-def copy_step(isa: Isa, itemsize: int, extents: Sequence[int], source: Place, target: Place) -> Step:
+def copy_step(isa: Isa, itemsize: int, extents: Sequence[int], source: BoxSide, target: BoxSide) -> Step:
     """The last axis is the inner loop. It is fast if each side is dense along one of the last two."""
     axes = [*[(1, 0, 0)] * (3 - len(extents)), *zip(extents, source.strides, target.strides, strict=True)]
     is_straight = all(surely_equal(step, itemsize) or surely_equal(step, 0) for step in axes[-1][1:])
@@ -99,8 +99,8 @@ def reorder_step(
     by_image, *by_pixel, by_channel = dense_strides((images, *size, channels), dtype.itemsize)
     # The lines of the caller's array are the inner loop.
     extents = (images, *size[:-1], channels, size[-1])
-    planar = Place(first, (image, *spatial[:-1], channel, spatial[-1]))
-    interleaved = Place(last, (by_image, *by_pixel[:-1], by_channel, by_pixel[-1]))
+    planar = BoxSide(first, (image, *spatial[:-1], channel, spatial[-1]))
+    interleaved = BoxSide(last, (by_image, *by_pixel[:-1], by_channel, by_pixel[-1]))
     source, target = (planar, interleaved) if to_last else (interleaved, planar)
     return copy_step(isa, dtype.itemsize, extents, source, target)
 

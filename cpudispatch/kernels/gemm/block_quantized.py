@@ -41,7 +41,7 @@ _FREE = 1.05  # a more exact arithmetic is taken if it is estimated at no more t
 
 
 @dataclass(frozen=True)
-class BlockPlan(Plan):
+class QuantizedPlan(Plan):
     """What inputs are multiplied as, the register tile, and the chunks that stay in cache."""
 
     arithmetic: str
@@ -66,7 +66,7 @@ class BlockPlan(Plan):
 class BlockGemm(Gemm):
     name = "block_quantized"
     key = Key(frozenset({"GemmNode"}), types=frozenset({"blocks"}))
-    plan_type = BlockPlan  # type: ignore[assignment]
+    plan_type = QuantizedPlan  # type: ignore[assignment]
 
     def decline(self, node: Any, target: Target) -> str | None:
         if getattr(node, "transpose_a", False):
@@ -89,7 +89,7 @@ class BlockGemm(Gemm):
             plan = _plan_for(node, dot, target)
             plans += [plan, replace(plan, row_chunk=max(plan.tile_rows, plan.row_chunk // 2))]
             plans += [replace(plan, decode="tile" if plan.decode == "panel" else "panel")] * (rows > 1)
-            for columns in BlockPlan.ALLOWED["tile_columns"]:
+            for columns in QuantizedPlan.ALLOWED["tile_columns"]:
                 heights = {balanced(rows, limit) for limit in (3, 4, 6)}
                 plans += [replace(plan, tile_rows=height, tile_columns=columns) for height in sorted(heights)]
             if rows <= plan.tile_rows:
@@ -162,7 +162,7 @@ def _spans(node: Any) -> int:
     return ceil_div(node.depth, node.blocks.span)
 
 
-def _chunk(node: Any, plan: BlockPlan) -> int:
+def _chunk(node: Any, plan: QuantizedPlan) -> int:
     return min(plan.depth_chunk, _spans(node)) if plan.arithmetic == "float32" else _spans(node)
 
 
@@ -180,18 +180,18 @@ def _permitted(node: Any, isa: Isa) -> list[BlockDot]:
     return [dot for dot in found if dot is not None]
 
 
-def _dot(node: Any, plan: BlockPlan, target: Target) -> tuple[BlockDot, Isa]:
+def _dot(node: Any, plan: QuantizedPlan, target: Target) -> tuple[BlockDot, Isa]:
     isa = dots.for_integers(target.isa)  # codes are decoded as integers
     dot = block_dot(plan.arithmetic, node.blocks, isa)
     assert dot is not None
     return dot, isa
 
 
-def _is_staged_ahead(node: Any, plan: BlockPlan) -> bool:
+def _is_staged_ahead(node: Any, plan: QuantizedPlan) -> bool:
     return bool(node.depth % node.blocks.span) or (plan.decode == "panel" and plan.arithmetic != "float32")
 
 
-def _pitch(node: Any, plan: BlockPlan, target: Target) -> int:
+def _pitch(node: Any, plan: QuantizedPlan, target: Target) -> int:
     return odd_lines(row_bytes(_dot(node, plan, target)[0], _spans(node)))
 
 
@@ -212,7 +212,7 @@ def _tile(dot: BlockDot, isa: Isa, rows: int, outputs: int) -> tuple[str, int, i
     return "tile" if is_few else "panel", balanced(rows, height) if rows < height**2 else height, columns
 
 
-def _plan_for(node: Any, dot: BlockDot, target: Target) -> BlockPlan:
+def _plan_for(node: Any, dot: BlockDot, target: Target) -> QuantizedPlan:
     rows = max(1, _rows(node))
     decode, height, columns = _tile(dot, dots.for_integers(target.isa), rows, node.out_channels)
     is_one_stream = target.costs.streams == 1 and rows <= 2 and dot.arithmetic != "float32"
@@ -222,7 +222,7 @@ def _plan_for(node: Any, dot: BlockDot, target: Target) -> BlockPlan:
     room = min(target.l2_bytes // 2, 512 << 10) // row_bytes(dot, depth)
     decode = "tile" if _wide_bytes(dot, depth, columns) > _MAX_SCRATCH_BYTES else decode
     row_chunk = balanced(rows, min(room, 1008), height)
-    return BlockPlan(dot.arithmetic, decode, height, columns, row_chunk, depth, prefetch)
+    return QuantizedPlan(dot.arithmetic, decode, height, columns, row_chunk, depth, prefetch)
 
 
 def _staging_cycles(node: Any, dot: BlockDot, isa: Isa) -> float:
@@ -230,7 +230,7 @@ def _staging_cycles(node: Any, dot: BlockDot, isa: Isa) -> float:
     return float(node.depth / isa.lanes(_FLOAT32) * (1 if dot.arithmetic == "float32" else 6))
 
 
-def _seconds(node: Any, plan: BlockPlan, target: Target) -> float:
+def _seconds(node: Any, plan: QuantizedPlan, target: Target) -> float:
     """On one thread: the instructions, or the weights' way from memory, where a model's layers are."""
     dot, isa = _dot(node, plan, target)
     costs, rows, span = target.costs, example(_rows(node)), dot.blocks.span
@@ -265,7 +265,7 @@ def _stage(args: Record, frame: int, item: int, scratch: int) -> None:
 class _Spans(Blocks):
     """The step that multiplies."""
 
-    def __init__(self, node: Any, product: Product, plan: BlockPlan, target: Target) -> None:
+    def __init__(self, node: Any, product: Product, plan: QuantizedPlan, target: Target) -> None:
         self.node, self.own, spans = node, plan, _spans(node)
         tile = plan.tile_rows, plan.tile_columns
         chunk = max(4, _chunk(node, plan))

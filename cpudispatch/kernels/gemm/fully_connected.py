@@ -11,7 +11,7 @@ from typing import Any
 
 from ...runtime.memory import aligned
 from ...runtime.program import Step
-from ..copying.driver import Place, copy_step
+from ..copying.driver import BoxSide, copy_step
 from ..family import Target
 from ..operands import Operands
 from ..tile.panels import Panels
@@ -45,8 +45,8 @@ class FullyConnected(Gemm):
             node.in_features * size,
         )
         source, copy = (
-            Place(operands.x, (image, channels * size, size)),
-            Place(moved, (image, size, positions * size)),
+            BoxSide(operands.x, (image, channels * size, size)),
+            BoxSide(moved, (image, size, positions * size)),
         )
         move = copy_step(target.isa, size, (node.batch, positions, channels), source, copy)
         return [move, *super().steps(node, plan, target, operands.replace(x=moved))]

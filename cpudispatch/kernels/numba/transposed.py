@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...impl_type import ImplDescType
-from ..conv.decomposed.parts import Part
+from ..conv.decomposed.parts import SubLayer
 from ..conv.decomposed.transposed import ConvTranspose
 from ..family import Family, Plan, Target
 from ..plain.family import work_dtype
@@ -25,5 +25,5 @@ class NumbaTranspose(ConvTranspose):
     def plans(self, node: Any, target: Target) -> list[Any]:
         return [] if self.validate_plan(node, Plan(), target) else [Plan()]
 
-    def families(self, part: Part, plan: Any) -> tuple[Family, ...]:
+    def families(self, part: SubLayer, plan: Any) -> tuple[Family, ...]:
         return (direct.family,)

@@ -17,7 +17,7 @@ from ...compile.vector import Builder
 GATES = {"lstm": 4, "gru": 3, "gru reset first": 3}
 
 
-class Row(NamedTuple):
+class RowAddresses(NamedTuple):
     """The addresses that the table has for each row."""
 
     shares: Value  # of the input in each gate, with the biases
@@ -30,9 +30,10 @@ class Row(NamedTuple):
 def recurrent_step(k: Builder, kind: str, rows: int) -> None:
     """`bias` is that of a GRU's state in its last gate. `units` counts the bytes of a padded row."""
     table, weights, bias, depth, units = k.arguments(3, 2)
-    words = len(Row._fields)
+    words = len(RowAddresses._fields)
     batch = [
-        Row(*(k.load_pointer(table + 8 * (row * words + i)) for i in range(words))) for row in range(rows)
+        RowAddresses(*(k.load_pointer(table + 8 * (row * words + i)) for i in range(words)))
+        for row in range(rows)
     ]
     gates = GATES[kind]
 
@@ -45,10 +46,10 @@ def recurrent_step(k: Builder, kind: str, rows: int) -> None:
                 totals[:] = [k.fma(h, w, total) for w, total in zip(loaded, totals, strict=True)]
         return sums
 
-    def share(row: Row, gate: int, at: Value) -> Value:
+    def share(row: RowAddresses, gate: int, at: Value) -> Value:
         return k.load(row.shares + (units * gate + at))
 
-    def blend(row: Row, at: Value, update: Value, product: Value) -> None:
+    def blend(row: RowAddresses, at: Value, update: Value, product: Value) -> None:
         candidate = tanh(k, share(row, 2, at) + product)
         k.store(k.fma(update, k.load(row.old + at) - candidate, candidate), row.new + at)
 

@@ -37,7 +37,7 @@ from .options import (
 )
 from .probes import Overrides, changed, check_adapters, real_session
 from .slowness import mostly_python
-from .trace import Trace
+from .trace import ProfileTrace
 
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
@@ -69,7 +69,7 @@ class InferenceSession(Model):
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         self._file_state = _state_of(self._model_path)
         self._threads = as_int(max(settings.intra_op_num_threads, 0), "intra_op_num_threads", 0, MAX_THREADS)
-        self._trace = Trace(settings.profile_file_prefix) if settings.enable_profiling else None
+        self._trace = ProfileTrace(settings.profile_file_prefix) if settings.enable_profiling else None
         self._inferred: list[ValueInfo] | None = None
 
         with using_threads(self._threads):

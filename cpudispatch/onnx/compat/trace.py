@@ -17,7 +17,7 @@ from .options import CPU
 MAX_EVENTS = 1_000_000
 
 
-class Trace:
+class ProfileTrace:
     def __init__(self, prefix: str) -> None:
         self.start_ns = time.time_ns()
         self._path = f"{prefix}_{datetime.now():%Y-%m-%d_%H-%M-%S_%f}.json"

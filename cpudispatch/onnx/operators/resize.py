@@ -10,7 +10,7 @@ from ...base.symbols import is_symbolic
 from ...graph import tables
 from ...graph.builder import INT64, GraphBuilder
 from ...graph.limits import check_fits_memory, check_table_rows
-from ...graph.tables import Filter
+from ...graph.tables import ResizeFilter
 from ...graph.taps import interpolation_taps
 from ...graph.tensors import Tensor, resized
 from .registry import FLOATS, STORABLE, Call, Declined, normal_axes, operator
@@ -68,12 +68,14 @@ def resize(g: GraphBuilder, call: Call) -> Tensor:
     return g.window(x, "blend", taps) if blends else g.repeat(x, repeats) if repeats else x
 
 
-def _filter(call: Call, scale: Any) -> Filter | None:
+def _filter(call: Call, scale: Any) -> ResizeFilter | None:
     is_cubic, antialias = call.attribute("mode") == "cubic", call.attribute("antialias")
     if not (is_cubic or antialias):
         return None
     sharpness = call.attribute("cubic_coeff_a", -0.75) if is_cubic else None
-    return Filter(sharpness, max(1 / scale, 1) if antialias else 1, bool(call.attribute("exclude_outside")))
+    return ResizeFilter(
+        sharpness, max(1 / scale, 1) if antialias else 1, bool(call.attribute("exclude_outside"))
+    )
 
 
 def _rounding(call: Call, scale: Any) -> str:

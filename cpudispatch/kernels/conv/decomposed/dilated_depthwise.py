@@ -17,7 +17,7 @@ from ...operands import Operands, Strides
 from ...tile.panels import Panels
 from .. import staging
 from ..depthwise.family import Depthwise, DepthwisePlan, not_depthwise
-from .parts import Part, Reach
+from .parts import Reach, SubLayer
 
 # Each set is a step. With more, or with shorter lines, starting them costs what the sharing saves.
 MAX_SETS = 36
@@ -28,7 +28,7 @@ _PLAIN = Depthwise()
 
 
 @lru_cache(maxsize=64)
-def _sets(node: ConvNode) -> list[Part]:
+def _sets(node: ConvNode) -> list[SubLayer]:
     along = [
         [
             Reach(range(taps), ceil_div(size - first, gap), first - before, gap, first, gap)
@@ -38,7 +38,7 @@ def _sets(node: ConvNode) -> list[Part]:
             node.output_size, node.kernel_size, node.dilation, node.padding, strict=True
         )
     ]
-    return [Part.of(node, axes) for axes in itertools.product(*along)]
+    return [SubLayer.of(node, axes) for axes in itertools.product(*along)]
 
 
 @lru_cache(maxsize=256)

@@ -19,7 +19,7 @@ from ..direct.family import Direct
 from ..direct.rounded import RoundedDirect
 from ..winograd.family import Winograd
 from ..winograd.integer import RoundedWinograd
-from .parts import Chosen, Decomposition, Part, PartsPlan, Reach
+from .parts import Chosen, Decomposition, PartsPlan, Reach, SubLayer
 
 # With fewer, the four passes over the output cost what the products save. On Zen 3, 32 inputs gained
 # nothing, 64 took three quarters of the time, and 128 two thirds.
@@ -45,7 +45,7 @@ class InputPhases(Decomposition):
             return "needs an output of the type that is summed in"
         return self.validate_plan(node, PartsPlan(), target)
 
-    def parts(self, node: ConvNode) -> list[Part]:
+    def parts(self, node: ConvNode) -> list[SubLayer]:
         """Each adds to the one before. The last has the most taps, and takes the activation."""
         sides = zip(node.kernel_size, node.output_size, node.padding, strict=True)
         along = [
@@ -53,7 +53,7 @@ class InputPhases(Decomposition):
             for taps, size, (before, _) in sides
         ]
         return [
-            Part.of(
+            SubLayer.of(
                 node,
                 axes,
                 residual=node.residual or index > 0,
@@ -62,7 +62,7 @@ class InputPhases(Decomposition):
             for index, axes in enumerate(itertools.product(*along))
         ]
 
-    def families(self, part: Part, plan: Plan) -> tuple[Family, ...]:
+    def families(self, part: SubLayer, plan: Plan) -> tuple[Family, ...]:
         return _ALL if any(axis.taps.start for axis in part.axes) else _WINOGRAD
 
     def own_bytes(self, node: ConvNode) -> int:

@@ -18,7 +18,7 @@ from ....impl_type import ImplDescType
 from ....problem import ConvTransposeNode
 from ....runtime.memory import aligned
 from ....runtime.program import Step
-from ...copying.driver import Place, copy_step
+from ...copying.driver import BoxSide, copy_step
 from ...family import Family, Plan, Target
 from ...key import FEATURES, Key
 from ...operands import Operands, Ref, Strides, after, is_given
@@ -29,7 +29,7 @@ from ..direct.rounded import RoundedDirect
 from ..rowwise.family import Rowwise
 from ..winograd.family import Winograd
 from ..winograd.integer import RoundedWinograd
-from .parts import Chosen, Decomposition, Part, PartsPlan, Reach
+from .parts import Chosen, Decomposition, PartsPlan, Reach, SubLayer
 
 MAX_PHASES = 256
 
@@ -57,7 +57,7 @@ class MergedPhases(Decomposition):
             return f"needs strides whose product is at most {MAX_PHASES}, got {node.stride}"
         return self.validate_plan(node, PartsPlan(), target)
 
-    def parts(self, node: ConvTransposeNode) -> list[Part]:
+    def parts(self, node: ConvTransposeNode) -> list[SubLayer]:
         axes, phases = [], []
         for size, taps, step, (before, _) in zip(
             node.output_size, node.kernel_size, node.stride, node.padding, strict=True
@@ -65,9 +65,9 @@ class MergedPhases(Decomposition):
             phases.append([range(taps - step + phase, -1, -step) for phase in range(step)])
             cells = ceil_div(before % step + size, step)
             axes.append(Reach(phases[-1][0], cells, before // step + 1 - taps // step))
-        return [Part.of(node, axes, list(itertools.product(*phases)))]
+        return [SubLayer.of(node, axes, list(itertools.product(*phases)))]
 
-    def families(self, part: Part, plan: Plan) -> tuple[Family, ...]:
+    def families(self, part: SubLayer, plan: Plan) -> tuple[Family, ...]:
         return self._families
 
     def own_bytes(self, node: ConvTransposeNode) -> int:
@@ -90,7 +90,7 @@ class MergedPhases(Decomposition):
         cells, bias, steps = operands.workspace + aligned(8 * part.node.out_channels), 0, []
         if is_given(operands.bias):
             bias, size = operands.workspace, staging.work_dtype(part.node).itemsize
-            copies = Place(operands.bias, (0, size)), Place(bias, (node.out_channels * size, size))
+            copies = BoxSide(operands.bias, (0, size)), BoxSide(bias, (node.out_channels * size, size))
             steps.append(copy_step(target.isa, size, (len(part.filters), node.out_channels), *copies))
         views = part.views(node, operands)
         inner = views.replace(weights=weights, bias=bias, y=cells, strides=Strides(x=views.strides.x))
@@ -125,7 +125,7 @@ def _runs(node: ConvTransposeNode, axis: int) -> list[_Run]:
 
 
 def _spread(
-    node: ConvTransposeNode, part: Part, cells: int, target: Target, operands: Operands
+    node: ConvTransposeNode, part: SubLayer, cells: int, target: Target, operands: Operands
 ) -> Iterator[Step]:
     """Depth to space."""
     size, channels = node.output_dtype.itemsize, node.out_channels
@@ -149,4 +149,4 @@ def _spread(
         extents = node.batch, *(run.cells for run in runs[:-1]), apart, runs[-1].cells, length
         of = by_image, *by_cell[:-1], by_phase[-1], by_cell[-1], size
         to = to_image, *to_cell[:-1], to_pixel[-1], to_cell[-1], size
-        yield copy_step(target.isa, size, extents, Place(source, of), Place(place, to))
+        yield copy_step(target.isa, size, extents, BoxSide(source, of), BoxSide(place, to))

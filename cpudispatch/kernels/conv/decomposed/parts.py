@@ -19,7 +19,7 @@ from ....problem import ConvNode, Convolution
 from ....runtime.memory import aligned
 from ....runtime.program import Step
 from ...candidates import Candidate, ranked, refusal, revived
-from ...copying.driver import Place, copy_step
+from ...copying.driver import BoxSide, copy_step
 from ...extents import sample
 from ...family import Family, Plan, Target, WeightFormat
 from ...operands import Operands, Ref, Strides, after, is_given
@@ -64,13 +64,15 @@ class Reach(NamedTuple):
         return self.first_input + self.before * self.input_step
 
 
-class Part(NamedTuple):
+class SubLayer(NamedTuple):
     node: ConvNode
     axes: tuple[Reach, ...]
     filters: tuple[Taps, ...]  # its weights are these taps of the layer's, one set after the other
 
     @staticmethod
-    def of(layer: Convolution, axes: Sequence[Reach], filters: Sequence[Taps] = (), **options: Any) -> "Part":
+    def of(
+        layer: Convolution, axes: Sequence[Reach], filters: Sequence[Taps] = (), **options: Any
+    ) -> "SubLayer":
         """A part of a layer with channels last. Without taps it has no inputs, and is all epilogue."""
         has_taps = all(axis.taps for axis in axes)
         filters = filters or [tuple(axis.taps for axis in axes)] * has_taps
@@ -88,7 +90,7 @@ class Part(NamedTuple):
         node = ConvNode(
             (layer.batch, *sizes, channels), weights, 1, padding, dilation, groups, **inherited | options
         )
-        return Part(node, tuple(axes), tuple(filters))
+        return SubLayer(node, tuple(axes), tuple(filters))
 
     @property
     def taps(self) -> str:
@@ -152,8 +154,8 @@ class PartWeights:
                 start = sum(along.start * stride for along, stride in zip(taps, strides[3:], strict=True))
                 of = [along.step * stride for along, stride in zip(taps, strides[3:], strict=True)]
                 by_set, *to = dense_strides((len(filters), *channels, *kernel), size)
-                given = Place(after(source, start), (*of, *strides[:3]))
-                gathered = Place(after(target, spare + index * by_set), (*to[3:], *to[:3]))
+                given = BoxSide(after(source, start), (*of, *strides[:3]))
+                gathered = BoxSide(after(target, spare + index * by_set), (*to[3:], *to[:3]))
                 steps.append(copy_step(self.isa, size, (*kernel, *channels), given, gathered))
             steps += inner.steps(after(target, spare), after(target, offset)) if inner.nbytes else []
         return steps
@@ -205,7 +207,7 @@ def _choice(
 class Chosen(NamedTuple):
     """A part, and how it is run."""
 
-    part: Part
+    part: SubLayer
     seconds: float
     family: Family
     plan: Any
@@ -216,11 +218,11 @@ class Decomposition(Family):
 
     plan_type: type[Plan] = PartsPlan
 
-    def parts(self, node: Any) -> list[Part]:
+    def parts(self, node: Any) -> list[SubLayer]:
         """Of a node with channels last."""
         raise NotImplementedError
 
-    def families(self, part: Part, plan: Any) -> tuple[Family, ...]:
+    def families(self, part: SubLayer, plan: Any) -> tuple[Family, ...]:
         raise NotImplementedError
 
     def own_bytes(self, node: Any) -> int:

@@ -19,7 +19,7 @@ from ...operands import Operands, Ref
 from ..depthwise.family import Depthwise
 from ..direct.family import Direct
 from ..direct.rounded import RoundedDirect
-from .parts import Chosen, Decomposition, Part, PartsPlan, Reach
+from .parts import Chosen, Decomposition, PartsPlan, Reach, SubLayer
 
 # Each phase is a step, and takes a millisecond to plan.
 MAX_PHASES = 4096
@@ -50,11 +50,11 @@ class ConvTranspose(Decomposition):
     def plans(self, node: ConvTransposeNode, target: Target) -> list[PhasePlan]:
         return [plan for plan in map(PhasePlan, _INNER) if not self.validate_plan(node, plan, target)]
 
-    def parts(self, node: ConvTransposeNode) -> list[Part]:
+    def parts(self, node: ConvTransposeNode) -> list[SubLayer]:
         along = [[_phase(node, axis, r) for r in range(stride)] for axis, stride in enumerate(node.stride)]
-        return [Part.of(node, axes) for axes in itertools.product(*along)]
+        return [SubLayer.of(node, axes) for axes in itertools.product(*along)]
 
-    def families(self, part: Part, plan: PhasePlan) -> tuple[Family, ...]:
+    def families(self, part: SubLayer, plan: PhasePlan) -> tuple[Family, ...]:
         return _INNER[plan.inner if part.node.in_channels else "direct"]
 
     def run(

@@ -15,7 +15,16 @@ from ....impl_type import ImplDescType
 from ....problem import ConvNode
 from ...family import Family, Plan, Target
 from ...key import FEATURES, Key
-from .overlap_save import LANE_BYTES, Blocks, Filters, Span, convolve, is_folded, spans_of, transformed_axes
+from .overlap_save import (
+    LANE_BYTES,
+    Filters,
+    SegmentAxis,
+    Segments,
+    convolve,
+    is_folded,
+    spans_of,
+    transformed_axes,
+)
 
 _MAX_SPECTRA_BYTES = 256 << 20  # and 64 for each weight
 _SHORT_FILTER = 64  # taps. No size would make the FFT win with fewer, so only one is estimated.
@@ -48,7 +57,7 @@ def _smooth(least: int) -> int:
     return min(odd << (-(-least // odd) - 1).bit_length() for odd in odd_parts)
 
 
-def _sizes(span: Span, count: int) -> list[int]:
+def _sizes(span: SegmentAxis, count: int) -> list[int]:
     """For one axis: all of it in one block, and sizes that cut it evenly into blocks of a few filters."""
     sizes = {_smooth(span.whole)} if span.whole <= 16 * max(span.length, 64) else set()
     for factor in (8, 4, 2.5, 16, 6, 3, 2, 1.5)[:count]:
@@ -110,7 +119,7 @@ class Fft(Family):
         return self._too_large(node, plan)
 
     def estimate(self, node: ConvNode, plan: FftPlan, target: Target) -> float:
-        blocks, costs = Blocks(node, plan.sizes(node)), target.costs
+        blocks, costs = Segments(node, plan.sizes(node)), target.costs
         inputs, outputs = node.weight_shape[1], node.out_channels // node.groups
         itemsize = sum_dtype(node.dtype, node.weight_dtype).itemsize
         elements = math.prod(blocks.sizes) * (1 if itemsize == 4 else 1.6)

@@ -35,7 +35,7 @@ _FOLDED_SIZES = range(12_288, (1 << 20) + 1, 16)  # the limit bounds what `_twid
 Box = tuple[slice, ...]
 
 
-class Span(NamedTuple):
+class SegmentAxis(NamedTuple):
     """One axis, as if its stride were 1."""
 
     length: int  # of the dilated filter
@@ -50,10 +50,10 @@ class Span(NamedTuple):
         return max(self.inputs + max(self.before, after), self.outputs, self.length)
 
 
-def spans_of(node: ConvNode) -> list[Span]:
+def spans_of(node: ConvNode) -> list[SegmentAxis]:
     axes = node.kernel_size, node.dilation, node.output_size, node.stride, node.padding, node.input_size
     return [
-        Span((taps - 1) * gap + 1, (outputs - 1) * stride + 1, before, inputs)
+        SegmentAxis((taps - 1) * gap + 1, (outputs - 1) * stride + 1, before, inputs)
         for taps, gap, outputs, stride, (before, _), inputs in zip(*axes, strict=True)
     ]
 
@@ -79,7 +79,7 @@ def _twiddles(size: int, dtype: np.dtype) -> np.ndarray:
     return np.exp(turns * (-2j * np.pi / size)).astype(np.promote_types(dtype, np.complex64))
 
 
-class Blocks:
+class Segments:
     """How a node is cut into blocks of `sizes`, and those into items."""
 
     def __init__(self, node: ConvNode, sizes: tuple[int, ...]) -> None:
@@ -245,7 +245,7 @@ def convolve(
     residual: np.ndarray | None = None,
 ) -> None:
     """Write the node's result to `y`."""
-    blocks, dtype = Blocks(node, filters.sizes), filters.weights.dtype
+    blocks, dtype = Segments(node, filters.sizes), filters.weights.dtype
     result = y if y.dtype == dtype else memory.empty(y.shape, dtype, "the sums")
 
     def grouped(array: np.ndarray) -> np.ndarray:
