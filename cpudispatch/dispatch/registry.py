@@ -26,7 +26,7 @@ from ..kernels.plain.kernel import REGISTERED
 from ..problem import Node
 
 # Of two families with the same estimate, the earlier one wins.
-_BUILT_IN: list[Family] = [
+BUILT_IN: list[Family] = [
     Pointwise(),
     Depthwise(),
     DilatedDepthwise(),
@@ -60,5 +60,5 @@ _BUILT_IN: list[Family] = [
 
 def families(node: Node | None = None) -> list[Family]:
     """All of them, with the kernels that are registered now; or those for one kind of node."""
-    every = [*_BUILT_IN, *REGISTERED.values()]
+    every = [*BUILT_IN, *REGISTERED.values()]
     return [family for family in every if node is None or family.key.is_for(node)]
