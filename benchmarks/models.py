@@ -150,14 +150,16 @@ def model_file(name: str, folder: Path) -> Path:
     import onnx
 
     from benchmarks.model_builders import BUILDERS
+    from benchmarks.operator_models import OPERATOR_MODELS
 
+    builders = BUILDERS | OPERATOR_MODELS
     path = Path(name) if name.endswith(".onnx") else folder / f"{name}.onnx"
     if path.exists() or name.endswith(".onnx"):
         return path
     folder.mkdir(parents=True, exist_ok=True)
     stem, mark, last = name.rpartition("_")
-    if name in BUILDERS:
-        onnx.save(BUILDERS[name](), path)
+    if name in builders:
+        onnx.save(builders[name](), path)
     elif name in EXPORTS:
         EXPORTS[name](path)
     elif mark + last in DERIVED:
@@ -167,7 +169,7 @@ def model_file(name: str, folder: Path) -> Path:
         quantize_statically(original, path, make_feeds(name, original, 4))
     else:
         raise click.UsageError(
-            f"{name!r} is no .onnx file, and none of {', '.join([*BUILDERS, *HUB, *EXPORTS])}"
+            f"{name!r} is no .onnx file, and none of {', '.join([*builders, *HUB, *EXPORTS])}"
         )
     return path
 

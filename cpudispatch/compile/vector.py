@@ -272,12 +272,16 @@ class Builder:
             self.ir.position_at_end(after)
 
     @contextmanager
-    def when(self, condition: Value, *, carry: list[Any] | None = None) -> Iterator[None]:
-        """`if condition`."""
+    def when(
+        self, condition: Value, *, carry: list[Any] | None = None, is_rare: bool = False
+    ) -> Iterator[None]:
+        """`if condition`. A block that `is_rare` is laid out of the way."""
         carry = [] if carry is None else carry
         unchanged = _flatten(carry)
         before, body, after = self.ir.block, self.ir.append_basic_block(), self.ir.append_basic_block()
-        self.ir.cbranch(condition.raw, body, after)
+        branch = self.ir.cbranch(condition.raw, body, after)
+        if is_rare:
+            branch.set_weights([1, 1000])
         self.ir.position_at_end(body)
         yield
         end = self.ir.block

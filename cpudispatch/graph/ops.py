@@ -176,6 +176,19 @@ class Gather(Op):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class GatherElements(Op):
+    """`numpy.take_along_axis`. Along the other axes, `indices` may be shorter than `x`."""
+
+    x: Tensor
+    indices: Tensor
+    axis: int
+
+    @property
+    def inputs(self) -> Sequence[Tensor]:
+        return (self.x, self.indices)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Scatter(Op):
     """`x`, with the `rows` in the places along its first axis that `indices` lists. The last for one wins."""
 

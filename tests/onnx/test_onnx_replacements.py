@@ -15,59 +15,6 @@ def ours(s, *outputs):
     return cd.load(s.model(*outputs)).run(None, s.feed)
 
 
-@pytest.mark.parametrize("align_corners", [0, 1])
-@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
-@pytest.mark.parametrize(
-    ("opset", "mode", "sizes"),
-    [
-        (16, "bilinear", (5, 7)),
-        (16, "bicubic", (5, 7)),
-        (16, "nearest", (5, 7)),
-        (20, "cubic", (2, 6)),
-        (20, "linear", (4, 3, 5)),
-        (20, "nearest", (4, 3, 5)),
-    ],
-)
-def test_grid_sample(opset, mode, sizes, padding, align_corners):
-    s = Sketch(opset=opset)
-    x = s.shuffled_input(s.normal(2, 3, *sizes))
-    grid = s.input(2 * s.normal(2, *[6] * len(sizes), len(sizes)))
-    y = s.node("GridSample", x, grid, mode=mode, padding_mode=padding, align_corners=align_corners)
-    s.check(y, native=False)
-
-
-@pytest.mark.parametrize("align_corners", [0, 1])
-@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
-def test_grid_sample_halfway_between_pixels(padding, align_corners):
-    s = Sketch(opset=20)
-    grid = s.input(np.float32(s.ints(-16, 16, (1, 20, 20, 2))) / 4)
-    options = {"mode": "nearest", "padding_mode": padding, "align_corners": align_corners}
-    s.check(s.node("GridSample", s.input(s.normal(1, 2, 4, 5)), grid, **options), native=False)
-
-
-def test_grid_sample_along_one_axis_reads_nothing_from_outside():
-    s = Sketch(opset=20)
-    grid = np.float32([-9, 0.25, 1, 1.5, 1e30]).reshape(1, 5, 1)
-    y = s.node("GridSample", s.input(np.float32([[[np.nan, 2, 6]]])), grid, align_corners=1)
-    assert ours(s, y)[0].tolist() == [[[0, 3, 6, 3, 0]]]
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_deform_conv(seed):
-    s = Sketch(seed)
-    groups, offset_groups, stride, gap = s.pick(1, 2), s.pick(1, 2, 4), s.pick(1, 2), s.pick(1, 2)
-    outputs = (9 - 2 * gap) // stride + 1, (8 - gap) // stride + 1
-    offsets, mask = (s.input(2 * s.normal(2, offset_groups * taps, *outputs)) for taps in (12, 6))
-    inputs = [s.input(s.normal(2, 8, 7, 8)), s.normal(6, 8 // groups, 3, 2), offsets, s.normal(6), mask]
-    options = {
-        "group": groups,
-        "offset_group": offset_groups,
-        "strides": [stride] * 2,
-        "dilations": [gap] * 2,
-    }
-    s.check(s.node("DeformConv", *inputs[: 3 + seed % 3], pads=[1, 0, 2, 1], **options), native=False)
-
-
 @pytest.mark.parametrize("k", [0, 1, 4, 9])
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int32, np.int64])
 def test_top_k_gives_ties_to_the_lower_index(dtype, k):
@@ -109,16 +56,6 @@ def test_a_suppressed_box_suppresses_no_other():
     scores = -np.arange(301, dtype=np.float32).reshape(1, 1, -1)
     (chosen,) = ours(s, s.node("NonMaxSuppression", s.input(boxes), scores, [999], [0.2]))
     assert chosen[:, 2].tolist() == list(range(0, 301, 2))
-
-
-@pytest.mark.parametrize("samples", [0, 1, 2])
-@pytest.mark.parametrize("opset", [10, 16])
-def test_roi_align_in_max_mode(opset, samples):
-    s = Sketch(samples, opset)
-    regions = np.sort(s.normal(9, 2, 2) * 8 + 9, axis=1).reshape(9, 4)
-    options = {"output_height": 3, "output_width": 4, "sampling_ratio": samples, "spatial_scale": 0.5}
-    x = s.input(s.normal(2, 3, 9, 11))
-    s.check(s.node("RoiAlign", x, regions, s.ints(0, 1, 9), mode="max", **options), native=False)
 
 
 def recurrent_inputs(s, operator, sides, lengths):
@@ -294,10 +231,7 @@ def zeros(*shape):
     ("operator", "inputs", "options", "words"),
     [
         ("TopK", [zeros(3), [4]], {"outputs": 2}, "k must be from 0 to 3, got 4"),
-        ("GridSample", [zeros(1, 1, 2, 2), zeros(2, 2, 2, 2)], {}, "grid of shape .* does not fit"),
-        ("GridSample", [zeros(1, 1, 2, 2), zeros(1, 2, 2, 2)], {"mode": "area"}, "mode must be one of"),
         ("NonMaxSuppression", [zeros(1, 3, 4), zeros(1, 1, 2)], {}, "boxes must have shape"),
-        ("RoiAlign", [zeros(1, 1, 2, 2), zeros(1, 4), [-1]], {}, "batch index is outside"),
         ("RNN", [zeros(2, 1, 3), zeros(1, 4, 2), zeros(1, 4, 4)], {}, "W must have shape"),
         ("RNN", [zeros(2, 1, 1), zeros(1, 1, 1), zeros(1, 1, 1), "", np.int32([3])], {}, "from 0 to 2"),
         ("STFT", [zeros(1, 9), 2, zeros(10)], {}, "do not fit a signal of 9"),

@@ -12,7 +12,7 @@ from ...base.symbols import Size
 from ..graph import Graph
 from ..options import Options
 from ..schedule import Schedule
-from . import attention, choosing, layers, movement, recurrence, sizes, vector  # noqa: F401
+from . import attention, choosing, layers, movement, recurrence, sampling, sizes, vector  # noqa: F401
 from .context import Lowering
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...base.dtypes import storage_type
 from ...base.symbols import example
-from ...kernels.ops.gather import gather_rows, scatter_rows
+from ...kernels.ops.gather import gather_elements, gather_rows, scatter_rows
 from .. import ops
 from ..graph import Graph
 from ..launches import PythonCall
@@ -88,14 +88,30 @@ def _gather(lowering: Lowering, op: ops.Gather) -> View:
     before, after = x.strides[:axis], x.strides[axis + 1 :]
     source = x.restrided(y.shape, (*before, *[0] * spread, *after))
     picks = indices.restrided(y.shape, (*[0] * len(before), *indices.strides, *[0] * len(after)))
-    length = x.shape[axis]
-    flag = _index_flag(lowering, op, length).broadcast(y.shape)
-    views = loop_nest([y, source, picks, flag], y.order)
-    if not (views[2].is_uniform_along(-1) and views[1].is_dense_along(-1)):
-        views = [view.with_unit_axis() for view in views]
-    dtype, parameters = storage_type(y.dtype.itemsize), (length, x.strides[axis])
-    lowering.loop(gather_rows, dtype, (indices.dtype.name,), views, parameters)
+    _pick(lowering, op, [y, source, picks], x.shape[axis], x.strides[axis])
     return y
+
+
+@lowers(ops.GatherElements)
+def _gather_elements(lowering: Lowering, op: ops.GatherElements) -> View:
+    x, indices, axis = lowering.view(op.x), lowering.view(op.indices), op.axis
+    y = View.allocate(op.y.shape, op.y.dtype, indices.order)
+    source = x.restrided(y.shape, (*x.strides[:axis], 0, *x.strides[axis + 1 :]))
+    _pick(lowering, op, [y, source, indices], x.shape[axis], x.strides[axis])
+    return y
+
+
+def _pick(lowering: Lowering, op: ops.Op, views: list[View], length: int, stride: int) -> None:
+    """The views are the result, the start of the axis to pick from, and the indices, all of one shape."""
+    y, index_type = views[0], views[2].dtype.name
+    views = loop_nest([*views, _index_flag(lowering, op, length).broadcast(y.shape)], y.order)
+    dtype, input_moves = storage_type(y.dtype.itemsize), views[1].is_dense_along(-1)
+    if views[2].is_dense_along(-1) and (input_moves or views[1].is_uniform_along(-1)):
+        lowering.loop(gather_elements, dtype, (index_type, input_moves), views, (length, stride), cost=3)
+        return
+    if not (views[2].is_uniform_along(-1) and input_moves):
+        views = [view.with_unit_axis() for view in views]
+    lowering.loop(gather_rows, dtype, (index_type,), views, (length, stride))
 
 
 @lowers(ops.Scatter)

@@ -24,7 +24,7 @@ class Rows:
     def __init__(self, k: Builder, operands: int, width: int) -> None:
         self.k = k
         self.width = width
-        starts, strides, self.parameters, self._count, self.length = k.arguments(3, 2)
+        starts, strides, self.parameters, self.count, self.length = k.arguments(3, 2)
         self._starts = [k.load_pointer(starts + WORD * number) for number in range(operands)]
         self._strides = [k.load_index(strides + WORD * number) for number in range(operands)]
 
@@ -55,8 +55,21 @@ class Rows:
     @contextmanager
     def each_row(self) -> Iterator[list[Value]]:
         """Gives each operand's address."""
-        with self.k.loop(self._count) as row:
-            yield [start + stride * row for start, stride in zip(self._starts, self._strides, strict=True)]
+        with self.k.loop(self.count) as row:
+            yield self.addresses(row)
+
+    def addresses(self, row: Value) -> list[Value]:
+        return [start + stride * row for start, stride in zip(self._starts, self._strides, strict=True)]
+
+    def column(self, operand: int, first: Value) -> Value:
+        """An operand's first element in each row from `first` on. The last row fills any further lanes."""
+        k, stride = self.k, self._strides[operand]
+        found, offset, last = k.splat(0).raw, first * stride, (self.count - 1) * stride
+        for lane in range(k.lanes):
+            element = k.read(self._starts[operand] + offset, k.vector.element)
+            found = k.ir.insert_element(found, element.raw, INT32(lane))
+            offset = k.select(offset.equals(last), offset, offset + stride)
+        return k.wrap(found)
 
     @contextmanager
     def each_vector(self, start: Value | int = 0) -> Iterator[Value]:
@@ -67,6 +80,16 @@ class Rows:
             return
         with k.loop(self.length, start=start, step=k.lanes) as at:
             yield k.at_most(at, self.length - k.lanes)
+
+    def in_groups(self, vectors: int, compute: Callable[[Value, int], None]) -> None:
+        """Call `compute(first element, count)` for so many vectors at a time, and then for single ones."""
+        k = self.k
+        bulk = self.length & -(vectors * k.lanes)
+        if self.width == k.lanes:
+            with k.loop(bulk, step=vectors * k.lanes) as at:
+                compute(at, vectors)
+        with self.each_vector(bulk) as at:
+            compute(at, 1)
 
     def fold(
         self,

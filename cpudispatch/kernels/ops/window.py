@@ -71,9 +71,4 @@ def window_rows(k: Builder, width: int, combine: str, axes: int, is_long: bool, 
                         total = total * k.broadcast(axis.weights)
                 rows.store(total, y + at * k.itemsize + number * k.vector_bytes)
 
-        bulk = rows.length & -(VECTORS * k.lanes)
-        if width == k.lanes:
-            with k.loop(bulk, step=VECTORS * k.lanes) as at:
-                compute(at, VECTORS)
-        with rows.each_vector(bulk) as at:
-            compute(at, 1)
+        rows.in_groups(VECTORS, compute)

@@ -13,6 +13,7 @@ from . import (  # noqa: F401
     quantized,
     recurrent,
     resize,
+    sampling,
     shapes,
 )
 from .registry import OPERATORS, translate

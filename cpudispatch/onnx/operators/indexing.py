@@ -44,16 +44,23 @@ def _flat(g: GraphBuilder, lengths: Shape, indices: Sequence[Tensor], given: Seq
     return g.apply("where", is_inside, flat, math.prod(lengths))
 
 
-def _element_places(g: GraphBuilder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+def _check_elements(x: Tensor, indices: Tensor, axis: int) -> None:
     pairs = enumerate(zip(indices.shape, x.shape, strict=False))
     if indices.ndim != x.ndim or any(other != axis and a > b for other, (a, b) in pairs):
         raise ValueError(f"indices of shape {indices.shape} do not fit data of shape {x.shape}")
+
+
+def _element_places(g: GraphBuilder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    _check_elements(x, indices, axis)
     along = [indices if other == axis else _counting(g, indices.shape, other) for other in range(x.ndim)]
     return _flat(g, x.shape, along, [axis])
 
 
 def take_along(g: GraphBuilder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    return g.gather(g.reshape(x, (x.size,)), _element_places(g, x, indices, axis), 0)
+    _check_elements(x, indices, axis)
+    if x.ndim == 1:
+        return g.gather(x, indices, 0)
+    return g.add(ops.GatherElements, indices.shape, x.dtype, x=x, indices=indices, axis=axis)
 
 
 @operator("GatherElements", types=STORABLE)

@@ -14,7 +14,6 @@ from . import (  # noqa: F401
     random,
     recurrent,
     retired,
-    sampling,
     scalars,
     sequences,
     spectra,
