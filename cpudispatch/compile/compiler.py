@@ -8,16 +8,15 @@ from functools import cache as memoize
 from functools import lru_cache
 from typing import Any
 
-import llvmlite.binding as llvm
 import numpy as np
 
 from ..base.locking import LOCK
 from ..errors import UnsupportedError
-from ..machine.isa import ISAS, PROCESS_TRIPLE, Isa
-from . import cache, keys, objects, progress
+from ..machine.isa import ISAS, Isa, process_triple
+from . import cache, keys, loader, objects, progress
 from .vector import Builder
 
-# An engine costs 0.7 MB and never unloads code. So kernels share one, which goes with its last `Code`.
+# LLVM's engine costs 0.7 MB and never unloads code. So kernels share one, which goes with its last `Code`.
 _KERNELS_PER_ENGINE = 256
 _KERNELS_KEPT = 1024  # for each generator, after the last primitive that used them has gone
 
@@ -29,7 +28,7 @@ class Code:
     """A loaded function. Its address is valid while this object lives."""
 
     address: int
-    engine: Any
+    owner: Any  # of its memory
     name: str  # its key in the cache, for `load_stored`
 
 
@@ -40,10 +39,12 @@ def target_machine(isa: Isa) -> Any:
 
 
 def _dialect(isa: Isa) -> objects.Dialect:
-    return objects.dialect_for(isa.triple or PROCESS_TRIPLE)
+    return objects.dialect_for(isa.triple or process_triple())
 
 
 def _new_machine(isa: Isa) -> Any:
+    import llvmlite.binding as llvm
+
     if isa.triple:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
@@ -60,6 +61,8 @@ def _new_machine(isa: Isa) -> Any:
 
 def _emit(text: str, isa: Isa, *, as_assembly: bool = False) -> Any:
     with LOCK:
+        import llvmlite.binding as llvm
+
         machine, text = target_machine(isa), text + _dialect(isa).appendix
         # A context of its own, because the global one keeps every constant for ever.
         with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
@@ -70,7 +73,7 @@ def _emit(text: str, isa: Isa, *, as_assembly: bool = False) -> Any:
 
 
 class _Linker:
-    """Loads objects into the current engine."""
+    """Loads objects: by `loader` if that can, and else into the current engine."""
 
     def __init__(self) -> None:
         self._engine: Any = None
@@ -79,15 +82,19 @@ class _Linker:
     def link(self, name: str, code: bytes) -> Code:
         with LOCK:
             if name not in self._loaded:
-                if self._engine is None or len(self._loaded) == _KERNELS_PER_ENGINE:
-                    self._engine = llvm.create_mcjit_compiler(
-                        llvm.parse_assembly(""), _new_machine(ISAS["uni"])
-                    )
-                    self._loaded = {}
-                self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-                self._engine.finalize_object()
-                self._loaded[name] = Code(self._engine.get_function_address(name), self._engine, name)
+                if len(self._loaded) == _KERNELS_PER_ENGINE:
+                    self._engine, self._loaded = None, {}
+                self._loaded[name] = Code(*(loader.load(code, name) or self._by_llvm(code, name)), name)
             return self._loaded[name]
+
+    def _by_llvm(self, code: bytes, name: str) -> tuple[int, Any]:
+        import llvmlite.binding as llvm
+
+        if self._engine is None:
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(ISAS["uni"]))
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        return self._engine.get_function_address(name), self._engine
 
 
 _linker = _Linker()
@@ -115,6 +122,8 @@ def load(origin: Callable[..., Any], isa: Isa, details: Any, write: Write) -> Co
 def build(text: str, isa: Isa, name: str, *, is_kept: bool, stands_alone: bool = True) -> Code:
     """Compile and load IR. Unless it `stands_alone`, it may call what this process has loaded."""
     code = _emit(text, isa)
+    import llvmlite.binding as llvm
+
     # Where the process lacks a function, the engine would give it the address 0 and say nothing.
     for needed in objects.imports(code):
         if stands_alone or not llvm.address_of_symbol(needed):

@@ -4,9 +4,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import llvmlite.binding as llvm
-
-from ..base.locking import LOCK
+from . import elf
 
 _MACH_O, _SYMBOL_TABLE, _UNDEFINED = b"\xcf\xfa\xed\xfe", 2, 1
 
@@ -35,15 +33,9 @@ def dialect_for(triple: str) -> Dialect:
 
 def imports(code: bytes) -> list[str]:
     """The functions that an object calls but does not define, such as LLVM's stand-ins for instructions."""
-    names = _mach_o_imports(code) if code.startswith(_MACH_O) else _elf_imports(code)
-    return [name.partition(b"\0")[0].decode() for name in names]
-
-
-def _elf_imports(code: bytes) -> list[bytes]:
-    with LOCK, llvm.ObjectFileRef.from_data(code) as file:
-        sections = {section.name(): section.data() for section in file.sections()}
-    symbols = struct.iter_unpack("<I2xH16x", sections[b".symtab"])  # name, section
-    return [sections[b".strtab"][start:] for start, section in symbols if start and not section]
+    if code.startswith(_MACH_O):
+        return [name.partition(b"\0")[0].decode() for name in _mach_o_imports(code)]
+    return [symbol.name for symbol in elf.symbols(elf.sections(code)) if symbol.name and not symbol.section]
 
 
 def _mach_o_imports(code: bytes) -> Iterator[bytes]:

@@ -9,8 +9,6 @@ import sys
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
-import llvmlite.binding as llvm
-
 from ..base.locking import LOCK
 from ..errors import ArgumentError, ArgumentTypeError
 from . import cpuid, second_opinion, topology
@@ -89,6 +87,8 @@ def host_features() -> frozenset[str]:
     if not IS_X86:
         return frozenset()
     with LOCK:
+        import llvmlite.binding as llvm
+
         return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
 
 

@@ -7,12 +7,10 @@ import ctypes
 import struct
 from collections.abc import Callable
 
-import llvmlite.binding as llvm
-
 # (leaf, subleaf) -> (eax, ebx, ecx, edx)
 Cpuid = Callable[[int, int], tuple[int, ...]]
 
-_SOURCE = """
+SOURCE = """
 define void @cpuid(i32 %leaf, i32 %subleaf, ptr %out) nounwind {
   %registers = call {i32, i32, i32, i32} asm "cpuid", "={ax},={bx},={cx},={dx},0,2"(i32 %leaf, i32 %subleaf)
   store {i32, i32, i32, i32} %registers, ptr %out
@@ -24,22 +22,35 @@ _INSTRUCTION_CACHE = 2
 
 def read_processor() -> tuple[str, dict[int, int]]:
     """Return this processor's hardware id, and the bytes in its data cache of each level."""
+    import llvmlite.binding as llvm
+
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(opt=0, jit=True)
     context = llvm.create_context()
-    with llvm.create_mcjit_compiler(llvm.parse_assembly(_SOURCE, context), machine) as engine:
+    with llvm.create_mcjit_compiler(llvm.parse_assembly(SOURCE, context), machine) as engine:
         engine.finalize_object()
-        signature = ctypes.CFUNCTYPE(None, ctypes.c_uint32, ctypes.c_uint32, ctypes.c_void_p)
-        function = signature(engine.get_function_address("cpuid"))
-
-        def cpuid(leaf: int, subleaf: int) -> tuple[int, ...]:
-            registers = (ctypes.c_uint32 * 4)()
-            function(leaf, subleaf, registers)
-            return tuple(registers)
-
+        cpuid = function_at(engine.get_function_address("cpuid"))
         return hardware_id(cpuid), cache_sizes(cpuid)
+
+
+def function_at(address: int) -> Cpuid:
+    """For the code of `SOURCE`."""
+    function = ctypes.CFUNCTYPE(None, ctypes.c_uint32, ctypes.c_uint32, ctypes.c_void_p)(address)
+
+    def cpuid(leaf: int, subleaf: int) -> tuple[int, ...]:
+        registers = (ctypes.c_uint32 * 4)()
+        function(leaf, subleaf, registers)
+        return tuple(registers)
+
+    return cpuid
+
+
+def feature_words(cpuid: Cpuid) -> list[tuple[int, ...]]:
+    """The registers with feature bits. Leaf 13 shows which vector registers the system has turned on."""
+    later = [cpuid(*at) for at in ((7, 0), (7, 1), (13, 0)) if at[0] <= cpuid(0, 0)[0]]
+    return [cpuid(1, 0)[2:], cpuid(0x8000_0001, 0)[2:], *later]
 
 
 def hardware_id(cpuid: Cpuid) -> str:

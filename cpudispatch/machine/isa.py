@@ -1,17 +1,27 @@
 """Instruction sets as records of facts. Generators ask a record; they never compare its name."""
 
+import os
+import sys
 from collections.abc import Set
 from dataclasses import dataclass, replace
 from typing import Any
 
-import llvmlite.binding as llvm
 import numpy as np
 
+from ..base.locking import LOCK
 from ..impl_type import ImplDescType
 
-# The process's, not the machine's: an x64 Python also runs on Arm, under Windows and macOS.
-PROCESS_TRIPLE: str = llvm.get_process_triple()
-ARCHITECTURE = PROCESS_TRIPLE.partition("-")[0]
+
+def process_triple() -> str:
+    """The process's, not the machine's: an x64 Python also runs on Arm, under Windows and macOS."""
+    with LOCK:
+        import llvmlite.binding as llvm
+    return str(llvm.get_process_triple())
+
+
+# There a start from stored plans needs no LLVM, so the modules that it imports do not import it at their top.
+IS_X86_LINUX = sys.platform == "linux" and os.uname().machine == "x86_64"
+ARCHITECTURE = "x86_64" if IS_X86_LINUX else process_triple().partition("-")[0]
 IS_X86 = ARCHITECTURE.startswith("x86_64")
 IS_ARM = ARCHITECTURE in ("aarch64", "arm64")
 CACHE_LINE = 64  # bytes

@@ -11,7 +11,8 @@ import numpy as np
 from ..base import settings
 from ..base.registered import fingerprints
 from ..compile.compiler import Code
-from ..machine.cpu import detect_cpu, usable_isas
+from ..compile.identity import cpu_identity
+from ..machine.cpu import MAX_ISA_VARIABLE
 from ..runtime import scheduler, shapes
 from ..runtime.pool import pool
 from ..tuning.store import open_store
@@ -25,11 +26,11 @@ def environment() -> str | None:
 
     None while nothing may be stored: in the mode "tune", or if a registered kernel has no fingerprint.
     """
-    cpu, mode, kernels = detect_cpu(), settings.tuning_mode(), dict(fingerprints)
+    mode, kernels = settings.tuning_mode(), dict(fingerprints)
     if mode == "tune" or None in kernels.values():
         return None
     tuned = open_store(settings.tuning_file()).digest() if mode == "use" else None
-    machine = cpu.hw_id, sorted(cpu.features), cpu.l1_bytes, cpu.l2_bytes, cpu.l3_bytes, usable_isas()
+    machine = cpu_identity(), settings.variable(MAX_ISA_VARIABLE)
     return name_of(machine, mode, tuned, [*kernels.items()], pool.float_mode)
 
 

@@ -17,6 +17,7 @@ from shape_steps import CHANNELS, STEPS, with_axes
 import cpudispatch as cd
 from cpudispatch.cli import main
 from cpudispatch.machine.cpu import usable_isas
+from cpudispatch.machine.isa import IS_X86_LINUX
 from cpudispatch.onnx import ModelError, SessionOptions
 from cpudispatch.planning import disk, packs
 
@@ -144,7 +145,7 @@ def test_a_later_process_imports_neither_onnx_nor_passes_nor_families(way, path)
     }"""
     weights = {"k": Sketch().normal(8, 4, 3, 3), "pads": [0, 0, 1, 1] * 2, "scales": [1, 1, 1.5, 1.5]}
     onnx.save(parse(text, **weights), path)
-    heavy = ["onnx", optimise.__module__, Family.__module__]
+    heavy = ["onnx", optimise.__module__, Family.__module__, *["llvmlite.binding"] * IS_X86_LINUX]
     command = [sys.executable, "-c", START, str(path), way, *heavy]
     first, second = (json.loads(subprocess.check_output(command)) for _ in range(2))
     assert first[2] == heavy and second == [*first[:2], []]

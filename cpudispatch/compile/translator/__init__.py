@@ -14,7 +14,6 @@ memory is not checked.
 from collections.abc import Callable
 from typing import Any
 
-import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 
@@ -42,6 +41,8 @@ def to_ir(function: Callable[..., Any], isa: Isa, parameters: tuple[np.dtype | N
 
 
 def _optimized(text: str, isa: Isa) -> str:
+    import llvmlite.binding as llvm
+
     machine = target_machine(isa)
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False

@@ -16,7 +16,7 @@ from llvmlite import ir
 from ...base.dtypes import is_8bit, is_bfloat16
 from ...compile.value import INT32, Value, element_type
 from ...compile.vector import Builder, Count
-from ...machine.isa import PROCESS_TRIPLE, Isa
+from ...machine.isa import Isa, process_triple
 
 _INT16 = ir.IntType(16)
 _Row = TypeVar("_Row")
@@ -328,7 +328,7 @@ def _vnni(k: Builder, name: str, a: Value, b: Value, total: Value) -> Value:
 
 
 def _machine(isa: Isa) -> str:
-    return isa.triple or PROCESS_TRIPLE
+    return isa.triple or process_triple()
 
 
 def _instruction(isa: Isa, choices: tuple[tuple[str, int, str], ...]) -> str | None:
@@ -351,7 +351,7 @@ def _add_products(k: Builder, a: Value, widen_a: str, b: Value, total: Value, wi
 def _added_in_place(k: Builder, totals: list[Value], terms: list[Value]) -> list[Value]:
     """AVX's addition may write any register. LLVM then lets a full tile's sums wander, and spills some."""
     # SSE's is in place anyway, and LLVM assembles only for the host's architecture.
-    if k.vector_bytes == 16 or not PROCESS_TRIPLE.startswith(_X86):
+    if k.vector_bytes == 16 or not process_triple().startswith(_X86):
         return [settled(k, total + term) for total, term in zip(totals, terms, strict=True)]
     n, each = len(totals), range(len(totals))
     text = "\n".join(f"vpaddd ${2 * n + i}, ${i}, ${i}" for i in each)
