@@ -50,6 +50,17 @@ def test_non_max_suppression_across_blocks(classes, count, most):
         s.check(s.node("NonMaxSuppression", s.input(boxes), s.input(scores), [most], *limits), native=False)
 
 
+@pytest.mark.parametrize("stray", [0, 1e30, np.inf, -np.inf])
+@pytest.mark.parametrize("spread", [0, 3, 40, 1e5])
+def test_non_max_suppression_of_classes_that_were_moved_apart(spread, stray):
+    s = Sketch()
+    starts = s.normal(1, 2000, 2) * 4 + np.float32(s.ints(-20, 20, (2000, 1))) * np.float32(spread)
+    boxes = np.concatenate([starts, starts + 4 + np.tanh(s.normal(1, 2000, 2))], axis=-1)
+    boxes[0, 7, 2] += stray
+    scores = s.input(s.normal(1, 2, 2000))
+    s.check(*(s.node("NonMaxSuppression", s.input(boxes), scores, [most], [0.1]) for most in (600, 2**40)))
+
+
 def test_a_suppressed_box_suppresses_no_other():
     s = Sketch()
     boxes = np.float32([[[0, at, 1, at + 2] for at in range(301)]])

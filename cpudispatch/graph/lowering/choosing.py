@@ -8,8 +8,9 @@ import numpy as np
 
 from ...base.symbols import example, upper
 from ...compile.drivers import ceil_div
-from ...kernels.ops.boxes import BOX_NUMBERS, overlaps_any
+from ...kernels.ops.boxes import BOX_NUMBERS, MAX_CELLS, cell_of, lay_cells, overlaps_any
 from ...kernels.ops.choosing import (
+    BOXES_FOR_CELLS,
     PROGRESS_BYTES,
     find_best,
     list_positions,
@@ -63,7 +64,16 @@ def _suppress(lowering: Lowering, op: Suppress) -> View:
     kernel, items = overlaps_any(lowering.isa, op.boxes.dtype), images * classes
     args = {"kernel": kernel, "y": y, "classes": classes, "length": length, "most": most, **views}
     seconds = 10 * example(op.keys.size) * _SECONDS_PER_ELEMENT
-    words = PROGRESS_BYTES // 8 + length + ceil_div(BOX_NUMBERS * most, 2)
+    cells, room = 1, most
+    if upper(most) >= BOXES_FOR_CELLS:
+        cells, room = MAX_CELLS, length
+        args |= {
+            "lay_cells": lay_cells(lowering.isa, np.float64),
+            "cell_of": cell_of(lowering.isa, np.float64),
+        }
+    spans = PROGRESS_BYTES + 8 * length
+    args |= {"room": room, "spans_offset": spans, "kept_offset": spans + 16 * cells}
+    words = PROGRESS_BYTES // 8 + length + 2 * cells + ceil_div(BOX_NUMBERS * room, 2)
     # How long it takes depends on the boxes, so no estimate can cut it into launches.
     pairs, per_sink = (int(time / _SECONDS_PER_PAIR) for time in (SUSPEND_SECONDS, _sink_seconds(length)))
     if resumes := upper(items) * upper(length) * (upper(most) + per_sink) > 4 * pairs:
