@@ -19,7 +19,7 @@ class Graph:
 
     def __init__(self, ops: Sequence[Op], inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:
         self.outputs = tuple(outputs)
-        self.is_output = frozenset(outputs).__contains__
+        self._outputs = frozenset(outputs)
         self._set(ops)
         self.inputs = tuple(tensor for tensor in inputs if self._is_read_from_outside(tensor))
 
@@ -32,6 +32,9 @@ class Graph:
 
     def _is_read_from_outside(self, tensor: Tensor) -> bool:
         return tensor in self._users and tensor not in self._ops and tensor.constant is None
+
+    def is_output(self, tensor: Tensor) -> bool:
+        return tensor in self._outputs
 
     def symbols(self) -> set[Atom]:
         """Those that its operations depend on."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,6 +20,7 @@ from ..problem.quantized_weights import QuantizedWeights
 from ..problem.sizes import with_sizes
 from ..program.steps import ConstantRef, Step
 from .linker import Linker
+from .repeats import Renaming
 from .tensors import Tensor, key_of
 from .views import View
 
@@ -106,35 +108,45 @@ class Dispatch:
             return self._in_python(linker)
         refs: dict[str, Any] = {name: linker.ref(view) for name, view in self.operands.items()}
         if self.weights:
-            key: Any = ("packed", key_of(self.weights), key_of(self.bias), self.impl.weight_format)
-            refs["weights"] = linker.shared(key, lambda: self._packed(linker))
+            weight_format = self.impl.weight_format
+            data, bias = linker.open(partial(self._find_packed, weight_format), 2)
+            refs["weights"] = Packed(weight_format, data, self.bias and bias)
         views = {name: view.strides for name, view in self.operands.items() if not view.is_dense()}
         return self.impl.steps(
             Operands.of(self.impl.node, refs, linker.ref(self.workspace), Strides(**views))
         )
 
-    def _constants(self) -> dict[str, Any]:
-        assert self.weights
-        weights, node = self.weights.array(), self.impl.node
+    def _constants(self, stored: Tensor, bias: Tensor | None) -> dict[str, Any]:
+        weights, node = stored.array(), self.impl.node
         if node.blocks:
             weights = weights.reshape(node.operands["weights"].shape)
         elif isinstance(node, GemmNode) and node.transpose_b:
             weights = weights.T
-        return {"weights": weights, "bias": self.bias.array() if self.bias else None}
+        return {"weights": weights, "bias": bias.array() if bias else None}
 
-    def _packed(self, linker: Linker) -> Shared:
-        node, (weights, bias) = self.impl.node, self._constants().values()
+    def _find_packed(self, weight_format: Any, linker: Linker, renaming: Renaming) -> Sequence[Any]:
+        weights, bias = renaming[self.weights], renaming[self.bias]
+        key = ("packed", key_of(weights), key_of(bias), weight_format)
+        return linker.shared(key, lambda: self._packed(linker, **self._constants(weights, bias)))
+
+    def _packed(self, linker: Linker, weights: np.ndarray, bias: np.ndarray | None) -> Shared:
+        node = self.impl.node
         given = QuantizedWeights.of(node.blocks, node.weight_shape, weights) if node.blocks else weights
         packed = self.impl.pack(given, bias, is_scaled="scale" in self.operands)
         release_pages(weights)
-        data: Any = ConstantRef(linker.stored_copy(packed.data))
-        return Shared(Packed(packed.format, data, packed.bias), packed.data.nbytes)
+        refs = (
+            ConstantRef(linker.stored_copy(packed.data)),
+            0 if packed.bias is None else ConstantRef(packed.bias),
+        )
+        return Shared(refs, packed.data.nbytes)
 
     def _in_python(self, linker: Linker) -> Bound:
         getters, constants = {name: linker.array(view) for name, view in self.operands.items()}, {}
         if weights := self.weights:
             key = ("plain", key_of(weights), key_of(self.bias))
-            constants = linker.shared(key, lambda: Shared(self._constants(), weights.nbytes))
+            constants = linker.shared(
+                key, lambda: Shared(self._constants(weights, self.bias), weights.nbytes)
+            )
         symbolic, compute = self.impl.node, self.impl.in_python(constants.get("weights"))
 
         def run(frame: Frame) -> None:
@@ -144,3 +156,7 @@ class Dispatch:
             )
 
         return run
+
+
+def is_native(launch: Launch) -> bool:
+    return launch.impl.is_native if isinstance(launch, Dispatch) else not isinstance(launch, PythonCall)

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..planning.plan import ArrayAt
 from ..planning.resources import Resources, Shared
-from ..program.steps import ConstantRef, slot
+from ..program.steps import ConstantRef, OpenRef, slot
+from .repeats import Renaming
 from .tensors import Tensor, key_of
 from .views import Buffer, View
 
+_ARENA = slot(0)
+
+Finder = Callable[["Linker", Renaming], Sequence[Any]]
+"""Gives the refs of some memory that is in no buffer, for a launch or one of its repeats."""
+
 
 class Linker:
+    """A launch is bound to open refs, once. `memory` then says what they stand for in each of its repeats."""
+
     def __init__(self, offsets: Mapping[Buffer, int], resources: Resources) -> None:
         self._offsets = offsets
         self._store, self._stored = resources.shared, resources.stored
         self.kept: set[Shared] = set()
+        self._opened: list[Buffer | Finder] = []
+        self._count = 0  # of the refs that those give
 
     def shared(self, key: Hashable, make: Callable[[], Shared]) -> Any:
         """The value of `make()`, unless a plan of this model already holds one for `key`."""
@@ -33,21 +43,37 @@ class Linker:
         return self._stored.stored_copy(array) if self._stored else array
 
     def ref(self, view: View) -> Any:
-        if view.buffer.constant is not None:
-            return ConstantRef(self._contents(view.buffer.constant), view.offset)
-        index, offset = self._place(view)
-        return offset + slot(index)
+        return self.open(view.buffer, 1)[0] + view.offset
+
+    def open(self, source: Buffer | Finder, count: int) -> list[Any]:
+        self._opened.append(source)
+        self._count += count
+        return list(map(OpenRef, range(self._count - count, self._count)))
+
+    def take_opened(self) -> list[Buffer | Finder]:
+        """What the launch that was just bound has opened."""
+        opened, self._opened, self._count = self._opened, [], 0
+        return opened
+
+    def memory(self, opened: Sequence[Buffer | Finder], renaming: Renaming) -> list[Any]:
+        refs: list[Any] = []
+        for source in opened:
+            if not isinstance(source, Buffer):
+                refs += source(self, renaming)
+            elif (buffer := renaming[source]).constant is not None:
+                refs.append(ConstantRef(self._contents(buffer.constant)))
+            else:
+                refs.append(
+                    _ARENA + self._offsets[buffer] if buffer.argument is None else slot(1 + buffer.argument)
+                )
+        return refs
 
     def array(self, view: View) -> ArrayAt:
         """How to get the view as an ndarray in a call."""
-        constant = view.buffer.constant
-        memory, offset = (self._contents(constant), view.offset) if constant else self._place(view)
+        constant, argument = view.buffer.constant, view.buffer.argument
+        memory = self._contents(constant) if constant else 0 if argument is None else 1 + argument
+        offset = view.offset + self._offsets.get(view.buffer, 0)
         return ArrayAt(memory, view.dtype, (view.shape, offset, view.strides))
-
-    def _place(self, view: View) -> tuple[int, int]:
-        if view.buffer.argument is None:
-            return 0, self._offsets[view.buffer] + view.offset
-        return 1 + view.buffer.argument, view.offset
 
     def _contents(self, tensor: Tensor) -> np.ndarray:
         """A constant as a dense array."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -16,8 +16,9 @@ from ..dispatch import verbose
 from ..planning.plan import Call, Frame, Part, Plan, Targets, run_part
 from ..planning.resources import Resources
 from ..problem.sizes import with_sizes
+from ..program.steps import PlacedStep
 from ..runtime.program import Program
-from .launches import Bound, Dispatch, Task
+from .launches import Dispatch, Task
 from .linker import Linker
 from .report import Log
 from .schedule import Schedule
@@ -25,6 +26,8 @@ from .views import Buffer
 
 # The Python objects behind one operation of a plan that can report, as tracemalloc counts them.
 BYTES_PER_ENTRY = 6000
+
+Placed = list[PlacedStep] | Callable[[Frame], None]
 
 
 def bind(
@@ -36,7 +39,7 @@ def bind(
     can_report: bool,
 ) -> Plan:
     linker, launches = Linker(arena[0], resources), schedule.launches
-    bound = [(launch.bind(linker), isinstance(launch, Task) and launch.binds) for launch in launches]
+    bound = list(_placed(schedule, linker))
     plan = (partial(ReportingPlan, schedule, bound) if can_report else Plan)(
         scope,
         list(_joined(bound, schedule)),
@@ -51,7 +54,20 @@ def bind(
     return plan
 
 
-def _joined(bound: Sequence[tuple[Bound, bool]], schedule: Schedule) -> Iterator[tuple[Part, bool]]:
+def _placed(schedule: Schedule, linker: Linker) -> Iterator[tuple[Placed, bool]]:
+    """Each launch on its memory, with whether it binds sizes."""
+    known: dict[int, Any] = {}
+    for launch, _, renaming in schedule.work:
+        if id(launch) not in known:
+            known[id(launch)] = launch.bind(linker), linker.take_opened()
+        bound, opened = known[id(launch)]
+        if isinstance(bound, list):
+            memory = linker.memory(opened, renaming)
+            bound = [PlacedStep(step, memory) for step in bound]
+        yield bound, isinstance(launch, Task) and launch.binds
+
+
+def _joined(bound: Sequence[tuple[Placed, bool]], schedule: Schedule) -> Iterator[tuple[Part, bool]]:
     """Runs of native launches as programs, each with whether it binds sizes. One that does ends there."""
     steps: list[Any] = []
     for binds, group in groupby(bound, key=lambda pair: pair[1]):
@@ -70,7 +86,7 @@ def _joined(bound: Sequence[tuple[Bound, bool]], schedule: Schedule) -> Iterator
         yield _part(steps, schedule), False
 
 
-def _part(bound: Bound, schedule: Schedule) -> Part:
+def _part(bound: Placed, schedule: Schedule) -> Part:
     return Program(bound, symbols=schedule.symbols) if isinstance(bound, list) else bound
 
 
@@ -80,7 +96,7 @@ class ReportingPlan(Plan):
     can_report = True
 
     def __init__(
-        self, schedule: Schedule, bound: Sequence[tuple[Bound, bool]], scope: Scope, *others: Any
+        self, schedule: Schedule, bound: Sequence[tuple[Placed, bool]], scope: Scope, *others: Any
     ) -> None:
         super().__init__(scope, *others)
         self._schedule, self._bound, self._scope = schedule, bound, scope

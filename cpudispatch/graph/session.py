@@ -23,6 +23,7 @@ from .ops import Layer, Op
 from .options import Options
 from .passes import optimise
 from .plan import bind
+from .repeats import forms_of
 from .report import Log
 from .signature import Opaque, inputs_for
 from .tensors import Tensor
@@ -79,6 +80,7 @@ class TracedGraph:
             self.graph = graph = Graph(g.ops, inputs, computed)
             taken = [places[tensor] for tensor in graph.inputs]
             optimise(graph, options)
+            self._forms = forms_of(graph)
 
             self._guards = scope.guards
             self._limits = list(map(scope.narrowed, early))
@@ -99,15 +101,15 @@ class TracedGraph:
         exact = {number: Range(*[sizes[number]] * 4) for number in buckets}
         for ranges in (buckets, exact):
             with self._scope_for(sizes, ranges) as scope:
-                schedule = lower(self.graph, self._options, scope.symbols)
-                arena = assign_offsets([[view.buffer for view in item.views] for item in schedule.launches])
+                schedule = lower(self.graph, self._forms, self._options, scope.symbols)
+                arena = assign_offsets(schedule.uses())
                 if ranges == exact or arena[1] <= MAX_BUCKET_ARENA_BYTES:
                     return bind(schedule, scope, arena, resources, can_report=can_report)
         raise AssertionError
 
     def describe(self, sizes: Sequence[int], buckets: Mapping[int, Range], log: Log) -> None:
         with self._scope_for(sizes, buckets) as scope:
-            schedule = lower(self.graph, self._options, scope.symbols)
+            schedule = lower(self.graph, self._forms, self._options, scope.symbols)
         # A late size is shown at its most.
         known = ((item, ends.upper if ends.value is None else ends.value) for item, ends in scope.ranges)
         schedule.report(Valuation(known), None, log)

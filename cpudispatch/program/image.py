@@ -9,7 +9,7 @@ import numpy as np
 
 from ..base.symbols import Size
 from .shapes import ShapeProgram
-from .steps import ConstantRef
+from .steps import ConstantRef, OpenRef
 
 # The record through which native code finds an image's shape program.
 HEADER_FIELDS = "template words symbols code instructions"
@@ -37,6 +37,15 @@ class PerCall(int):
     """The number of a word of the shape program, which stands for its address in a call's copy."""
 
 
+class Draft(NamedTuple):
+    """A record or a table, ready to be added any number of times. `others` are its words that are no ints."""
+
+    words: list[Any]
+    others: list[tuple[int, Any]]
+    is_per_call: bool
+    is_open: bool  # whether it leads to an `OpenRef`
+
+
 class Assembler:
     """A record or table that holds a size, or points to one that does, goes into the shape program."""
 
@@ -49,37 +58,46 @@ class Assembler:
         self._shape_relocations: list[int] = []
 
     def record(self, layout: np.dtype, values: dict[str, Any]) -> Fixed | PerCall:
-        """`values` are as in `Step.args`."""
+        return self.add(self.draft(layout, values))
+
+    def table(self, words: list[Any]) -> Fixed | PerCall:
+        return self.add(_draft(words))
+
+    def draft(self, layout: np.dtype, values: dict[str, Any]) -> Draft:
+        """`values` are as in `Step.args`. Tables without an open ref are added now, and so only once."""
         open_words: list[tuple[int, Any]] = []
         content = np.array(self._fields(layout, values, 0, open_words), layout).tobytes()
         words: list[Any] = memoryview(content + bytes(-len(content) % 8)).cast("q").tolist()
         for offset, value in open_words:
             words[offset // 8] = value
-        return self.table(words)
+        return _draft(words)
 
-    def table(self, words: list[Any]) -> Fixed | PerCall:
-        """Takes the list over."""
-        others = [(place, word) for place, word in enumerate(words) if type(word) is not int]
-        if not any(_is_per_call(word) for _, word in others):
-            start = len(self._words)
-            for place, word in others:
-                words[place] = self._relocated(word, start + place, self._relocations)
-            self._words += words
-            return Fixed(start)
-        shapes, start = self.shapes, len(self.shapes.words)
-        shapes.words += words
-        for place, word in others:
+    def add(self, draft: Draft, memory: Sequence[Any] = ()) -> Fixed | PerCall:
+        """`memory` is as in `PlacedStep`."""
+        shapes, is_per_call = self.shapes, draft.is_per_call
+        words = shapes.words if is_per_call else self._words
+        relocations = self._shape_relocations if is_per_call else self._relocations
+        start = len(words)
+        words += draft.words
+        for place, word in draft.others:
             place += start
-            if type(word) is Size:
+            if type(word) is OpenRef:
+                word = memory[word.number] + word.offset
+            elif type(word) is Draft:
+                word = self.add(word, memory)
+            if type(word) is int:
+                words[place] = word
+            elif type(word) is Size:
                 shapes.put(place, word)
             elif type(word) is PerCall:
+                words[place] = 0
                 shapes.point(place, word)
-            elif type(offset := self._relocated(word, place, self._shape_relocations)) is Size:
-                shapes.words[place] = 0
+            elif type(offset := self._relocated(word, place, relocations)) is Size:
+                words[place] = 0
                 shapes.increase(place, offset)
             else:
-                shapes.words[place] = offset
-        return PerCall(start)
+                words[place] = offset
+        return PerCall(start) if is_per_call else Fixed(start)
 
     def finish(self, *, has_shapes: bool) -> Image:
         header, shapes, words = None, self.shapes, self._words
@@ -102,9 +120,12 @@ class Assembler:
         if type(word) is Fixed:
             relocations += place, 0
             return 8 * word
-        if isinstance(word, int | np.integer | np.bool_):
+        if type(word) is ConstantRef:
+            target, offset = word.array, word.offset
+        elif isinstance(word, _INTEGERS):
             return int(word)
-        target, offset = (word.array, word.offset) if type(word) is ConstantRef else (word, 0)
+        else:
+            target, offset = word, 0
         relocations += place, self._targets.setdefault(id(target), (len(self._targets) + 1, target))[0]
         return offset
 
@@ -123,17 +144,30 @@ class Assembler:
     def _field(self, kind: np.dtype, value: Any, at: int, open_words: list[Any]) -> Any:
         if isinstance(value, dict):
             return self._fields(kind, value, at, open_words)
-        if isinstance(value, tuple | list) and kind.subdtype:
+        if kind.subdtype and isinstance(value, tuple | list):
             inner = np.dtype((kind.base, kind.shape[1:]))
             return [self._field(inner, v, at + i * inner.itemsize, open_words) for i, v in enumerate(value)]
         if isinstance(value, np.ndarray) and value.dtype == object:
-            value = self.table(value.ravel().tolist())
-        is_open = isinstance(value, Size | Fixed | PerCall | ConstantRef | np.ndarray)
-        if (is_open or hasattr(value, "address")) and kind == np.int64:
+            value = table if (table := _draft(value.ravel().tolist())).is_open else self.add(table)
+        if (isinstance(value, _NO_NUMBERS) or hasattr(value, "address")) and kind == np.int64:
             open_words.append((at, value))
             return 0
         return value
 
 
-def _is_per_call(word: Any) -> bool:
-    return type(word.offset if type(word) is ConstantRef else word) in (Size, PerCall)
+_INTEGERS = (int, np.integer, np.bool_)
+_NO_NUMBERS = (Size, OpenRef, ConstantRef, Fixed, PerCall, Draft, np.ndarray)
+
+
+def _draft(words: list[Any]) -> Draft:
+    others = [(place, word) for place, word in enumerate(words) if type(word) is not int]
+    is_per_call = is_open = False
+    for _, word in others:
+        kind = type(word)
+        if kind is Size or kind is PerCall:
+            is_per_call = True
+        elif kind is OpenRef or kind is ConstantRef:
+            is_per_call, is_open = is_per_call or type(word.offset) is Size, is_open or kind is OpenRef
+        elif kind is Draft:
+            is_per_call, is_open = is_per_call or word.is_per_call, True
+    return Draft(words, others, is_per_call, is_open)

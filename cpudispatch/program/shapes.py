@@ -39,9 +39,9 @@ class ShapeProgram:
         return start
 
     def put(self, place: int, size: Size) -> None:
-        constant = size.terms.get((), 0)
         self.words[place] = 0
-        source = self._place(size - constant)
+        constant = size.terms.get((), 0)
+        source = self._place(size - constant if constant else size)
         self.code += ADD_NUMBER, place, source, constant
 
     def increase(self, place: int, size: Size) -> None:

@@ -5,6 +5,7 @@
 | The i-th array of a call: an argument, an arena, a table or state | `slot(i) + offset` |
 | Memory that lives as long as the call | `WORKSPACE + offset` |
 | A constant, such as packed weights | `ConstantRef(array) + offset` |
+| Any of these, in a step that is placed later | `OpenRef(i) + offset` |
 | An operand that is absent | 0 |
 """
 
@@ -12,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -47,6 +48,23 @@ class ConstantRef:
         return ConstantRef(self.array, self.offset - offset)
 
 
+class OpenRef:
+    """A place in the memory that a `PlacedStep` lists under this number. The offset may be symbolic."""
+
+    __slots__ = ("number", "offset")
+
+    def __init__(self, number: int, offset: int = 0) -> None:
+        self.number, self.offset = number, offset
+
+    def __add__(self, offset: int) -> OpenRef:
+        return OpenRef(self.number, self.offset + offset)
+
+    __radd__ = __add__
+
+    def __sub__(self, offset: int) -> OpenRef:
+        return OpenRef(self.number, self.offset - offset)
+
+
 class Task(Protocol):
     """A native function that takes one record, such as a `Driver`."""
 
@@ -74,3 +92,10 @@ class Step:
     scratch: int = 0  # bytes for each thread, aligned to a cache line
     resumes: bool = False
     raises: Callable[[int], None] | None = None  # gets what the task gave to `fail_with`
+
+
+class PlacedStep(NamedTuple):
+    """A step with the refs that its open ones stand for. One that is placed many times is laid out once."""
+
+    step: Step
+    memory: Sequence[int | ConstantRef]

@@ -16,7 +16,7 @@ from ..compile.drivers import ceil_div, helper, pointer
 from ..errors import UnsupportedError
 from ..machine.threads import get_num_threads
 from ..program.image import Assembler, Fixed, PerCall
-from ..program.steps import MAX_SLOTS, SLOT_SHIFT
+from ..program.steps import MAX_SLOTS, SLOT_SHIFT, PlacedStep
 from ..program.steps import WORKSPACE as WORKSPACE
 from ..program.steps import Step as Step
 from ..program.steps import slot as slot
@@ -88,19 +88,25 @@ class Program:
     their scope, and `run` takes their values. It does not check the guards.
     """
 
-    def __init__(self, steps: Sequence[Step], workspace_bytes: int = 0, symbols: Sequence[Size] = ()) -> None:
-        steps = [step for step in steps if upper(step.items) > 0]
-        self.seconds = sum(step.seconds for step in steps)
+    def __init__(
+        self, steps: Sequence[Step | PlacedStep], workspace_bytes: int = 0, symbols: Sequence[Size] = ()
+    ) -> None:
+        given = [step if isinstance(step, PlacedStep) else PlacedStep(step, ()) for step in steps]
+        busy = {
+            key: step for key, step in {id(step): step for step, _ in given}.items() if upper(step.items) > 0
+        }
+        placed, distinct = [item for item in given if id(item.step) in busy], busy.values()
+        self.seconds = sum(step.seconds for step, _ in placed)
         self.workspace_bytes = memory.aligned(upper(workspace_bytes))
-        self.raises = next((step.raises for step in steps if step.raises), None)
-        self.is_shared = any(_max_threads(step) > 1 for step in steps)
+        self.raises = next((step.raises for step in distinct if step.raises), None)
+        self.is_shared = any(_max_threads(step) > 1 for step in distinct)
 
-        scratch = max((upper(step.scratch) for step in steps), default=0) + scheduler.MEMO_BYTES
+        scratch = max((upper(step.scratch) for step in distinct), default=0) + scheduler.MEMO_BYTES
         self.scratch_stride = max(memory.aligned(scratch), _MIN_SCRATCH_STRIDE if self.is_shared else 0)
         # Room for every slot, which also keeps scratch in one place. Only the slots in use are ever touched.
         self.frame_bytes = memory.aligned((FAILURE + 1) * 8)
         assembler = Assembler(symbols)
-        groups = list(self._split(steps, assembler))
+        groups = list(self._split(placed, assembler))
         self._starts = [self._describe(rows, assembler) for rows, _ in groups]
         self._resuming = {number for number, (_, resumes) in enumerate(groups) if resumes}
         self._linked = Linked(assembler.finish(has_shapes=PerCall in map(type, self._starts)))
@@ -136,31 +142,28 @@ class Program:
         return assembler.record(scheduler.LAUNCH, launch)
 
     def _split(
-        self, steps: Sequence[Step], assembler: Assembler
+        self, steps: Sequence[PlacedStep], assembler: Assembler
     ) -> Iterator[tuple[list[tuple[Any, ...]], bool]]:
         """The steps' native records, in groups that each take about `_SECONDS_PER_LAUNCH`.
 
         Each comes with whether it resumes. A step that does is a group of its own.
         """
-        threads = get_num_threads()
         rows: list[tuple[Any, ...]] = []
         seconds = 0.0
-        for step in steps:
-            layout = step.task.parameters[0]
-            assert layout is not None
-            args, items = assembler.record(layout, step.args), most(step.items, 0)
-            pieces = min(math.ceil(step.seconds / threads / _SECONDS_PER_LAUNCH), _MAX_LAUNCHES_PER_STEP)
-            pieces = max(pieces, ceil_div(upper(items), scheduler.MAX_ITEMS - threads))
-            size = items if pieces == 1 else threads * ceil_div(items, pieces * threads)
-            for piece in range(pieces):
-                count = most(least(size, items - piece * size), 0) if pieces > 1 else items
-                if not upper(count):
-                    break
+        prepared: dict[int, Any] = {}
+        for step, refs in steps:
+            if id(step) not in prepared:
+                layout = step.task.parameters[0]
+                assert layout is not None
+                prepared[id(step)] = assembler.draft(layout, step.args), _pieces(step)
+            draft, pieces = prepared[id(step)]
+            args = assembler.add(draft, refs)
+            for code, first, count, threads, share in pieces:
                 if rows and (step.resumes or seconds >= _SECONDS_PER_LAUNCH / 2):
                     yield rows, False
                     rows, seconds = [], 0.0
-                rows.append((step.task.code, args, piece * size, count, _max_threads(step)))
-                seconds += step.seconds / threads * example(count) / max(example(items), 1)
+                rows.append((code, args, first, count, threads))
+                seconds += share
                 if step.resumes:
                     yield rows, True
                     rows, seconds = [], 0.0
@@ -205,6 +208,22 @@ class Program:
                 return
             frame[_IS_RESUMED] = 1
             stop_if_asked()
+
+
+def _pieces(step: Step) -> list[tuple[Any, int, int, int, float]]:
+    """Its share of each launch: the code, the first item, their count, the most threads, and the seconds."""
+    threads, items = get_num_threads(), most(step.items, 0)
+    count = min(math.ceil(step.seconds / threads / _SECONDS_PER_LAUNCH), _MAX_LAUNCHES_PER_STEP)
+    count = max(count, ceil_div(upper(items), scheduler.MAX_ITEMS - threads))
+    size = items if count == 1 else threads * ceil_div(items, count * threads)
+    pieces = []
+    for piece in range(count):
+        length = most(least(size, items - piece * size), 0) if count > 1 else items
+        if not upper(length):
+            break
+        seconds = step.seconds / threads * example(length) / max(example(items), 1)
+        pieces.append((step.task.code, piece * size, length, _max_threads(step), seconds))
+    return pieces
 
 
 def _max_threads(step: Step) -> int:

@@ -6,16 +6,17 @@ given. A network is thus reordered where it begins and ends, and elsewhere only 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ...base.symbols import Size
 from ..graph import Graph
+from ..ops import Op
 from ..options import Options
 from ..schedule import Schedule
 from . import attention, choosing, layers, movement, recurrence, sampling, sizes, vector  # noqa: F401
 from .context import Lowering
 
 
-def lower(graph: Graph, options: Options, symbols: Sequence[Size]) -> Schedule:
+def lower(graph: Graph, forms: Mapping[Op, int], options: Options, symbols: Sequence[Size]) -> Schedule:
     """This generates no code and packs no weights, so it also serves `explain`."""
-    return Lowering(graph, options, symbols).finish()
+    return Lowering(graph, forms, options, symbols).finish()

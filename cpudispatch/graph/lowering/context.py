@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,9 +16,10 @@ from ...machine.cpu import usable_isas
 from ...problem import Node
 from .. import strided_loop
 from ..graph import Graph
-from ..launches import Launch
+from ..launches import Launch, is_native
 from ..ops import Op, Table, Trim
 from ..options import Options
+from ..repeats import Renaming, layout_of
 from ..schedule import Entry, Schedule, Work
 from ..tensors import Shape, Tensor, derived, is_zero
 from ..views import Buffer, Order, View
@@ -27,11 +29,16 @@ from .joins import Joins
 SPREAD_BYTES = 256 << 10
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
+Answer = TypeVar("Answer")
 _RULES: dict[type[Op], Callable[..., Any]] = {}
 
 
 def lowers(kind: type[Op]) -> Callable[[Rule], Rule]:
-    """Register `rule(lowering, op)`, which adds an operation's launches and returns its result's view."""
+    """Register `rule(lowering, op)`, which adds an operation's launches and returns its result's view.
+
+    It is not called for a repeat of an earlier operation. So it must not look at the contents of a constant,
+    though it may derive another from it.
+    """
 
     def register(rule: Rule) -> Rule:
         _RULES[kind] = rule
@@ -40,9 +47,24 @@ def lowers(kind: type[Op]) -> Callable[[Rule], Rule]:
     return register
 
 
+@dataclass(slots=True)
+class _Lowered:
+    """What a rule has asked and done for one operation."""
+
+    tensors: Sequence[Tensor]  # its results and operands
+    operands: Sequence[View]
+    answers: list[tuple[Callable[..., Any], int, Any]] = field(default_factory=list)
+    work: list[Work] = field(default_factory=list)
+    copies: list[tuple[View, View]] = field(default_factory=list)
+    results: Sequence[View] = ()
+    can_repeat: bool = True
+
+
 class Lowering:
-    def __init__(self, graph: Graph, options: Options, symbols: Sequence[Size]) -> None:
-        self.graph = graph
+    def __init__(
+        self, graph: Graph, forms: Mapping[Op, int], options: Options, symbols: Sequence[Size]
+    ) -> None:
+        self._graph, self._forms = graph, forms
         self.options = options
         self.isas = usable_isas(options.max_isa)  # the best first
         self.isa = self.isas[0]
@@ -52,24 +74,69 @@ class Lowering:
             for number, tensor in enumerate(graph.inputs)
         }
         self.joins = Joins(graph)
-        self._reordered: dict[View, list[View]] = {}
+        self._reordered: dict[Buffer, list[tuple[View, View]]] = {}  # views, and copies of them
         self._selected: dict[Any, Impl] = {}
         self._tables: dict[Any, View] = {}
-        self._work: list[Work] = []  # of the operation at hand
+        self._originals: dict[Hashable, list[_Lowered]] = {}
+        self._now = _Lowered((), ())
         self._cell_argument = len(graph.inputs) + len(graph.outputs)
         self._cells = Buffer(0, argument=self._cell_argument)
 
     def finish(self) -> Schedule:
-        for op in self.graph.ops(Op):
-            if all(result.is_empty for result in op.outputs) and not isinstance(op, Trim):
-                views = [View.allocate(result.shape, result.dtype) for result in op.outputs]
-            else:
-                views = _RULES[type(op)](self, op)
-            self._views.update(zip(op.outputs, [views] if isinstance(views, View) else views, strict=True))
-            self._record(op.origins[0].name, op)
-        for number, tensor in enumerate(self.graph.outputs, len(self.graph.inputs)):
+        for op, form in self._forms.items():
+            inputs, outputs = op.inputs, op.outputs
+            operands = list(map(self.view, inputs))
+            key = None if self.joins.involves(op) else form
+            results, work = self._once(key, [*outputs, *inputs], operands, _by_its_rule, op)
+            self._views.update(zip(outputs, results, strict=True))
+            self.schedule.entries.append(Entry(op.origins[0].name, op, work))
+        for number, tensor in enumerate(self._graph.outputs, len(self._graph.inputs)):
             self._deliver(tensor, number)
         return self.schedule
+
+    def _once(
+        self,
+        form: Hashable,
+        tensors: list[Tensor],
+        operands: list[View],
+        rule: Callable[..., Any],
+        *given: Any,
+    ) -> tuple[Sequence[View], list[Work]]:
+        """The results and the work of `rule(self, *given)`, or a repeat of what it gave for this form."""
+        originals = []
+        # An operand that has been copied already may not need to be again.
+        if form is not None and self._reordered.keys().isdisjoint([view.buffer for view in operands]):
+            originals = self._originals.setdefault((form, *layout_of(operands)), [])
+        for original in originals:
+            for question, place, answer in original.answers:
+                if question(self._graph, tensors[place]) != answer:
+                    break
+            else:
+                return self._repeat(original, Renaming.of(original.operands, operands))
+        self._now = now = _Lowered(tensors, operands)
+        now.results = rule(self, *given) or ()
+        if now.can_repeat:
+            originals.append(now)
+        return now.results, now.work
+
+    def _repeat(self, original: _Lowered, renaming: Renaming) -> tuple[list[View], list[Work]]:
+        for view, copy in original.copies:
+            pair = renaming.view(view), renaming.view(copy)
+            self._reordered.setdefault(pair[0].buffer, []).append(pair)
+        work = [Work(launch, reordered, renaming) for launch, reordered, _ in original.work]
+        return list(map(renaming.view, original.results)), work
+
+    def ask(self, question: Callable[[Graph, Tensor], Answer], tensor: Tensor) -> Answer:
+        """How a rule looks at the graph around a result or an operand. A repeat must get the same answer."""
+        answer = question(self._graph, tensor)
+        self._now.answers.append((question, self._now.tensors.index(tensor), answer))
+        return answer
+
+    @property
+    def graph(self) -> Graph:
+        """For a rule that `ask` does not serve. Its work is not repeated."""
+        self._now.can_repeat = False
+        return self._graph
 
     def view(self, tensor: Tensor) -> View:
         if tensor not in self._views:
@@ -83,13 +150,14 @@ class Lowering:
 
     def select(self, problem: Callable[..., Node], op: Op, **layout: Any) -> Impl:
         """The implementation of `problem(op, **layout)`. Layers repeat, so it is remembered."""
-        key = (problem, *map(_outline, vars(op).items()), *layout.items())
+        key = (problem, self._forms[op], *layout.items())
         if key not in self._selected:
             self._selected[key] = self.options.select(problem(op, **layout))
         return self._selected[key]
 
     def launch(self, launch: Launch) -> None:
-        self._work.append(Work(launch))
+        self._now.work.append(Work(launch))
+        self._now.can_repeat &= is_native(launch)
 
     def loop(self, generator: Generator, *arguments: Any, **options: Any) -> None:
         """Launch a row kernel, with the arguments of `StridedLoop` that follow the instruction set."""
@@ -101,15 +169,15 @@ class Lowering:
 
     def reorder(self, source: View, target: View) -> None:
         if not is_zero(target.size):
-            self._work.append(Work(strided_loop.copy(source, target, self.isa), target.shape))
+            self._now.work.append(Work(strided_loop.copy(source, target, self.isa), target.shape))
 
     def dense(self, view: View, order: Order | None = None) -> View:
         """The same tensor, dense in this order. It is copied at most once for each order."""
         if view.is_dense(order):
             return view
-        copies = self._reordered.setdefault(view, [])
-        for candidate in copies:
-            if candidate.is_dense(order):
+        copies = self._reordered.setdefault(view.buffer, [])
+        for source, candidate in copies:
+            if _is_same(source, view) and candidate.is_dense(order):
                 return candidate
         copy = View.allocate(view.shape, view.dtype, order)
         stored = view.buffer.constant
@@ -125,7 +193,8 @@ class Lowering:
             copy.buffer.constant = derived(_strided, source.shape, view.dtype, *arguments)
         else:
             self.reorder(view, copy)
-        copies.append(copy)
+        copies.append((view, copy))
+        self._now.copies.append((view, copy))
         return copy
 
     def table(self, function: Callable[..., Any], shape: Shape, dtype: np.dtype, *arguments: Any) -> View:
@@ -149,6 +218,7 @@ class Lowering:
         return self._cell(len(self.schedule.symbols) + len(self.schedule.failures) - 1)
 
     def _cell(self, number: int) -> View:
+        self._now.can_repeat = False
         return View(self._cells, np.dtype(np.int64), (), (), 8 * number)
 
     def _deliver(self, tensor: Tensor, argument: int) -> None:
@@ -158,21 +228,24 @@ class Lowering:
         if view.is_dense() and buffer.in_arena and surely_equal(buffer.nbytes, tensor.nbytes):
             buffer.argument = argument
             return
-        producer = self.graph.producer(tensor, Op)
-        self.reorder(view, _whole(Buffer(tensor.nbytes, argument=argument), tensor))
-        self._record(producer.origins[0].name if producer else "output", None)
+        producer, views = (
+            self._graph.producer(tensor, Op),
+            [view, _whole(Buffer(tensor.nbytes, argument), tensor)],
+        )
+        _, work = self._once("output", [], views, Lowering.reorder, *views)
+        self.schedule.entries.append(Entry(producer.origins[0].name if producer else "output", None, work))
 
-    def _record(self, name: str, op: Op | None) -> None:
-        self.schedule.entries.append(Entry(name, op, self._work))
-        self._work = []
+
+def _by_its_rule(lowering: Lowering, op: Op) -> Sequence[View]:
+    if all(result.is_empty for result in op.outputs) and not isinstance(op, Trim):
+        return [View.allocate(result.shape, result.dtype) for result in op.outputs]
+    views = _RULES[type(op)](lowering, op)
+    return [views] if isinstance(views, View) else views
 
 
-def _outline(field: tuple[str, Any]) -> Any:
-    """What of a layer's field can matter to its node."""
-    name, value = field
-    if isinstance(value, Tensor):
-        return value.shape, value.dtype, value.constant is None
-    return None if name == "origins" else value
+def _is_same(a: View, b: View) -> bool:
+    """By their formulas. The hashes come first, since comparing sizes that differ leaves a guard."""
+    return hash(a) == hash(b) and a == b
 
 
 def _whole(buffer: Buffer, tensor: Tensor) -> View:

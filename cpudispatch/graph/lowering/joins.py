@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...base.symbols import example, is_late, surely_equal
 from ..graph import Graph
-from ..ops import Concat, Elementwise, Pad
+from ..ops import Concat, Elementwise, Op, Pad
 from ..tensors import Tensor, is_one
 from ..views import Order, View, channels_last
 
@@ -51,6 +51,10 @@ class Joins:
         if tensor not in self._starts or is_one(tensor.shape[1]):  # one channel makes no dense rows
             return False
         return View.allocate(tensor.shape, tensor.dtype, order).is_dense(channels_last(tensor.ndim))
+
+    def involves(self, op: Op) -> bool:
+        """Whether its result may have a place that depends on other operations."""
+        return op.y in self._starts or op.y in self._pads or op in self._begun
 
     def begun(self, op: Concat | Pad) -> View | None:
         """The memory of its result, if an operand has been given a place in it."""

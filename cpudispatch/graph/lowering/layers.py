@@ -7,19 +7,21 @@ from typing import Any
 from ...dispatch.impl import Impl
 from ...kernels.operands import Strides
 from .. import ops
+from ..graph import Graph
 from ..launches import Dispatch
 from ..problems import conv_problem, matmul_problem
 from ..quantized_weights import BlockProduct, block_problem
 from ..tensors import is_one
 from ..views import Order, View, channels_last
 from .context import Lowering, lowers
+from .movement import order_of_reader
 
 
 @lowers(ops.Conv)
 def _conv(lowering: Lowering, op: ops.Conv) -> View:
     x = lowering.view(op.x)
     # A layer from one caller's array to another changes the layout itself, while its blocks are in cache.
-    stands_alone = x.is_dense() and lowering.graph.is_output(op.y)
+    stands_alone = x.is_dense() and lowering.ask(Graph.is_output, op.y)
     order = tuple(range(op.x.ndim)) if stands_alone else channels_last(op.x.ndim)
     impl = lowering.select(conv_problem, op, channels_last=not stands_alone, strict=lowering.options.strict)
     node: Any = impl.node
@@ -72,11 +74,7 @@ def _batched_matmul(lowering: Lowering, op: ops.MatMul) -> View:
     (x, transpose_a), (weights, transpose_b) = (_matrices(lowering.view(item)) for item in (op.x, op.weights))
     x, weights = (view if _has_dense_rows(view) else lowering.dense(view) for view in (x, weights))
     impl = lowering.select(matmul_problem, op, transpose_a=transpose_a, transpose_b=transpose_b)
-    user = lowering.graph.only_user(op.y)
-    order = None
-    if isinstance(user, ops.Transpose) and user.axes[-1] == op.y.ndim - 1 and not op.residual:
-        order = user.axes
-    y = View.allocate(op.y.shape, op.y.dtype, order)
+    y = View.allocate(op.y.shape, op.y.dtype, None if op.residual else lowering.ask(order_of_reader, op.y))
     _launch(lowering, impl, op, _residual(lowering, op) | {"y": y, "x": x, "weights": weights})
     return y
 

@@ -10,7 +10,7 @@ from ..graph import Graph
 from ..launches import PythonCall
 from ..strided_loop import loop_nest
 from ..tensors import Tensor
-from ..views import View
+from ..views import Order, View
 from .context import Lowering, lowers
 
 
@@ -49,7 +49,10 @@ def _slice(lowering: Lowering, op: ops.Slice) -> View:
 @lowers(ops.Concat)
 def _concat(lowering: Lowering, op: ops.Concat) -> View:
     parts = [lowering.view(part) for part in op.parts]
-    y = lowering.joins.begun(op) or lowering.allocate(op.y, leading(parts).order)
+    order = leading(parts).order
+    if order[-1] == op.y.ndim - 1 and lowering.ask(Graph.is_output, op.y):
+        order = tuple(sorted(order))  # as a decoder's cache is: the same rows, but no second copy
+    y = lowering.joins.begun(op) or lowering.allocate(op.y, order)
     start = 0
     for part in parts:
         place = y.along(op.axis, start, part.shape[op.axis])
@@ -154,6 +157,12 @@ def _foreign(lowering: Lowering, op: ops.Foreign) -> list[View]:
     operands = [lowering.view(operand) for operand in op.operands]
     lowering.launch(PythonCall(op.origins[0].name, op.function, operands, results))
     return results
+
+
+def order_of_reader(graph: Graph, y: Tensor) -> Order | None:
+    """The order in which the only reader wants the tensor, if that is a transposition of whole rows."""
+    user = graph.only_user(y)
+    return user.axes if isinstance(user, ops.Transpose) and user.axes[-1] == y.ndim - 1 else None
 
 
 def leading(views: list[View]) -> View:

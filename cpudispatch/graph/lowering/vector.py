@@ -24,6 +24,7 @@ from ...kernels.ops.rows import (
 )
 from ...kernels.ops.window import window_rows
 from .. import ops
+from ..graph import Graph
 from ..strided_loop import StridedLoop, loop_nest
 from ..tensors import Tensor, is_one, resized
 from ..views import Order, View, channels_last
@@ -103,7 +104,7 @@ def _window(lowering: Lowering, op: ops.Window) -> View:
     if x.order != order or not x.has_dense_rows:
         x = lowering.dense(x, order)
 
-    grows_into_output = lowering.graph.is_output(op.y) and growth > 2
+    grows_into_output = lowering.ask(Graph.is_output, op.y) and growth > 2
     if grows_into_output and op.x.ndim - 1 in taps and len(taps) > 1:
         # The caller's order is taken on while the tensor is still small.
         *others, innermost = sorted(taps)
