@@ -37,6 +37,7 @@ _FLOAT32 = np.dtype(np.float32)
 _STAGED_PER_ITEM = 16 << 10  # inputs
 _MAX_SCRATCH_BYTES = 64 << 20  # of a widened panel
 _WIDE_DEPTH = 768  # of a panel that is widened to floats
+_ITEM_BYTES = 512 << 10  # of weights. Four streams of 6 kB draw 15 GB/s on Zen 3, and four of 50 kB draw 24.
 _FREE = 1.05  # a more exact arithmetic is taken if it is estimated at no more than this times the quickest
 
 
@@ -200,11 +201,13 @@ def _wide_bytes(dot: BlockDot, spans: int, columns: int) -> int:
 
 
 def _tile(dot: BlockDot, isa: Isa, rows: int, outputs: int) -> tuple[str, int, int]:
-    """Where weights are decoded, and the tile's rows and columns. The limits were measured on Ice Lake."""
+    """Where weights are decoded, and the tile's rows and columns. Measured on Ice Lake and Zen 3."""
     lanes, is_float, is_roomy = isa.lanes(_FLOAT32), dot.arithmetic == "float32", isa.registers >= 32
     is_few = rows <= (4 if not is_roomy else 10 if is_float else 6)
     if is_few:  # each 16 outputs are a stream from memory, and four of those draw the most
         vectors, sums = 8 if rows == 1 and not is_float else 4 if rows <= 1 + is_roomy else 2, 12
+        if not (is_float or is_roomy):  # sums that wait in L1 cost less than a single stream does
+            vectors, sums = max(vectors, 4), 16
     else:  # an integer dot holds a span's sums beside the tile's, unless those wait in L1
         vectors, sums = (2, 12) if not is_roomy else (4, 24) if is_float else (3, 12)
     columns = balanced(outputs, min(max(PANEL, vectors * lanes), 4 * PANEL), PANEL)
@@ -276,6 +279,15 @@ class _Spans(Blocks):
         self.block_dot, self.isa = _dot(node, plan, target)
         self.seconds, self.is_packed = _seconds(node, plan, target), True
 
+    def _items_wanted(self, matrices: int) -> int:
+        """Each item begins its streams anew, so it is long, or a thread's only one."""
+        wanted, threads = super()._items_wanted(matrices), self.target.threads
+        if self.own.decode == "panel":
+            return wanted
+        stored = prod(self.node.blocks.stored_shape(self.node.weight_shape))
+        tiles = matrices * ceil_div(example(self.product.m), self.own.tile_rows)
+        return min(wanted, threads * max(1, tiles * stored // (threads * _ITEM_BYTES)))
+
     def _place_left(self) -> np.dtype:
         a, dot, args = self.product.a, self.block_dot, self.args
         args["a_row"] = self.strides["a_row"] = a.row
@@ -300,9 +312,9 @@ class _Spans(Blocks):
         rows = balanced(example(args["rows_per_item"]), args["row_chunk"], plan.tile_rows)
         is_wide = self.own.decode == "panel"
         # The tiles down a widened panel share the prefetching of the next one.
-        args["ahead"] = self.strides["b_panel"] if is_wide else min(plan.prefetch, self.strides["b_column"])
+        args["ahead"] = self.strides["b_panel"] if is_wide else plan.prefetch
         args["ahead_step"] = ceil_div(args["b_step"], ceil_div(rows, plan.tile_rows) if is_wide else 1)
-        lines = ceil_div(args["ahead_step"], CACHE_LINE)
+        lines = ceil_div(args["ahead_step"], CACHE_LINE) if args["ahead"] else 0
         tile = Tile(plan.tile_rows, width, Strided, dot, epilogue, a_type, b_type, width, lines)
         if is_wide:
             tile = replace(tile, wide_dtype=dot.input_dtype)

@@ -123,6 +123,15 @@ def test_each_arithmetic_is_within_its_bound(m, k, weight_blocks, max_isa):
         case.check(impl, case.prepare(impl)())
 
 
+@pytest.mark.parametrize("m", [1, 3])
+@pytest.mark.parametrize("n", [352, 199])
+def test_tiles_that_read_distant_streams_put_each_output_in_its_place(m, n):
+    node = product(m, n, 96, "int4_block32_level4", residual=True, activation="relu")
+    case, best = Case.random(node, np.random.default_rng(0)), cd.select_impl(node)
+    impl = replace(best, plan=replace(best.plan, decode="tile", tile_rows=1, tile_columns=64))
+    case.check(impl, case.prepare(impl)())
+
+
 def test_inputs_are_rounded_only_where_that_is_permitted():
     def offered(weight_blocks, **options):
         impl = cd.select_impl(product(64, 64, 256, weight_blocks, **options))
