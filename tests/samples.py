@@ -74,6 +74,11 @@ def in_small_blocks(impl):
     return replace(impl, plan=replace(impl.plan, **{k: v for k, v in small.items() if hasattr(impl.plan, k)}))
 
 
+def by_numba(node):
+    """One Numba kernel stands for all, which take seconds each to compile."""
+    return [cd.select_impl(node, priority="numba")] if node is NODES["packed product"] else []
+
+
 def prepare_all():
     """(run, result) for each sample on each family, shared between threads however short it is."""
     usual, program._SECONDS_PER_THREAD = program._SECONDS_PER_THREAD, 1e-30
@@ -85,7 +90,7 @@ def prepare_all():
             *(Case.random(node, random) for node in WITH_BLOCKS),
         ]
         for case in [*map(sample, NODES), *others]:
-            for impl in best_impls(case.node):
+            for impl in oracle.without_numba(best_impls(case.node)) + by_numba(case.node):
                 run = case.prepare(in_small_blocks(impl))
                 prepared.append((run, run()))
                 case.check(impl, prepared[-1][1])

@@ -45,7 +45,7 @@ def generate_for(name, triple):
     has_drivers = triple == (X86 if IS_X86 else ARM)[1]  # they are written for this architecture
     if has_drivers:
         ISAS["uni"] = replace(ISAS["uni"], triple=triple)
-    compiler._linker.link = lambda name, code: print(name) or compiler.Code(0, None)
+    compiler._linker.link = lambda name, code: print(name) or compiler.Code(0, None, name)
     if has_drivers:
         assert scheduler.launch.code and scheduler.serve.code
     half = [replace(NODES["3x3"], dtype=dtype, activation="gelu") for dtype in ("float16", "bfloat16")]

@@ -21,8 +21,8 @@ from cpudispatch.machine.isa import ISAS
 
 HEAD = """
 import numpy as np
-from cpudispatch.codegen.compiler import Generator
-from cpudispatch.runtime.native import Driver, helper, pointer
+from cpudispatch.compile.compiler import Generator
+from cpudispatch.compile.drivers import Driver, helper, pointer
 """
 
 
@@ -231,7 +231,7 @@ def package_keys():
         text = Path(module.module_finder.find_spec(module.name).origin).read_text("utf-8")
         if any(word in text for word in ("@Generator", "@task", "Driver(")):
             for name, value in vars(importlib.import_module(module.name)).items():
-                is_detail = dataclasses.is_dataclass(value) and ".kernels." in value.__module__
+                is_detail = dataclasses.is_dataclass(value) and "@Generator" in text
                 if is_detail or isinstance(value, Driver | compiler.Generator):
                     found[f"{module.name}.{name}"] = keys.digest(value, afresh=True)
     return found

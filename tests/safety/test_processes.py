@@ -172,13 +172,13 @@ import cpudispatch as cd
 
 def work():
     assert cd.conv(np.ones((1, 1, 4), "float32"), np.ones((1, 1, 3), "float32")).tolist() == [[[3, 3]]]
-    from cpudispatch.codegen import cache, compiler
+    from cpudispatch.compile import cache, compiler, drivers
     from cpudispatch.base import locking
-    from cpudispatch.runtime import native, scheduler
+    from cpudispatch.runtime import scheduler
     cache.read, cache.write = lambda name: None, lambda name, code: None
     compiler.Generator(lambda k: k.arguments(0, 0))(compiler.ISAS["uni"], "float32")
-    if "lowering" in {place!r}:
-        native.Driver(scheduler._serve, scheduler.WORKER).code
+    if "translator" in {place!r}:
+        drivers.Driver(scheduler._serve, scheduler.WORKER).code
     if "numba" in {place!r}:
         with locking.LOCK:
             import numba
@@ -213,8 +213,8 @@ assert os.waitpid(child, 0)[1] == 0
         "platformdirs/api.py:<module>",
         ":emit_object",
         ":finalize_object",
-        "lowering/syntax.py:_definitions",
-        "lowering/functions.py:_loop",
+        "translator/syntax.py:_definitions",
+        "translator/functions.py:_loop",
         "numba/core/compiler.py:compile_extra",
     ],
 )

@@ -215,8 +215,11 @@ def test_integers_and_stray_operands_are_refused():
 
 
 def test_one_call_gathers_interleaved_heads_and_shares_a_program_between_lengths(monkeypatch):
-    runners = []
-    run = Runner.run
+    runners, steps = [], []
+    run, make = Runner.run, Program.__init__
+    monkeypatch.setattr(
+        Program, "__init__", lambda self, *given: steps.extend(given[0]) or make(self, *given)
+    )
     monkeypatch.setattr(Runner, "run", lambda self, *arrays: runners.append(self) or run(self, *arrays))
     rng = np.random.default_rng(0)
     for tokens in (600, 700):
@@ -224,7 +227,6 @@ def test_one_call_gathers_interleaved_heads_and_shares_a_program_between_lengths
         np.testing.assert_array_equal(cd.attention(q, k, v), cd.attention(q.copy(), k.copy(), v.copy()))
     assert runners[0].program is runners[2].program and runners[1].program is runners[3].program
     # Wider vectors, or very many threads, leave an item too few panels to share the gathering.
-    for runner, is_apart in zip(runners, (True, False), strict=False):
-        (step,) = runner.program.steps
+    for step, is_apart in zip(steps, (True, False), strict=True):
         has_enough = step.args["rows_per_item"] >= 8 * step.args["width"]
         assert ("copy" in step.args["k"]) == (is_apart and has_enough)

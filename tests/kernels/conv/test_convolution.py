@@ -71,7 +71,8 @@ def test_the_tuners_plans_are_right_and_give_their_weights_back(seed):
             assert impl.plan.fault() is None
             assert impl.family.validate_plan(node, impl.plan, impl.target) is None
             assert_close(impl.prepare(w, bias)(x, residual=residual), expected, 2e-5, (impl, node))
-            np.testing.assert_array_equal(impl.pack(w).weights(), w)
+            if impl.family.gives_weights_back:
+                np.testing.assert_array_equal(impl.pack(w).weights(), w)
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

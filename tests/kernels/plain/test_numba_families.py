@@ -21,6 +21,7 @@ from cpudispatch.compile import compiler, objects
 from cpudispatch.compile.numba_code import NumbaFunction
 from cpudispatch.dispatch.impl import Impl
 from cpudispatch.dispatch.ranking import Ranking, target_for
+from cpudispatch.kernels.operands import Operands
 from cpudispatch.kernels.plain.kernel import REGISTERED
 from cpudispatch.machine.cpu import usable_isas
 from cpudispatch.machine.isa import ISAS
@@ -54,8 +55,11 @@ def test_names_and_flags():
     assert "winograd" not in cd.select_impl(LAYER.with_options(strict=True), priority="numba").name
 
 
-@pytest.mark.parametrize("name", NODES)
-@pytest.mark.parametrize("isa", [isa for isa in ISAS if isa != "uni"])
+# Each compile takes seconds, so the sets without FMA, which differ little, get only the product.
+@pytest.mark.parametrize(
+    ("isa", "name"),
+    [(isa, name) for isa in ISAS for name in NODES if isa != "uni" and (ISAS[isa].has_fma or "gemm" in name)],
+)
 def test_right_with_these_lanes_and_made_of_these_instructions(isa, name):
     """It runs with the set's lanes in the host's instructions, and its assembly is the real target's."""
     real, host, node, family = ISAS[isa], usable_isas()[0], NODES[name], REGISTERED[name]
@@ -84,7 +88,7 @@ def test_the_code_stands_alone_on_other_systems(triple):
     with mock.patch.object(compiler._linker, "link", lambda name, code: objects.imports(code)):
         family, node = REGISTERED["numba gemm"], NODES["numba gemm"]
         plan = next(plan for plan in family.plans(node, target_for(isa)) if plan.vectors == 2)
-        (step,) = family.steps(node, plan, target_for(isa), cd.kernels.family.Operands(1, 2, 3))
+        (step,) = family.steps(node, plan, target_for(isa), Operands(x=1, weights=2, y=3))
     assert step.args["call"]["kernel"] == step.args["parts"]["pack"] == []
 
 
