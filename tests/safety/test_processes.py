@@ -209,7 +209,7 @@ assert os.waitpid(child, 0)[1] == 0
 @pytest.mark.parametrize(
     "place",
     [
-        "conv/direct.py:<module>",
+        "conv/direct/family.py:<module>",
         "platformdirs/api.py:<module>",
         ":emit_object",
         ":finalize_object",
