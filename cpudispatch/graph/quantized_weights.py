@@ -15,6 +15,7 @@ import numpy as np
 from ..problem import GemmNode
 from ..problem.block_format import BlockFormat
 from ..problem.quantized_weights import quantized
+from .experts import ExpertProduct
 from .graph import Graph
 from .ops import Layer, MatMul
 from .options import Options
@@ -57,15 +58,15 @@ def _dequantized(stored: np.ndarray, blocks: BlockFormat, shape: Shape) -> np.nd
 
 
 def _quantized(weights: np.ndarray, blocks: BlockFormat) -> np.ndarray:
-    return quantized(weights.T, blocks).stored
+    return quantized(weights, blocks).stored
 
 
 def _blocks_behind(weights: Tensor) -> tuple[Tensor, BlockFormat] | None:
-    """If these `(features, out)` weights are a block constant, transposed and perhaps converted."""
+    """If these `(out, features)` weights are a block constant, perhaps converted or transposed twice."""
     is_transposed = False
     while (recipe := weights.constant) is not None:
         if recipe.function is _dequantized:
-            return recipe.arguments[:2] if is_transposed else None
+            return None if is_transposed else recipe.arguments[:2]
         if recipe.function is np.transpose:
             is_transposed ^= recipe.arguments[1] == (1, 0)
         elif not (recipe.function is np.asarray and recipe.arguments[0].shape == weights.shape):
@@ -76,18 +77,30 @@ def _blocks_behind(weights: Tensor) -> tuple[Tensor, BlockFormat] | None:
     return None
 
 
+def _in_blocks(weights: Tensor, options: Options) -> tuple[Tensor, BlockFormat] | None:
+    """The bytes and the format of `(out, features)` weights, if they are quantized or are to be."""
+    if not weights.constant or weights.dtype != _FLOAT32:
+        return None
+    if found := _blocks_behind(weights):
+        stored, blocks = found
+    elif options.weight_bits:
+        blocks = BlockFormat(options.weight_bits, 32, "uint8")
+        stored = derived(_quantized, stored_shape(blocks, weights.shape), _BYTE, weights, blocks)
+    else:
+        return None
+    return stored, replace(blocks, accuracy_level=0) if options.strict else blocks
+
+
+def _by_output(weights: Tensor) -> Tensor:
+    return derived(np.transpose, weights.shape[::-1], weights.dtype, weights, (1, 0))
+
+
 def keep_weights_quantized(graph: Graph, options: Options) -> None:
     """With `weight_bits`, constant weights that are floats become quantized too."""
     for product in graph.ops(MatMul):
-        weights = product.weights
-        if not (product.has_constant_weights and weights.ndim == 2 and weights.dtype == _FLOAT32):
-            continue
-        if found := _blocks_behind(weights):
-            stored, blocks = found
-        elif options.weight_bits:
-            blocks = BlockFormat(options.weight_bits, 32, "uint8")
-            stored = derived(_quantized, stored_shape(blocks, weights.shape[::-1]), _BYTE, weights, blocks)
-        else:
-            continue
-        blocks = replace(blocks, accuracy_level=0) if options.strict else blocks
-        graph.fuse([product], replace(BlockProduct(**vars(product), blocks=blocks), weights=stored))
+        is_plain = product.has_constant_weights and product.weights.ndim == 2
+        if is_plain and (found := _in_blocks(_by_output(product.weights), options)):
+            graph.fuse([product], BlockProduct(**vars(product) | {"weights": found[0]}, blocks=found[1]))
+    for experts in graph.ops(ExpertProduct):
+        if found := _in_blocks(experts.weights, options):
+            graph.fuse([experts], replace(experts, weights=found[0], blocks=found[1]))

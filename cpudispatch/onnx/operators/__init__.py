@@ -3,6 +3,7 @@
 from . import (  # noqa: F401
     arithmetic,
     attention,
+    causal_conv,
     einsum,
     indexing,
     layers,

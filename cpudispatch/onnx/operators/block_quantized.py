@@ -60,6 +60,11 @@ def _unpacked(g: GraphBuilder, data: Tensor, bits: int) -> Tensor:
     return _looked_up(g, data, unpacked(np.arange(256, dtype=np.uint8)[:, None], bits))
 
 
+def unpacked_codes(g: GraphBuilder, data: Tensor, bits: int, count: int) -> Tensor:
+    """The first `count` along the last axis."""
+    return _first(g, _unpacked(g, data, bits), count)
+
+
 def _blocks_of(g: GraphBuilder, length: int, block: int) -> Tensor:
     return g.table(tables.block_numbers, (length,), INT64, length, block)
 
@@ -95,6 +100,27 @@ def _pack(codes: Tensor, bits: int, offset: int = 0) -> Tensor:
     return derived(_packed, (codes.shape[0], -(-codes.shape[1] * bits // 8)), UINT8, codes, bits, offset)
 
 
+def block_weights(
+    g: GraphBuilder,
+    data: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    depth: int,
+    bits: int,
+    block: int,
+    level: int,
+) -> Tensor:
+    """The `(out, depth)` floats that bytes of codes stand for. Without `zeros` the middle code is zero."""
+    if not all(item.constant for item in (data, scales, zeros) if item):
+        codes = unpacked_codes(g, data, bits, depth)
+        return _scaled(g, codes, scales, zeros or 1 << bits - 1, 1, _blocks_of(g, depth, block))
+    if bits == 2:
+        zeros = zeros or g.table(np.full, scales.shape, FLOAT32, scales.shape, 2)
+        data = _pack(derived(unpacked, (data.shape[0], 4 * data.shape[1]), UINT8, data, bits), 4)
+    plain = BlockFormat(max(bits, 4), block, accuracy_level=level)
+    return _as_block_constant((data.shape[0], depth), plain, data, scales, zeros)
+
+
 def _product(g: GraphBuilder, x: Tensor, weights: Tensor) -> Tensor:
     return g.matmul(x, g.transpose(weights, (1, 0)))
 
@@ -126,37 +152,28 @@ def _n_bits_operands(g: GraphBuilder, call: Call, shape: Shape, block: int) -> t
         _shaped(g, call[1], "B", outputs, count, block * bits // 8), (outputs, count * block * bits // 8)
     )
     scales = _shaped(g, call[2], "the scales", outputs, count)
-    if zeros is None:
-        zeros = g.table(np.full, scales.shape, FLOAT32, scales.shape, 2) if bits == 2 else None
-    elif zeros.dtype == UINT8:
+    if zeros and zeros.dtype == UINT8:
         zeros = _shaped(g, zeros, "the zero points", outputs, -(-count * bits // 8))
-        zeros = _first(g, _unpacked(g, zeros, bits), count)
-    else:
+        zeros = unpacked_codes(g, zeros, bits, count)
+    elif zeros:
         zeros = _shaped(g, zeros, "the zero points", outputs, count)
     if groups and groups.shape not in ((depth,), (count * block,)):
         raise ValueError(f"g_idx must have shape {(depth,)}, got {groups.shape}")
-    groups = groups and _first(g, groups, depth)
-
-    order = plain_order = np.arange(depth)
-    can_keep = all(item.constant for item in (data, scales, zeros, groups) if item)
-    if groups and can_keep:  # GPTQ shuffles the features, so the input is put in the order of the blocks
-        order = np.argsort(groups.array(), kind="stable")
-        can_keep = np.array_equal(groups.array()[order], plain_order // block)
-    if not can_keep:
-        call.dismiss("accuracy_level")  # the least that is asked for, and floats give the most
-        codes = _first(g, _unpacked(g, data, bits), depth)
-        return x, _scaled(g, codes, scales, zeros or 1 << bits - 1, 1, groups or _blocks_of(g, depth, block))
-
-    level = call.attribute("accuracy_level", 0)
-    plain = BlockFormat(max(bits, 4), block, accuracy_level=min(max(level, 0), 4))
-    if bits == 2 or not np.array_equal(order, plain_order):
-        places = derived(_order, (depth,), INT64, groups) if groups else g.arange(depth)
+    groups, level = groups and _first(g, groups, depth), min(max(call.attribute("accuracy_level", 0), 0), 4)
+    in_order = np.arange(depth) // block
+    if groups and not (groups.constant and np.array_equal(groups.array(), in_order)):
+        is_constant = all(item.constant for item in (data, scales, zeros, groups) if item)
+        if not (is_constant and np.array_equal(np.sort(groups.array()), in_order)):
+            return x, _scaled(
+                g, unpacked_codes(g, data, bits, depth), scales, zeros or 1 << bits - 1, 1, groups
+            )
+        # GPTQ shuffles the features, so the input is put in the order of the blocks.
+        places = derived(_order, (depth,), INT64, groups)
         codes = derived(unpacked, (outputs, count * block), UINT8, data, bits)
-        x, data = (
-            g.gather(x, places, x.ndim - 1) if groups else x,
-            _pack(g.gather(codes, places, 1), plain.bits),
-        )
-    return x, _as_block_constant(shape, plain, data, scales, zeros)
+        zeros = zeros or g.table(np.full, scales.shape, FLOAT32, scales.shape, 1 << bits - 1)
+        x, bits = g.gather(x, places, x.ndim - 1), max(bits, 4)
+        data = _pack(g.gather(codes, places, 1), bits)
+    return x, block_weights(g, data, scales, zeros, depth, bits, block, level)
 
 
 def _order(groups: np.ndarray) -> np.ndarray:
