@@ -5,6 +5,8 @@ So the allocation succeeds, and the process is killed later, while it fills the 
 """
 
 import math
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -22,19 +24,21 @@ class TooLargeError(ArgumentError, MemoryError):
 
 def memory_bytes() -> int:
     """The machine's memory, or the cgroup's limit if that is less."""
-    with LOCK:
-        import psutil  # slow to import, and most programs never ask
-
-    return min([psutil.virtual_memory().total, *cgroups.memory_limits()])
+    return min([_psutil().virtual_memory().total, *cgroups.memory_limits()])
 
 
 def _bytes_in_use() -> int:
     """What this process holds, less what the system says is backed by a file."""
+    held = _psutil().Process().memory_info()
+    return held.rss - getattr(held, "shared", 0)
+
+
+@cache
+def _psutil() -> Any:
+    """It is slow to import, and most programs never ask. Later calls must not wait for a compiler's lock."""
     with LOCK:
         import psutil
-
-    held = psutil.Process().memory_info()
-    return held.rss - getattr(held, "shared", 0)
+    return psutil
 
 
 def allocate(size: int, what: str) -> np.ndarray:

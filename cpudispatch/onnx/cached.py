@@ -14,7 +14,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from ..base import settings
 from ..base.precision import get_precision
+from ..impl_type import ImplDescType
 from ..planning.digests import name_of
 from ..planning.records import Folder
 from ..planning.stored import environment
@@ -45,12 +47,28 @@ def source_name(fixed: Fixed) -> str:
     return name_of("source", fixed)
 
 
-def interface_name(keywords: Mapping[str, Any], fixed: Fixed) -> str:
-    """That there is such a record also shows that the model and the keywords have passed their checks."""
+def interface_name(keywords: Mapping[str, Any], fixed: Fixed) -> str | None:
+    """That there is such a record also shows that the model and the keywords have passed their checks.
+
+    None if a keyword is an object whose text may not tell it from another.
+    """
     given = {name: value for name, value in keywords.items() if value is not None}
+    if not all(map(_is_literal, given.values())):
+        return None
     if given.setdefault("strict", False) is False:
         given.setdefault("precision", get_precision())
     return name_of("interface", sorted(given.items()), environment(), fixed)
+
+
+def _is_literal(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_literal, value))
+    return type(value) in (str, int, bool, ImplDescType)
+
+
+def is_worth_storing(nbytes: int) -> bool:
+    """For a model whose files are this large. Its copy is of no use without room for packed weights too."""
+    return 2 * nbytes < settings.plan_cache_bytes() and environment() is not None
 
 
 def folder_for(digests: Sequence[bytes]) -> Folder | None:

@@ -20,7 +20,7 @@ from ..planning.records import Folder
 from ..planning.resources import Resources, locks
 from ..planning.stored import StoredPlans
 from ..planning.trace import Traced
-from .cached import EXTERNAL_DATA, Changes, Fixed, folder_for, interface_name, source_name
+from .cached import EXTERNAL_DATA, Changes, Fixed, folder_for, interface_name, is_worth_storing, source_name
 from .interface import Interface
 from .paths import beside
 
@@ -87,16 +87,16 @@ def open_model(model: Any, keywords: Mapping[str, Any], changes: Changes) -> Con
 
 
 def _from_the_cache(path: Path, keywords: Mapping[str, Any], changes: Changes) -> Contents | None:
-    if not (Folder.is_in_use() and path.is_file()):  # a pipe can be read only once
+    if not (path.is_file() and is_worth_storing(path.stat().st_size)):  # a pipe can be read only once
         return None
     folder = folder_for([digest := file_digest(path)])
     if folder and (locations := folder.get(EXTERNAL_DATA)):
         folder = folder_for([digest, *(file_digest(beside(path, location)) for location in locations)])
     if folder is None or (fixed := changes.foresee(folder)) is None:
         return None
-    interface = folder.get(interface_name(keywords, fixed))
+    interface = folder.get(name) if (name := interface_name(keywords, fixed)) else None
     record = interface and folder.read(source_name(fixed))
-    if not record:
+    if not (interface and record):
         return None
     get_source = partial(
         _stored_source, folder, partial(folder.load, record, folder.hold(record)), path, fixed

@@ -29,6 +29,7 @@ from ..planning.planner import Planner
 from ..planning.resources import Resources
 from ..planning.signature import Port
 from ..problem import Node
+from ..runtime import scheduler
 from .contents import Contents, reading
 from .interface import ValueInfo
 
@@ -127,6 +128,7 @@ class Model:
             for piece in _shown(pieces_of(box), None if progress is None else as_bool(progress, "progress")):
                 warming.cover(piece)
             warming.finish()
+        _ = scheduler.serve.code  # the workers' loop, which only a run would reach
         disk.finish_writing()
 
     def profile(self, input_feed: Mapping[str, Any], *, repeats: int = 5) -> Report:

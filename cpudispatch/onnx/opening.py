@@ -14,7 +14,7 @@ from ..planning.digests import digest_of
 from ..planning.records import Folder
 from ..planning.resources import Resources
 from ..planning.stored import StoredPlans
-from .cached import EXTERNAL_DATA, Changes, Fixed, folder_for, interface_name, source_name
+from .cached import EXTERNAL_DATA, Changes, Fixed, folder_for, interface_name, is_worth_storing, source_name
 from .files import Files
 from .network import Network, checked_options
 from .reader import read
@@ -27,7 +27,8 @@ def read_model(
     """What came from memory is not stored, since its owner may want the weights off the disk."""
     options = checked_options(**keywords)
     source, files = read(model, changes.external_data)
-    folder = _folder_of(files) if not files.supplied else None
+    is_stored = files.path and not files.supplied and is_worth_storing(sum(map(len, files.contents())))
+    folder = _folder_of(files) if is_stored else None
     if (fixed := changes.apply(source, folder, bool(files.locations()))) is None or folder is None:
         return Network(source, options, Resources()), None
     network = Network(source, options, Resources(StoredPlans(folder, vars(options))))
@@ -35,7 +36,8 @@ def read_model(
         if own := folder_for([digest_of(files.contents()[0])]):
             own.put(EXTERNAL_DATA, locations)
     folder.put(source_name(fixed), (source.skeleton.SerializeToString(), source.weights))
-    folder.put(interface_name(keywords, fixed), network.interface)
+    if name := interface_name(keywords, fixed):
+        folder.put(name, network.interface)
     return network, (folder, fixed)
 
 
@@ -66,5 +68,4 @@ def read_again(path: Path, folder: Folder, fixed: Fixed) -> Source | None:
 
 def _folder_of(files: Files) -> Folder | None:
     """By the bytes that were read, since the files may have changed meanwhile."""
-    is_stored = files.path is not None and Folder.is_in_use()
-    return folder_for(list(map(digest_of, files.contents()))) if is_stored else None
+    return folder_for(list(map(digest_of, files.contents())))

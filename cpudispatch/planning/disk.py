@@ -21,13 +21,15 @@ MAX_FILES = 4096  # for one model
 _RESERVE_BYTES = 1 << 30
 _UNFINISHED = ".part"
 _ABANDONED_SECONDS = 3600
+# A model's own files make way for new ones only after this long without use, or two would evict each other.
+_IDLE_SECONDS = 24 * 3600
 UNUSABLE = (OSError, RuntimeError)  # the second is for a user without a home folder
 
 _writer: threading.Thread | None = None
 
 
 class File(NamedTuple):
-    written: float
+    used: float
     nbytes: int
     path: str
 
@@ -49,11 +51,13 @@ def make_room(folder: Path, nbytes: int) -> bool:
         if not is_private(path):
             return False
     own = sorted(_files(folder))
-    for number, file in enumerate(own):
-        is_abandoned = file.path.endswith(_UNFINISHED) and file.written < time.time() - _ABANDONED_SECONDS
-        if is_abandoned or number < len(own) - MAX_FILES:
-            delete(file.path)
     room = settings.plan_cache_bytes() - nbytes - sum(file.nbytes for file in own)
+    for number, file in enumerate(own):
+        idle = time.time() - file.used
+        is_abandoned = file.path.endswith(_UNFINISHED) and idle > _ABANDONED_SECONDS
+        if is_abandoned or number < len(own) - MAX_FILES or (room < 0 and idle > _IDLE_SECONDS):
+            delete(file.path)
+            room += file.nbytes
     if room < 0 or shutil.disk_usage(folder).free < nbytes + min(4 * nbytes, _RESERVE_BYTES):
         return False
     others = [other for other in _models(folder.parent) if other.path != str(folder)]
@@ -73,6 +77,12 @@ def write(path: Path, pieces: Iterable[Any]) -> None:
         unfinished.replace(path)
     finally:
         delete(unfinished)
+
+
+def touch(path: Path) -> None:
+    """Note that it is in use, where the cache can be written."""
+    with suppress(OSError):
+        os.utime(path)
 
 
 def delete(path: str | Path) -> None:

@@ -69,6 +69,7 @@ class Packs:
         content = self._open.get(place.pack)
         if content is None:
             content = self._open.setdefault(place.pack, _contents(self._folder / place.pack))
+            disk.touch(self._folder / place.pack)
         return Held(digest, place, content)
 
     def checked(self, held: Held) -> np.ndarray:

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..base import settings
 from ..base.locking import LOCK
 from ..base.symbols import Atom, Size
 from ..compile.compiler import Code, load_stored
@@ -44,18 +43,13 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path, self._packs = path, Packs(path)
 
-    @staticmethod
-    def is_in_use() -> bool:
-        return settings.plan_cache_bytes() > 0
-
     @classmethod
     def open(cls, *key: Any) -> Folder | None:
         """None if plans cannot be stored. The folder itself is made with its first record."""
         with suppress(*disk.UNUSABLE):
-            if cls.is_in_use() and (package := fingerprint()):
+            if package := fingerprint():
                 folder = cls(disk.root() / name_of(package, *key))
-                with suppress(OSError):
-                    os.utime(folder.path)
+                disk.touch(folder.path)
                 return folder
         return None
 
@@ -73,6 +67,7 @@ class Folder:
             return None
         checksum, content = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
         if checksum == self._checksum(name, content):
+            disk.touch(self.path / name)
             return Record(*pickle.loads(content))
         self.delete(name)
         return None
@@ -103,7 +98,7 @@ class Folder:
         buffers: list[pickle.PickleBuffer] = []
         try:
             contents = _pickled(label), _pickled(value, buffers.append)
-        except (pickle.PicklingError, AttributeError, TypeError, RecursionError):
+        except (pickle.PicklingError, AttributeError, TypeError, ValueError, RecursionError, MemoryError):
             return
         arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
         job = partial(self._write, name, *contents, arrays)
