@@ -11,7 +11,7 @@ from ...base.dtypes import is_half
 from ...compile import functions, half
 from ...compile.value import INDEX, INT32, Value, element_type
 from ...compile.vector import Builder, typed
-from ..tile.epilogue import ROUNDER
+from ..tile.narrowing import ROUNDER
 
 
 def _log_of_ratio(k: Builder, s: Value) -> Value:

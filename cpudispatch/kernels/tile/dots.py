@@ -312,6 +312,10 @@ def best_dot(
     return Pairs(False)
 
 
+def has_pmaddwd(isa: Isa) -> bool:
+    return _instruction(isa, _PAIRS) is not None
+
+
 def has_pmaddubsw(isa: Isa) -> bool:
     return _instruction(isa, _BYTE_PAIRS) is not None
 

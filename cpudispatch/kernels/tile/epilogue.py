@@ -31,8 +31,9 @@ import numpy as np
 from ...base.dtypes import is_8bit, is_bfloat16
 from ...compile import functions
 from ...compile.compiler import Generator
-from ...compile.value import INT32, Value, element_type
+from ...compile.value import INT32, Value
 from ...compile.vector import Builder, Count, Words, typed
+from .narrowing import ROUNDER, packed_together, to_bytes
 
 # A kernel's record of operands. The residual of the output at `target` is at `residual`. The kernel counts
 # its rows and columns from `row` and `column` on.
@@ -59,8 +60,6 @@ _CENTRING = ("input_zero", "weight_zero", "weight_shift", "sum_bias")
 _INT32 = np.dtype(np.int32)
 _CHAINS = 4  # vectors that `finish` takes side by side, to hide such a chain's latency
 
-ROUNDER = 1.5 * 2**23  # added to a small float32, it leaves the nearest integer in the low bits
-
 Sums = list[list[Value]]  # for each row, its vectors
 
 
@@ -85,10 +84,14 @@ class Region(NamedTuple):
 
 
 class Finisher:
-    """Emits an epilogue. `operands` is the address of the record."""
+    """Emits an epilogue. `operands` is the address of the record.
 
-    def __init__(self, k: Builder, epilogue: Epilogue, operands: Value) -> None:
-        self._k, self._epilogue = k, epilogue
+    With an `order`, lane i of a vector of sums belongs to its column `order[i]`.
+    """
+
+    def __init__(self, k: Builder, epilogue: Epilogue, operands: Value, order: Sequence[int] = ()) -> None:
+        self._k, self._epilogue, self._order = k, epilogue, order
+        self._lanes = np.argsort(order).tolist() if order else range(k.lanes)  # of each column
         self.operands = Words(k, operands, OPERANDS)
         self._work = typed(k, epilogue.work_dtype)
         self._remaining = epilogue.operations
@@ -127,6 +130,8 @@ class Finisher:
                 self._apply(name, sums, region)
         if is_8bit(dtype):
             return self._store_bytes(sums, region)
+        if self._order:
+            sums = [[k.shuffle(x, x, self._lanes) for x in row] for row in sums]
         for row, addresses in zip(sums, self.addresses(region), strict=True):
             parts = list(zip(row, addresses, region.counts, strict=True))
             # Two vectors of sums narrow to one whole vector, which takes half the shuffles.
@@ -137,7 +142,7 @@ class Finisher:
                 k.store(x, at, count, dtype)
 
     def _store_bytes(self, sums: Sums, region: Region) -> None:
-        k, limits = self._work, np.iinfo(self._epilogue.output_dtype)
+        k = self._work
         factor, zero = self._requantization()[:2]
         with k.when(k.any(factor.differs(1)), carry=sums):  # a model mostly has it in the scale
             sums[:] = [[x * factor for x in row] for row in sums]
@@ -146,26 +151,36 @@ class Finisher:
                 constants = self.operands.pointer("constants")
                 low, high = (k.broadcast(constants + at) * factor for at in (0, k.itemsize))
                 sums[:] = [[k.at_most(k.select(x > low, x, low), high) for x in row] for row in sums]
-        byte = element_type(self._epilogue.output_dtype)
-        offset = (ROUNDER - zero).cast("bitcast", INT32)
-
-        def rounded(x: Value) -> Value:
-            """The bits of a positive float grow with it, so packing saturates what is too large to round."""
-            return (k.select(x > -ROUNDER / 2, x, -ROUNDER / 2) + ROUNDER).cast("bitcast", INT32) - offset
-
-        for row, addresses in zip(sums, self.addresses(region), strict=True):
-            integers = [rounded(x) for x in row]
-            parts = list(zip(integers, addresses, region.counts, strict=True))
-            while parts:
-                # Without AVX-512's narrowing stores, vectors share the shuffles that pack them.
-                sizes = [n for n in (4, 2) if n <= len(parts) and k.lanes < 16 and parts[n - 1][2] == k.lanes]
-                together, (_, at, count) = max(sizes, default=1), parts[0]
-                joined = k.join([x for x, _, _ in parts[:together]], k.lanes)
-                joined = k.at_most(k.at_least(joined, limits.min), limits.max).cast("trunc", byte)
-                typed(k.widened(together), self._epilogue.output_dtype).store(
-                    joined, at, count if together == 1 else None
+        parts = [
+            (x, at, count)
+            for row, addresses in zip(sums, self.addresses(region), strict=True)
+            for x, at, count in zip(row, addresses, region.counts, strict=True)
+        ]
+        done, dtype = 0, self._epilogue.output_dtype
+        while left := len(parts) - done:
+            together = next(n for n in (4, 2, 1) if n <= min(left, packed_together(k)))
+            picks = [vector * k.lanes + lane for vector in range(together) for lane in self._lanes]
+            joined, first = (
+                to_bytes(k, [x for x, _, _ in parts[done : done + together]], zero, dtype, picks),
+                0,
+            )
+            while first < together:  # whole vectors that lie side by side are stored at once
+                (_, at, count), beside = (
+                    parts[done + first],
+                    region.counts[(done + first) % len(region.counts) :],
                 )
-                parts = parts[together:]
+                fit = (
+                    n for n in (4, 2) if n <= min(together - first, len(beside)) and beside[n - 1] == k.lanes
+                )
+                n = next(fit, 1)
+                piece = k.shuffle(joined, joined, range(first * k.lanes, (first + n) * k.lanes))
+                typed(k.widened(n), dtype).store(piece, at, count if n == 1 else None)
+                first += n
+            done += together
+
+    def _in_order(self, x: Value) -> Value:
+        """A vector from memory, in the order of the sums."""
+        return self._k.shuffle(x, x, self._order) if self._order else x
 
     def _requantization(self) -> list[Value]:
         return [self._work.broadcast(self.operands.pointer("requantization") + 4 * i) for i in range(4)]
@@ -226,7 +241,7 @@ class Finisher:
                         region._replace(places=[place + distance for place in region.places])
                     )
                     terms = [
-                        [work.load(*at, dtype) for at in zip(row, region.counts, strict=True)]
+                        [self._in_order(work.load(*at, dtype)) for at in zip(row, region.counts, strict=True)]
                         for row in there
                     ]
                     if is_8bit(dtype):
@@ -254,7 +269,10 @@ class Finisher:
         """An operand with a value for each column, as it lines up with the sums."""
         first = self.operands.pointer(name) + (self.operands.index("column") + region.column) * k.itemsize
         if region.channels is None:
-            values = [k.load(first + j * k.lanes * k.itemsize, n) for j, n in enumerate(region.counts)]
+            values = [
+                self._in_order(k.load(first + j * k.lanes * k.itemsize, n))
+                for j, n in enumerate(region.counts)
+            ]
         else:
             values = [k.broadcast(first + channel * k.itemsize) for channel in region.channels]
         values = values if factor is None else [x * factor for x in values]

@@ -15,7 +15,7 @@ from llvmlite import ir
 from ...compile.compiler import Generator
 from ...compile.value import INT32, Value
 from ...compile.vector import Builder, Count
-from .epilogue import ROUNDER
+from .narrowing import ROUNDER
 
 MAX_DEPTH = 512  # that share a scale; the error grows with its root
 ROW_NORM, COLUMN_NORM = 32_700, 65_400

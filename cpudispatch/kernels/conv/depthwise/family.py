@@ -15,24 +15,37 @@ from ....problem import ConvNode
 from ....runtime.program import Step, is_new, resolve
 from ...family import Target
 from ...key import ALL_TYPES, Key
-from ...operands import Operands, is_given
+from ...operands import Operands, Strides, is_given
 from ...tile import cost, dots
 from ...tile.panels import Panels
 from .. import staging
 from ..blocks import BLOCKS, close_output, locate, open_output, patch_address, stage, window
 from ..family import BlockFamily
-from ..geometry import Axis, BlockPlan, Extents, axes_of, count_blocks, fit_block, narrowest, patch_pixels
+from ..geometry import (
+    NO_VIEWS,
+    Axis,
+    BlockPlan,
+    Extents,
+    axes_of,
+    count_blocks,
+    fit_block,
+    narrowest,
+    patch_pixels,
+)
 from .generator import Line, Strip, depthwise
+from .pairs import depthwise_pairs, words_of
 
 _MAX_SHARED_TAPS = 7  # their weights stay in registers
 _MAX_PIXELS = 8
+_MAX_PAIRED_TAPS = 25  # the kernel is unrolled over them
+_MAX_ZERO_BYTES = 1 << 18  # of a strip's columns in the padding
 _MAX_FLOAT_TAPS = (1 << 24) // 255**2  # so many products of bytes add up exactly in float32
 
 
 @task(
     fields(
         "weights kernel runs run_count zeros_offset table_offset inputs outputs panel_bytes pixels "
-        "edges edge_count reach",
+        "edges edge_count reach zero_pixels lists_padding",
         blocks=BLOCKS,
     )
 )
@@ -45,8 +58,9 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
         open_output(g, frame, start, count, 0, args.outputs, scratch).target,
         scratch + args.zeros_offset,
     )
-    if args.edge_count and is_new(scratch, 0, 0):
-        call(g.clear.kernel, resolve(frame, g.zero), zeros, 1, 1, args.outputs, 0, 0, 0, 0, 0, g.c.patch)
+    if args.zero_pixels and is_new(scratch, 0, 0):
+        box, to = (1, args.zero_pixels, args.outputs), (0, g.w.patch, g.c.patch)
+        call(g.clear.kernel, resolve(frame, g.zero), zeros, *box, 0, 0, 0, *to)
     _, depth, front, back = window(g.d, start[1], count[1], 0)
     _, height, top, bottom = window(g.h, start[2], count[2], 0)
     _, width, left, right = window(g.w, start[3], count[3], 0)
@@ -70,11 +84,17 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
                 layer, row = d * g.d.jump + runs[4 * run], h * g.h.jump + runs[4 * run + 1]
                 if front <= layer < back and top <= row < bottom:
                     source, first = image + layer * g.d.patch + row * g.h.patch, column + runs[4 * run + 2]
-                    table[at], table[at + 1] = runs[4 * run + 3], source + first * g.w.patch
+                    table[at] = per_strip * g.w.patch if args.lists_padding else runs[4 * run + 3]
+                    table[at + 1] = source + first * g.w.patch
                     for j in range(args.edge_count):
                         x = first + edges[j]
                         table[at + 2 + j] = source + x * g.w.patch if left <= x < right else zeros
                     at, used = at + 2 + args.edge_count, used + 1
+                elif args.lists_padding:
+                    table[at] = 0
+                    for j in range(1 + args.edge_count):
+                        table[at + 1 + j] = zeros
+                    at += 2 + args.edge_count
             place = n * g.n.sums + d * g.d.sums + h * g.h.sums + w * g.w.sums
             next_line = image + d * g.d.jump * g.d.patch + (h * g.h.jump + g.h.span) * g.h.patch
             pointers = (scratch + args.table_offset, resolve(frame, args.weights), sums + place, scratch)
@@ -128,13 +148,10 @@ class Depthwise(BlockFamily):
         plans = []
         for pixels in sorted({min(block[3], width) for width in widths}):
             plan = DepthwisePlan.of(block, pixels, 2)
-            has_room = (
-                2 * (pixels + _strip(axes_of(node)[3], block[3], plan).taps + 1) <= target.isa.registers
-            )
+            has_room = 2 * (pixels + _strip(node, block[3], plan).taps + 1) <= target.isa.registers
             is_full = node.out_channels % (2 * _lanes(node, target.isa)) == 0
-            plans.append(
-                plan if has_room and is_full and target.isa.vector_bytes < 64 else replace(plan, vectors=1)
-            )
+            is_double = _pairs_taps(node) or (has_room and is_full and target.isa.vector_bytes < 64)
+            plans.append(plan if is_double else replace(plan, vectors=1))
         return plans
 
     def _block(self, node: ConvNode, target: Target, l2_share: float) -> Extents:
@@ -161,15 +178,19 @@ class Depthwise(BlockFamily):
     def work(self, node: ConvNode, plan: DepthwisePlan, target: Target) -> tuple[float, int]:
         axes, channels, costs = axes_of(node), node.out_channels, target.costs
         block, lanes = plan.block(axes), _lanes(node, target.isa)
-        strip = _strip(axes[3], block[3], plan)
-        runs = math.prod(node.kernel_size) // strip.taps
-        arithmetic = (
-            cost.tile_step(costs, dots.Dot(target.isa.has_fma), strip.pixels, strip.vectors) * strip.taps
-        )
-        per_run = max(arithmetic, (strip.columns + strip.taps) * strip.vectors / 1.5)
-        if node.dilation[-1] > 1 and strip.taps == 1:
-            per_run *= costs.scattered_taps
-        per_strip = runs * per_run + costs.strip + 1.5 * strip.pixels * strip.vectors
+        strip = _strip(node, block[3], plan)
+        runs, outputs = math.prod(node.kernel_size) // strip.taps, strip.pixels * strip.vectors
+        if strip.runs:
+            products = len(words_of(runs, strip.taps)) * outputs * 2 / (costs.fmas * costs.rates["pairs"])
+            per_strip = products + runs * strip.columns + costs.strip + 4 * outputs
+        else:
+            per_tap = max(
+                outputs / (costs.fmas * costs.rates[dots.Dot(target.isa.has_fma).name]), costs.fma_latency
+            )
+            per_run = max(per_tap * strip.taps, (strip.columns + strip.taps) * strip.vectors / 1.5)
+            if node.dilation[-1] > 1 and strip.taps == 1:
+                per_run *= costs.scattered_taps
+            per_strip = runs * per_run + costs.strip + 1.5 * outputs
         per_line = ceil_div(block[3], strip.pixels) * ceil_div(channels, lanes * strip.vectors) * per_strip
         cycles = costs.item + math.prod(block[:3]) * (per_line + 2 * (costs.call + 8 * runs))
         if not _reads_in_place(node):
@@ -183,7 +204,7 @@ class Depthwise(BlockFamily):
         return cycles * items, items
 
     def weight_format(self, node: ConvNode, plan: DepthwisePlan, target: Target) -> Panels:
-        isa, width = _isa(node, target.isa), plan.vectors * _lanes(node, target.isa)
+        isa, width = _isa(node, target.isa), _strip(node, 1, plan).vectors * _lanes(node, target.isa)
         return Panels.of(node, isa, dots.Dot(isa.has_fma), width, _product_dtype(node), groups=1)
 
     def steps(self, node: ConvNode, plan: DepthwisePlan, target: Target, operands: Operands) -> list[Step]:
@@ -200,7 +221,10 @@ class Depthwise(BlockFamily):
             extents = tuple(axis.patch(size) for axis, size in zip(axes, block, strict=True))
             patch = staging.interleaved(dtype, extents, staging.spread(channels * dtype.itemsize), copies)
         pieces = [(0, 0, 0, copy * dtype.itemsize) for copy in range(copies)]
-        sums, strip = staging.interleaved_sums(node, views, block, channels), _strip(axes[3], block[3], plan)
+        sums, strip = (
+            staging.interleaved_sums(node, views, block, channels),
+            _strip(node, block[3], plan, views),
+        )
 
         # Each run of taps: its depth, height and width in the patch, and its offset in a panel.
         taps = np.indices([axis.kernel for axis in axes[1:]]).reshape(3, -1).T
@@ -214,15 +238,25 @@ class Depthwise(BlockFamily):
             node.dtype if is_given(given.input_zero_point) else None,
             is_given(given.weight_zero_point),
         )
+        zero_pixels = min(len(edges), 1)
+        if strip.runs and patch.is_in_place and any(axis.is_padded for axis in axes[:3]):
+            zero_pixels = strip.columns
+            if strip.columns * pitches[0] > _MAX_ZERO_BYTES:  # then the table finds each column
+                zero_pixels, edges = 1, tuple(range(strip.columns))
+        generate, sum_dtype = (depthwise_pairs, np.int32) if strip.runs else (depthwise, panels.stored_dtype)
         line = Line(channels, *pitches, edges, strip.jump**2 if is_far else 0, dtype, *zero_points)
         args = {
             "blocks": around.record(axes, block, patch, sums, pieces),
             "weights": operands.weights,
-            "kernel": depthwise(panels.isa, panels.stored_dtype, strip, line, around.epilogue),
+            "kernel": generate(panels.isa, sum_dtype, strip, line, around.epilogue),
             "runs": runs.astype(np.int64, "C"),
             "run_count": len(runs),
-            "zeros_offset": around.scratch.take(channels * dtype.itemsize),
-            "table_offset": around.scratch.take(8 * len(runs) * (2 + len(edges))),
+            "lists_padding": strip.runs > 0,
+            "zero_pixels": zero_pixels,
+            "zeros_offset": around.scratch.take(
+                max(zero_pixels - 1, 0) * pitches[0] + channels * dtype.itemsize
+            ),
+            "table_offset": around.scratch.take(len(runs) * line.entry_bytes),
             "inputs": node.in_channels,
             "outputs": channels,
             "panel_bytes": panels.panel_bytes,
@@ -243,8 +277,20 @@ def _lanes(node: ConvNode, isa: Isa) -> int:
     return _isa(node, isa).lanes(staging.work_dtype(node))
 
 
+def _shares_loads(width: Axis) -> bool:
+    """Whether neighbours in a strip have columns in common."""
+    return width.dilation == width.step and width.stride // width.step < width.kernel <= _MAX_SHARED_TAPS
+
+
+def _pairs_taps(node: ConvNode) -> bool:
+    is_small = math.prod(node.kernel_size) <= _MAX_PAIRED_TAPS
+    return node.is_quantized and is_small and _shares_loads(axes_of(node)[3])
+
+
 def _product_dtype(node: ConvNode) -> np.dtype:
     """Floats are multiplied several times as fast as int32."""
+    if _pairs_taps(node):
+        return np.dtype(np.int16)
     is_exact = node.is_quantized and math.prod(node.kernel_size) <= _MAX_FLOAT_TAPS
     return np.dtype(np.float32) if is_exact else staging.work_dtype(node)
 
@@ -257,11 +303,12 @@ def _reads_in_place(node: ConvNode) -> bool:
     return staging.can_read_in_place(node, _patch_dtype(node)) and node.in_channels == node.out_channels
 
 
-def _strip(width: Axis, block: int, plan: DepthwisePlan) -> Strip:
+def _strip(node: ConvNode, block: int, plan: DepthwisePlan, views: Strides = NO_VIEWS) -> Strip:
+    width = axes_of(node, views)[3]
     pixels, jump = min(plan.pixels, narrowest(width, block)), width.stride // width.step
-    if width.dilation == width.step and jump < width.kernel <= _MAX_SHARED_TAPS:
-        return Strip(pixels, plan.vectors, width.kernel, jump)
-    return Strip(pixels, plan.vectors, 1, 1)
+    if _pairs_taps(node):
+        return Strip(pixels, 2, width.kernel, jump, math.prod(node.kernel_size) // width.kernel)
+    return Strip(pixels, plan.vectors, *((width.kernel, jump) if _shares_loads(width) else (1, 1)))
 
 
 def _edges(width: Axis, strip: Strip, spacing: int) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """The depthwise kernel: a few pixels of one line at a time, vectorised over channels."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +20,7 @@ class Strip:
     vectors: int  # of channels
     taps: int
     jump: int  # columns from one output's window to the next
+    runs: int = 0  # in a window, for the kernel that is unrolled over them
 
     @property
     def columns(self) -> int:
@@ -39,10 +41,14 @@ class Line:
     input_zero: np.dtype | None = None  # its type
     has_weight_zero: bool = False
 
+    @property
+    def entry_bytes(self) -> int:
+        """Of a run in the table."""
+        return 8 * (2 + len(self.edges))
 
-@Generator
-def depthwise(k: Builder, strip: Strip, line: Line, epilogue: Epilogue) -> None:
-    """Compute `strips` strips side by side.
+
+class Walk:
+    """Begins a kernel, which computes `strips` strips side by side, and holds its arguments.
 
     For each of `runs` runs of taps, `table` holds their offset in a panel of weights, the address of the
     first column, and the address of each edge column, which for padding is that of zero points.
@@ -50,51 +56,81 @@ def depthwise(k: Builder, strip: Strip, line: Line, epilogue: Epilogue) -> None:
     A strip visits memory in an order that hardware cannot foresee. So the next line's input, from `ahead` on,
     and the next strip's sums may be prefetched in order.
     """
-    table, weights, sums, operands, ahead, runs, strips, panel_bytes = k.arguments(5, 3)
-    k = k.widened(strip.vectors)
-    finisher, entry_bytes = Finisher(k, epilogue, operands), 8 * (2 + len(line.edges))
-    advance, strip_bytes = strip.pixels * strip.jump * line.column_pitch, strip.pixels * line.sums_pitch
-    input_size, output_size = line.input_dtype.itemsize, epilogue.output_dtype.itemsize
-    input_zero = None
-    if line.input_zero is not None:
-        input_zero = k.broadcast(finisher.operands.pointer("input_zero"), line.input_zero)
 
-    def prefetch(index: Value, channel: Value) -> None:
+    def __init__(
+        self, k: Builder, strip: Strip, line: Line, epilogue: Epilogue, order: Sequence[int] = ()
+    ) -> None:
+        self.table, self.weights, self._sums, operands, self._ahead, *numbers = k.arguments(5, 3)
+        self.runs, self._strips, self.panel_bytes = numbers
+        self.k, self.strip, self.line = k.widened(strip.vectors), strip, line
+        self.finisher = Finisher(self.k, epilogue, operands, order)
+        self.advance = strip.pixels * strip.jump * line.column_pitch
+        self._strip_bytes, self._output_size = strip.pixels * line.sums_pitch, epilogue.output_dtype.itemsize
+
+    def each_vector(self, compute: Callable[[Value, Value, int], None]) -> None:
+        """Call `compute(strip, vector, count of channels)`."""
+        k = self.k
+        vectors, tail = divmod(self.line.channels, k.lanes)
+        with k.loop(self._strips) as index:
+            with k.loop(vectors) as vector:
+                compute(index, vector, k.lanes)
+            if tail:
+                compute(index, k.index(vectors), tail)
+
+    def begin(self, index: Value, vector: Value, count: int) -> Region:
+        """Prefetch, and give the place of a strip's sums for one vector of channels."""
+        channel = vector * self.k.lanes
+        if self.line.prefetches:
+            self._prefetch(index, channel)
+        target = self._sums + (index * self._strip_bytes + channel * self._output_size)
+        return Region([target + i * self.line.sums_pitch for i in range(self.strip.pixels)], [count], channel)
+
+    def weight_zero(self, vector: Value, count: int) -> Value | None:
+        if not self.line.has_weight_zero:
+            return None
+        zeros = self.finisher.operands.pointer("weight_zero")
+        return self.k.load(zeros + vector * (4 * self.k.lanes), count, np.dtype(np.int32))
+
+    def _prefetch(self, index: Value, channel: Value) -> None:
+        k, strip, line, strip_bytes = self.k, self.strip, self.line, self._strip_bytes
+        input_size, output_size = line.input_dtype.itemsize, self._output_size
         has_gaps = (
             line.column_pitch > line.channels * input_size or line.sums_pitch > line.channels * output_size
         )
         if has_gaps:  # a view
-            coming = ahead + (index * advance + channel * input_size)
+            coming = self._ahead + (index * self.advance + channel * input_size)
             for column in range(strip.pixels * strip.jump):
                 k.prefetch(coming + column * line.column_pitch, level=2)
-            coming = sums + (index * strip_bytes + channel * output_size)
+            coming = self._sums + (index * strip_bytes + channel * output_size)
             for pixel in range(strip.pixels):
                 k.prefetch(coming + (strip_bytes + pixel * line.sums_pitch))
             return
         size = strip.pixels * line.prefetches * input_size
-        coming = ahead + (index * line.channels + channel) * size
+        coming = self._ahead + (index * line.channels + channel) * size
         for offset in range(0, size * k.lanes, CACHE_LINE):
             k.prefetch(coming + offset, level=2)
-        coming = sums + (index * strip_bytes + channel * (strip.pixels * output_size))
+        coming = self._sums + (index * strip_bytes + channel * (strip.pixels * output_size))
         for offset in range(0, strip.pixels * output_size * k.lanes, CACHE_LINE):
             k.prefetch(coming + (strip_bytes + offset))
 
+
+@Generator
+def depthwise(k: Builder, strip: Strip, line: Line, epilogue: Epilogue) -> None:
+    """A strip's sums stay in registers while the runs pass. `Walk` describes the arguments."""
+    walk = Walk(k, strip, line, epilogue)
+    k, finisher, input_zero = walk.k, walk.finisher, None
+    if line.input_zero is not None:
+        input_zero = k.broadcast(finisher.operands.pointer("input_zero"), line.input_zero)
+
     def one_vector(index: Value, vector: Value, count: int) -> None:
-        channel = vector * k.lanes
-        offset, panel = index * advance + channel * input_size, weights + vector * panel_bytes
-        if line.prefetches:
-            prefetch(index, channel)
-        target = sums + (index * strip_bytes + channel * output_size)
-        region = Region([target] * strip.pixels, [count], channel)
+        region, panel = walk.begin(index, vector, count), walk.weights + vector * walk.panel_bytes
+        offset = index * walk.advance + vector * (k.lanes * line.input_dtype.itemsize)
         totals = finisher.start(region)
-        with k.loop(runs * entry_bytes, step=entry_bytes, carry=totals) as at:
-            entry = table + at
+        with k.loop(walk.runs * line.entry_bytes, step=line.entry_bytes, carry=totals) as at:
+            entry = walk.table + at
             run, first = panel + k.load_index(entry), k.load_pointer(entry + 8) + offset
             w = [k.load(run + tap * k.vector_bytes) for tap in range(strip.taps)]
-            if line.has_weight_zero:
-                zero = k.load(
-                    finisher.operands.pointer("weight_zero") + channel * 4, count, np.dtype(np.int32)
-                )
+            if (zero := walk.weight_zero(vector, count)) is not None:
                 w = [weight - zero for weight in w]
             for column in range(strip.columns):
                 if column in line.edges:
@@ -106,13 +142,6 @@ def depthwise(k: Builder, strip: Strip, line: Line, epilogue: Epilogue) -> None:
                 for pixel, total in enumerate(totals):
                     if 0 <= (tap := column - pixel * strip.jump) < strip.taps:
                         total[0] = k.fma(x, w[tap], total[0])
-        finisher.store(
-            totals, region._replace(places=[target + i * line.sums_pitch for i in range(strip.pixels)])
-        )
+        finisher.store(totals, region)
 
-    vectors, tail = divmod(line.channels, k.lanes)
-    with k.loop(strips) as index:
-        with k.loop(vectors) as vector:
-            one_vector(index, vector, k.lanes)
-        if tail:
-            one_vector(index, k.index(vectors), tail)
+    walk.each_vector(one_vector)
