@@ -43,6 +43,13 @@ def is_bfloat16(dtype: np.dtype) -> bool:
     return dtype.type.__name__ == "bfloat16"
 
 
+@lru_cache(maxsize=256)
+def dtype_name(dtype: np.dtype) -> str:
+    """`dtype.name`, which NumPy takes microseconds to work out each time."""
+    return dtype.name
+
+
+@lru_cache(maxsize=256)
 def is_half(dtype: np.dtype) -> bool:
     """Tell whether this is float16 or bfloat16."""
     return dtype == _FLOAT16 or is_bfloat16(dtype)

@@ -18,6 +18,7 @@ from ..base.symbols import (
     current_scope,
     is_late,
     is_symbolic,
+    remembered_in_scope,
     shallow,
     surely_equal,
     symbol,
@@ -279,7 +280,7 @@ class GraphBuilder:
         return self._reshaped.get(x, x)
 
     def expand(self, x: Tensor, shape: Shape) -> Tensor:
-        shape = broadcast(x.shape, shape)
+        shape = broadcast(x.shape, tuple(shape))
         if surely_equal(shape, x.shape):
             return x
         if (x.constant or x.formulas is not None) and _is_short(shape):
@@ -395,8 +396,13 @@ def _is_short(shape: Shape) -> bool:
 
 
 def new_tensor(shape: Shape, dtype: np.dtype) -> Tensor:
+    return Tensor(_checked(tuple(shape), dtype), dtype)
+
+
+@remembered_in_scope
+def _checked(shape: Shape, dtype: np.dtype) -> Shape:
     check_fits_memory(shape, dtype)
-    return Tensor(tuple(map(shallow, shape)), dtype)
+    return tuple(map(shallow, shape))
 
 
 def require_early(*sizes: Any) -> None:
@@ -405,6 +411,7 @@ def require_early(*sizes: Any) -> None:
         raise Undecided
 
 
+@remembered_in_scope
 def broadcast(*shapes: Shape) -> Shape:
     ndim = max(map(len, shapes))
     result = [1] * ndim

@@ -19,8 +19,9 @@ def assign_offsets(uses: Sequence[Sequence[Buffer]]) -> tuple[dict[Buffer, int],
     A buffer has room for the upper end of its size. The largest go first, each to the lowest gap that is
     free for its whole life. Low offsets are thus used again and again, which keeps them in cache.
     """
-    deaths = {buffer: time for time, buffers in enumerate(uses) for buffer in buffers if buffer.in_arena}
-    sizes = {buffer: aligned(max(upper(buffer.nbytes), 0)) for buffer in deaths}
+    deaths = {buffer: time for time, buffers in enumerate(uses) for buffer in buffers}
+    sizes = {buffer: aligned(max(upper(buffer.nbytes), 0)) for buffer in deaths if buffer.in_arena}
+    deaths = {buffer: deaths[buffer] for buffer, size in sizes.items() if size}
     meets: dict[Buffer, list[Buffer]] = {}
     alive: dict[Buffer, None] = {}
     crowd = _Shelves()
@@ -48,10 +49,11 @@ def assign_offsets(uses: Sequence[Sequence[Buffer]]) -> tuple[dict[Buffer, int],
         for start, end in sorted([extents[other] for other in meets[buffer] if other in extents]):
             if offset + size <= start:
                 break
-            offset = max(offset, end)
+            if end > offset:
+                offset = end
         extents[buffer] = offset, offset + size
     top = max((end for _, end in extents.values()), default=0)
-    offsets = {buffer: start for buffer, (start, _) in extents.items()}
+    offsets = dict.fromkeys(sizes, 0) | {buffer: start for buffer, (start, _) in extents.items()}
     return offsets | {buffer: top + offset for buffer, offset in crowd.offsets.items()}, top + crowd.nbytes
 
 

@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..base.dtypes import dtype_name
 from ..kernels.ops.formula import Term as Term
 from .tensors import Tensor
+
+_QUANTIZATION = ("input_zero_point", "weight_zero_point", "scale", "sum_bias", "bounds", "requantization")
 
 
 class Origin(NamedTuple):
@@ -66,8 +69,7 @@ class Layer(Op):
 
     @property
     def quantization(self) -> dict[str, Tensor]:
-        names = ("input_zero_point", "weight_zero_point", "scale", "sum_bias", "bounds", "requantization")
-        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        return {name: tensor for name in _QUANTIZATION if (tensor := getattr(self, name))}
 
     @property
     def inputs(self) -> Sequence[Tensor]:
@@ -118,7 +120,7 @@ class Elementwise(Op):
 
 def single_function(function: str, operands: Sequence[Tensor], y: Tensor, origins: tuple[Origin, ...]) -> Op:
     """The operation `y = function(*operands)`."""
-    term = Term(function, tuple(range(len(operands))), y.dtype.name)
+    term = Term(function, tuple(range(len(operands))), dtype_name(y.dtype))
     return Elementwise(origins=origins, y=y, operands=tuple(operands), formula=(term,))
 
 

@@ -57,14 +57,15 @@ def bind(
 def _placed(schedule: Schedule, linker: Linker) -> Iterator[tuple[Placed, bool]]:
     """Each launch on its memory, with whether it binds sizes."""
     known: dict[int, Any] = {}
-    for launch, _, renaming in schedule.work:
-        if id(launch) not in known:
-            known[id(launch)] = launch.bind(linker), linker.take_opened()
-        bound, opened = known[id(launch)]
-        if isinstance(bound, list):
-            memory = linker.memory(opened, renaming)
-            bound = [PlacedStep(step, memory) for step in bound]
-        yield bound, isinstance(launch, Task) and launch.binds
+    for _, _, work, renaming in schedule.entries:
+        for launch, _ in work:
+            if id(launch) not in known:
+                known[id(launch)] = launch.bind(linker), linker.take_opened()
+            bound, opened = known[id(launch)]
+            if isinstance(bound, list):
+                memory = linker.memory(opened, renaming)
+                bound = [PlacedStep(step, memory) for step in bound]
+            yield bound, isinstance(launch, Task) and launch.binds
 
 
 def _joined(bound: Sequence[tuple[Placed, bool]], schedule: Schedule) -> Iterator[tuple[Part, bool]]:

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from .graph import Graph
-from .ops import Op
+from .ops import Op, Term
 from .tensors import Tensor, derived
 from .views import Buffer, View
 
@@ -28,20 +28,19 @@ def forms_of(graph: Graph) -> dict[Op, int]:
 def _outline(value: Any) -> Hashable:
     if type(value) is Tensor:
         return value.shape, value.dtype, value.constant and value.constant.is_column_major
-    if isinstance(value, tuple | list):
+    if value is None or type(value) is int or type(value) is Term:
+        return value
+    if isinstance(value, (tuple, list)):
         return tuple(map(_outline, value))
     if isinstance(value, dict):
         return _outline([*value.items()])
     return value if type(value).__hash__ else id(value)
 
 
-def layout_of(views: Sequence[View]) -> list[Hashable]:
-    """All that can be told from some views, but for which memory they are in."""
-    buffers = [view.buffer for view in views]
-    return [
-        (view[1:], buffer.nbytes, buffer.argument is None, buffer.constant is None, buffers.index(buffer))
-        for view, buffer in zip(views, buffers, strict=True)
-    ]
+def layout_of(view: View) -> Hashable:
+    """All that can be told from a view, but for which memory it is in."""
+    buffer = view.buffer
+    return view[1:], buffer.nbytes, buffer.argument is None, buffer.constant is None
 
 
 class Renaming(dict[Any, Any]):
@@ -54,10 +53,10 @@ class Renaming(dict[Any, Any]):
     __slots__ = ()
 
     @classmethod
-    def of(cls, original: Sequence[View], repeat: Sequence[View]) -> Renaming:
+    def of(cls, original: Sequence[Buffer], repeat: Sequence[Buffer]) -> Renaming:
         renaming = cls()
         for old, new in zip(original, repeat, strict=True):
-            renaming[old.buffer], renaming[old.buffer.constant] = new.buffer, new.buffer.constant
+            renaming[old], renaming[old.constant] = new, new.constant
         return renaming
 
     def view(self, view: View) -> View:

@@ -12,29 +12,29 @@ from ..machine.isa import Isa
 from ..problem.sizes import with_sizes
 from .launches import Dispatch, Launch, PythonCall
 from .ops import Op, Slice, Table
-from .repeats import UNCHANGED, Renaming
+from .repeats import Renaming
 from .report import Log, Row
 from .tensors import Shape, Tensor
 from .views import Buffer
 
 
 class Work(NamedTuple):
-    """A launch. One that only changes a tensor's order in memory says the tensor's shape.
-
-    A repeat has the original's launch, whose buffers and constants are to be seen through `renaming`.
-    """
+    """A launch. One that only changes a tensor's order in memory says the tensor's shape."""
 
     launch: Launch
     reordered: Shape | None = None
-    renaming: Renaming = UNCHANGED
 
 
 class Entry(NamedTuple):
-    """The work for an operation, or for delivering an output."""
+    """The work for an operation, or for delivering an output.
+
+    A repeat has the work of its original, whose buffers and constants are to be seen through `renaming`.
+    """
 
     name: str
     op: Op | None
     work: Sequence[Work]
+    renaming: Renaming
 
 
 @dataclass(eq=False)
@@ -50,16 +50,16 @@ class Schedule:
     failures: list[tuple[str | int, ...]] = field(default_factory=list)
 
     @property
-    def work(self) -> list[Work]:
-        return [work for entry in self.entries for work in entry.work]
-
-    @property
     def launches(self) -> list[Launch]:
-        return [work.launch for work in self.work]
+        return [work.launch for entry in self.entries for work in entry.work]
 
     def uses(self) -> list[list[Buffer]]:
         """The buffers that each launch touches."""
-        return [[renaming[view.buffer] for view in launch.views] for launch, _, renaming in self.work]
+        return [
+            [renaming[view.buffer] for view in launch.views]
+            for _, _, work, renaming in self.entries
+            for launch, _ in work
+        ]
 
     def report(self, value: Valuation, seconds: list[float] | None, log: Log) -> None:
         """For these sizes, and with the time of each launch if it was taken."""
@@ -80,12 +80,10 @@ class Schedule:
         numbers: list[int] = []
         # Each node's row, and the flops of its largest part. By its origin's id, since names may repeat.
         row_of: dict[int, tuple[int, int]] = {}
-        for name, op, work in self.entries:
+        for name, op, work, _ in self.entries:
             reorders = iter(range(len(rows), len(rows) + len(work)))
-            rows += [
-                Row(name, "Reorder", "reorder", value(shape)) for _, shape, _ in work if shape is not None
-            ]
-            own, number = [launch for launch, shape, _ in work if shape is None], 0
+            rows += [Row(name, "Reorder", "reorder", value(shape)) for _, shape in work if shape is not None]
+            own, number = [launch for launch, shape in work if shape is None], 0
             if op is not None:
                 origin, *fused = op.origins
                 number, heaviest = row_of.get(id(origin), (len(rows), -1))
@@ -103,7 +101,7 @@ class Schedule:
                 all_fused = tuple(dict.fromkeys([*row.fused, *fused]))
                 rows[number] = replace(row, shape=value(op.y.shape), fused=all_fused, flops=row.flops + flops)
                 row_of[id(origin)] = number, heaviest
-            numbers += [number if shape is None else next(reorders) for _, shape, _ in work]
+            numbers += [number if shape is None else next(reorders) for _, shape in work]
         return rows, numbers
 
     def _impl_name(self, launch: Launch) -> str:

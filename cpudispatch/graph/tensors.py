@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.dtypes import dtype_name
 from ..base.snapshots import release_pages
 from ..base.symbols import surely_equal
 
@@ -98,7 +99,7 @@ def resized(shape: Shape, lengths: dict[int, int]) -> Shape:
 def constant(array: np.ndarray) -> Tensor:
     """A tensor that holds `array`, which must not change afterwards. A small one is keyed by its value."""
     is_small = array.nbytes <= SMALL_BYTES
-    key = (array.dtype.name, array.shape, array.tobytes()) if is_small else next(_serial_numbers)
+    key = (dtype_name(array.dtype), array.shape, array.tobytes()) if is_small else next(_serial_numbers)
     return Tensor(array.shape, array.dtype, Constant(key, array, is_column_major=array.flags.fnc))
 
 

@@ -32,7 +32,7 @@ def settings_of(node: SourceNode) -> list[str]:
             names = {name for other in inner for name in settings_of(other)} | {node.inputs[0]}
         return [name for name in node.reads if name in names]
     positions = OPERATORS[node.operator].settings if node.operator in OPERATORS else ()
-    return [name for position, name in enumerate(node.inputs) if name and position in positions]
+    return [name for at in positions for name in node.inputs[at : at + 1] if name] if positions else []
 
 
 def sorted_nodes(

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,13 @@ class SourceNode:
         self.reads = tuple(dict.fromkeys(filter(None, (*self.inputs, *captured))))
         with self.blamed():
             self.attributes = {attribute.name: _attribute_value(attribute) for attribute in proto.attribute}
+
+    @cached_property
+    def form(self) -> Hashable:
+        """All of it but its names. Nodes of one form do the same with what they read."""
+        places = [name and self.reads.index(name) for name in self.inputs]
+        attributes = [attribute.SerializeToString() for attribute in self.proto.attribute]
+        return self.operator, self.opset, tuple(places), tuple(map(bool, self.outputs)), *attributes
 
     @property
     def is_unofficial(self) -> bool:

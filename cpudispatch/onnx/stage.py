@@ -177,51 +177,51 @@ class _Walk:
         return [name for name in map(wide_name, names) if name in self.computed or name in self._written]
 
     def _is_done(self, node: SourceNode) -> bool:
-        if self._must_wait(node):
+        computed, constants = self.values.maps
+        operands = [computed[name] if name in computed else constants.get(name) for name in node.reads]
+        if self._must_wait(node, operands):
             return False
-        with node.blamed():
-            try:
-                self._visit(node)
-            except Undecided:  # a size that depends on data, and that the next stage will know
-                return False
+        try:
+            self._visit(node, operands)
+        except Undecided:  # a size that depends on data, and that the next stage will know
+            return False
+        except Exception:
+            with node.blamed():
+                raise
         return True
 
-    def _visit(self, node: SourceNode) -> None:
-        operands = [self.values.get(name) for name in node.reads]
-        has_halves = any(isinstance(x, Tensor) and is_half(x.dtype) for x in operands)
+    def _visit(self, node: SourceNode, operands: list[Any]) -> None:
         if node.operator == "If":
             condition = self.values[node.inputs[0]]
-            if not self._is_known(node.inputs[0]) or condition.size != 1:
+            if not _is_known(condition) or condition.size != 1:
                 raise ValueError("its condition must have one element")
             holds = (condition.array() if condition.constant else condition.formulas).item()
             self._pending.extendleft(reversed(inline_branch(node, bool(holds))))
         elif node.operator in LOOPS:
-            self._tail_has_halves |= has_halves
+            self._tail_has_halves |= _has_halves(operands)
             self.tail.append(self._loop(node))
-        elif all(isinstance(x, Tensor) for x in operands) and (
-            results := self._translator.add(node, operands)
-        ):
+        elif set(map(type, operands)) <= {Tensor} and (results := self._translator.add(node, operands)):
             self.computed.update(zip(filter(None, node.outputs), results, strict=True))
         else:
             run = partial(_on_the_reference, partial(run_on_arrays, self._context.folder.reference), node)
-            self._tail_has_halves |= has_halves
+            self._tail_has_halves |= _has_halves(operands)
             writes = list(filter(None, node.outputs))
             writes += list(map(wide_name, writes)) if self._tail_has_halves else ()
             self._written.update(writes)
             self.tail.append(_InPython(node, [*node.reads, *self.unrounded(node.reads)], writes, run))
 
-    def _must_wait(self, node: SourceNode) -> bool:
+    def _must_wait(self, node: SourceNode, operands: list[Any]) -> bool:
         """Whether the next stage would know something that lets the node run natively."""
         if not self._postponed.isdisjoint(node.reads):
             return True
         if node.operator not in OPERATORS and node.operator != "If":
             return False
-        unknown = [name for name in node.reads if name not in self.values]
-        unknown += [name for name in settings_of(node) if not self._is_known(name)]
-        return not self._given.issuperset(unknown)
-
-    def _is_known(self, name: str) -> bool:
-        return self.is_constant(name) or getattr(self.values.get(name), "formulas", None) is not None
+        settings = settings_of(node)
+        for name, value in zip(node.reads, operands, strict=True):
+            is_unknown = value is None or (name in settings and not _is_known(value))
+            if is_unknown and name not in self._given:
+                return True
+        return False
 
     def _loop(self, node: SourceNode) -> _InPython:
         """The constants that its body takes from outside stay constants there."""
@@ -248,6 +248,14 @@ class _Walk:
             partial(_run_loop, node, context.bodies[key], outer),
             context.bodies[key],
         )
+
+
+def _is_known(value: Any) -> bool:
+    return type(value) is Tensor and (value.constant is not None or value.formulas is not None)
+
+
+def _has_halves(values: Sequence[Any]) -> bool:
+    return any(isinstance(x, Tensor) and is_half(x.dtype) for x in values)
 
 
 def _run_loop(

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import onnx
 
 from ..base.dtypes import is_half
+from ..base.symbols import is_symbolic
 from ..graph.builder import GraphBuilder
-from ..graph.tensors import Tensor
+from ..graph.tensors import SMALL_BYTES, Tensor
 from ..planning.signature import is_plain
 from .folding import ConstantFolder
 from .operators import OPERATORS, translate
@@ -21,6 +23,7 @@ from .source import SourceNode
 
 # These ask which type an input has.
 _SEE_TYPES = {"Bernoulli", "BitCast", "Cast", "CastLike", "EyeLike", "RandomNormalLike", "RandomUniformLike"}
+_SEE_ONLY_SHAPES, _SHAPE = {"Shape", "Size"}, attrgetter("shape")
 # The outputs that stay float32, of operators for which the onnx package has no schema.
 _STATISTICS = {
     "SimplifiedLayerNormalization": (1,),
@@ -39,6 +42,8 @@ class Translator:
     def __init__(self, builder: GraphBuilder, folder: ConstantFolder) -> None:
         self._builder, self._folder = builder, folder
         self._wide: dict[Tensor, Tensor] = {}
+        self._contents: dict[Tensor, Hashable] = {}
+        self._known: dict[Hashable, list[Tensor]] = {}
 
     def add(self, node: SourceNode, operands: Sequence[Tensor]) -> list[Tensor] | None:
         """The named outputs, from the values of `node.reads`. None if only running it tells their shapes."""
@@ -62,6 +67,27 @@ class Translator:
             self._wide[narrow] = self._widened(wide)
 
     def _results(self, node: SourceNode, operands: Sequence[Tensor], is_free: bool) -> list[Tensor] | None:
+        """Most nodes of an exported model work out shapes, and each block repeats that. It is done once."""
+        contents = list(map(_SHAPE if node.operator in _SEE_ONLY_SHAPES else self._content, operands))
+        if not contents or None in contents:
+            return self._translated(node, operands, is_free)
+        key = (node.form, *contents)
+        results = self._known.get(key)
+        if results is None:
+            results = self._translated(node, operands, is_free)
+            if results and all(y.constant or y.formulas is not None for y in results):
+                self._known[key] = results
+        return results
+
+    def _content(self, tensor: Tensor) -> Hashable:
+        """Equal for tensors with the same elements. None if only a call tells them."""
+        if tensor.constant is None and tensor.formulas is None:
+            return None
+        if tensor not in self._contents:
+            self._contents[tensor] = _content_of(tensor)
+        return self._contents[tensor]
+
+    def _translated(self, node: SourceNode, operands: Sequence[Tensor], is_free: bool) -> list[Tensor] | None:
         if not is_free and all(operand.constant for operand in operands) and can_fold(node):
             return self._folder.fold(node, operands)
         if results := translate(self._builder, node, operands):
@@ -87,6 +113,15 @@ class Translator:
         narrow = self._cast(tensor, dtype)
         self._wide[narrow] = tensor
         return narrow
+
+
+def _content_of(tensor: Any) -> Hashable:
+    if tensor.formulas is not None:
+        elements = [x.token if is_symbolic(x) else x for x in tensor.formulas.flat]
+        return tensor.dtype, tensor.shape, tuple(elements)
+    if tensor.constant.function is None and tensor.constant.stored.nbytes <= SMALL_BYTES:
+        return tensor.dtype, tensor.shape, tensor.constant.stored.tobytes()
+    return (tensor.constant.key,)
 
 
 def _is_widening(node: SourceNode, operands: Sequence[Tensor]) -> bool:

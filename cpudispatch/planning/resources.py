@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import threading
@@ -33,6 +34,9 @@ SPARE_BYTES = 64 << 20
 # How long a thread that plans keeps the GIL from one that wants it. Python's 5 ms would be added to every
 # return from native code.
 _SWITCH_SECONDS = 1e-4
+# New objects between two runs of the cycle collector, while a thread plans. At Python's 700, a large graph
+# sets off a full collection, which finds nothing and stops all threads for a tenth of a second.
+_OBJECTS_PER_COLLECTION = 50_000
 
 
 class _Locks:
@@ -42,10 +46,13 @@ class _Locks:
         self.planning = threading.RLock()  # or else threads that miss together would each pack the weights
         self.tables = threading.RLock()  # held briefly, to add and to drop plans
         self.usual_switch_seconds: float | None = None
+        self.usual_threshold: int | None = None
 
     def renew(self) -> None:
         if self.usual_switch_seconds:
             sys.setswitchinterval(self.usual_switch_seconds)
+        if self.usual_threshold:
+            gc.set_threshold(self.usual_threshold)
         vars(self).update(vars(_Locks()))
 
 
@@ -68,6 +75,22 @@ def _giving_way() -> Iterator[None]:
     finally:
         sys.setswitchinterval(usual)
         locks.usual_switch_seconds = None
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """For the holder of the planning lock."""
+    usual = gc.get_threshold()[0]
+    if not 0 < usual < _OBJECTS_PER_COLLECTION:
+        yield
+        return
+    locks.usual_threshold = usual
+    try:
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        yield
+    finally:
+        gc.set_threshold(usual)
+        locks.usual_threshold = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,7 +177,7 @@ class Resources:
     @contextmanager
     def planning(self) -> Iterator[None]:
         """Hold the planning lock, and count the time."""
-        with locks.planning, _giving_way():
+        with locks.planning, _giving_way(), _collecting_seldom():
             before, compiled = self.planning_seconds, progress.seconds
             before_compiling, start = self.compiling_seconds, time.perf_counter()
             try:

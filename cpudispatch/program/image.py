@@ -126,7 +126,9 @@ class Assembler:
             return int(word)
         else:
             target, offset = word, 0
-        relocations += place, self._targets.setdefault(id(target), (len(self._targets) + 1, target))[0]
+        if (known := self._targets.get(id(target))) is None:
+            known = self._targets[id(target)] = len(self._targets) + 1, target
+        relocations += place, known[0]
         return offset
 
     def _fields(self, layout: np.dtype, values: dict[str, Any], at: int, open_words: list[Any]) -> Any:

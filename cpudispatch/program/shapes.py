@@ -40,9 +40,12 @@ class ShapeProgram:
 
     def put(self, place: int, size: Size) -> None:
         self.words[place] = 0
-        constant = size.terms.get((), 0)
-        source = self._place(size - constant if constant else size)
-        self.code += ADD_NUMBER, place, source, constant
+        if (source := self._places.get(size.token)) is not None:
+            self.code += ADD_NUMBER, place, source, 0
+        else:
+            constant = size.terms.get((), 0)
+            source = self._place(size - constant)
+            self.code += ADD_NUMBER, place, source, constant
 
     def increase(self, place: int, size: Size) -> None:
         """Add a size to what a word holds at the start."""

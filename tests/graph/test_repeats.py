@@ -1,9 +1,11 @@
 """A repeated block is planned once, and computes what it would if it were planned anew."""
 
+import gc
 from unittest import mock
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 from onnx_support import Sketch, assert_close, parse, peer
 from shape_steps import CHANNELS, STEPS, with_axes
 
@@ -70,3 +72,25 @@ def test_a_failure_names_its_own_node():
     feed = {"x": np.ones(4, np.float32), "i": np.int64([0, 1]), "j": np.int64([0, 7])}
     with pytest.raises(ModelError, match="node 'b' got an index outside"):
         cd.load(parse(text)).run(None, feed)
+
+
+def test_shape_arithmetic_is_shared_only_where_it_is_the_same():
+    s = Sketch()
+    x, y = s.input(s.normal(3, 4)), s.input(s.normal(3, 4))
+    outputs = []
+    for source in (x, y, s.node("Transpose", x)):
+        for axis, value in ((0, 1), (1, 1), (1, 2)):
+            size = s.node("Gather", s.node("Shape", s.node("Identity", source)), [axis])
+            filled = s.node("ConstantOfShape", size, value=numpy_helper.from_array(np.float32([value])))
+            outputs += [filled, s.node("Mul", s.node("Identity", source), s.node("ReduceSum", filled))]
+    proto = with_axes(s.model(*outputs), "n", 4)
+    model, judge = cd.load(proto), peer(proto)
+    for rows in (3, 4, 7):
+        feed = s.feed | {x: s.normal(rows, 4)}
+        assert_close(model.run(None, feed), judge.run(None, feed))
+
+
+def test_planning_leaves_the_cycle_collector_as_it_was():
+    before = gc.get_threshold()
+    bound_launches(1)
+    assert gc.get_threshold() == before

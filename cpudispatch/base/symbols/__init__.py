@@ -38,7 +38,7 @@ from .formulas import (
     symbols_in,
     upper,
 )
-from .questions import example, is_late, larger, shallow, smaller, surely_equal
+from .questions import example, is_late, larger, remembered_in_scope, shallow, smaller, surely_equal
 from .scope import Guard, Scope, Undecided, Valuation, current_scope
 
 __all__ = [
@@ -62,6 +62,7 @@ __all__ = [
     "least",
     "lower",
     "most",
+    "remembered_in_scope",
     "shallow",
     "sizes_in",
     "smaller",

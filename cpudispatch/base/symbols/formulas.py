@@ -21,6 +21,8 @@ Terms = dict[Monomial, int]
 
 serial_numbers = itertools.count(1)
 
+_INTEGERS, _FLOATS, SEQUENCES = (int, np.integer), (float, np.floating), (tuple, list)
+
 _SERIAL = operator.attrgetter("serial")
 
 active_scope: ContextVar[Scope] = ContextVar("scope")
@@ -54,12 +56,14 @@ def _remembered(function: Callable[[Any, Any], Any]) -> Callable[[Size, Any], An
     """An operator on integers. A network repeats its layers, so most results have been worked out before."""
 
     def apply(self: Size, other: Any) -> Any:
-        if type(other) is Size:
+        if type(other) is int:
+            key = function, other
+        elif type(other) is Size:
             key = function, other.token
-        elif isinstance(other, int | np.integer):
+        elif isinstance(other, _INTEGERS):
             other = int(other)
             key = function, other
-        elif isinstance(other, float | np.floating):
+        elif isinstance(other, _FLOATS):
             return function(int(self), other)
         else:
             return NotImplemented
@@ -95,7 +99,7 @@ def _atom(name: str, *operands: Any) -> Size:
 
 
 def _is_pinned(a: Any, b: Any) -> bool:
-    return isinstance(a, float | np.floating) or isinstance(b, float | np.floating)
+    return isinstance(a, _FLOATS) or isinstance(b, _FLOATS)
 
 
 def _sum(a: Any, b: Any, sign: int = 1) -> Any:
@@ -179,10 +183,10 @@ def _lone_atom(size: Size) -> Atom | None:
 
 def _comparison(plain: Callable[[Any, Any], Any], test: Callable[[Scope, Size], bool]) -> Any:
     def compare(self: Size, other: Any) -> Any:
-        if type(other) is Size or isinstance(other, int | np.integer):
+        if type(other) is Size or isinstance(other, _INTEGERS):
             difference = self - other
             return test(active_scope.get(), difference) if type(difference) is Size else plain(difference, 0)
-        return plain(int(self), other) if isinstance(other, float | np.floating) else NotImplemented
+        return plain(int(self), other) if isinstance(other, _FLOATS) else NotImplemented
 
     return compare
 
@@ -255,6 +259,14 @@ class Size:
     def __repr__(self) -> str:
         return repr(int(self)) if active_scope.get(None) else formula(self)
 
+    @property
+    def symbols(self) -> frozenset[Atom]:
+        if "symbols" not in self.results:
+            atoms = {atom for term in self.terms for atom in term}
+            inner = symbols_in([atom.operands for atom in atoms])
+            self.results["symbols"] = frozenset(inner.union(atom for atom in atoms if not atom.operands))
+        return self.results["symbols"]
+
     def split(self) -> tuple[Size, int, int]:
         """`(core, factor, constant)`, of which this is `core * factor + constant`. Multiples share a core."""
         parts = self.results.get("split")
@@ -290,23 +302,27 @@ def sizes_in(x: Any) -> Iterator[Size]:
     """`x` if it is a `Size`, or those in a tuple or list, at any depth."""
     if type(x) is Size:
         yield x
-    elif isinstance(x, tuple | list):
+    elif isinstance(x, SEQUENCES):
         for item in x:
-            yield from sizes_in(item)
+            if type(item) is Size:
+                yield item
+            elif isinstance(item, SEQUENCES):
+                yield from sizes_in(item)
 
 
 def is_symbolic(x: Any) -> bool:
     """Whether `x` is a `Size`, or a tuple or list that holds one."""
-    return type(x) is Size or (isinstance(x, tuple | list) and any(map(is_symbolic, x)))
+    if not isinstance(x, SEQUENCES):
+        return type(x) is Size
+    for item in x:
+        if type(item) is not int and (type(item) is Size or is_symbolic(item)):
+            return True
+    return False
 
 
 def symbols_in(x: Any) -> set[Atom]:
     """The symbols that a size, or a tuple or list of them, is made of."""
-    atoms: set[Atom] = set()
-    while new := {atom for size in sizes_in(x) for term in size.terms for atom in term} - atoms:
-        atoms |= new
-        x = [atom.operands for atom in new]
-    return {atom for atom in atoms if not atom.operands}
+    return set().union(*[size.symbols for size in sizes_in(x)])
 
 
 def lower(x: int) -> int:
@@ -321,6 +337,8 @@ def upper(x: int) -> int:
 
 def least(a: int, b: int) -> int:
     """`min(a, b)`."""
+    if type(a) is type(b) is int:
+        return a if a <= b else b
     if upper(difference := a - b) <= 0:
         return a
     if lower(difference) >= 0:

@@ -2,13 +2,33 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
 
-from .formulas import Size, active_scope, depth_of, is_symbolic, least
+from .formulas import SEQUENCES, Size, active_scope, depth_of, is_symbolic, least
 from .scope import Undecided
 
 # Formulas are walked by recursion, and a product takes time for each pair of terms.
 MAX_DEPTH, MAX_TERMS = 40, 256
+
+
+Result = TypeVar("Result")
+
+
+def remembered_in_scope(function: Callable[..., Result]) -> Callable[..., Result]:
+    """For a function of sizes. Its guards stay in the scope, so its result holds there for good."""
+
+    @wraps(function)
+    def find(*arguments: Any) -> Result:
+        if (scope := active_scope.get(None)) is None:
+            return function(*arguments)
+        found = scope.results.get(key := (function, arguments))
+        if found is None:
+            found = scope.results[key] = function(*arguments)
+        return found
+
+    return find
 
 
 def shallow(x: Any) -> Any:
@@ -37,7 +57,9 @@ def surely_equal(a: Any, b: Any) -> bool:
     """Whether the ranges and the guards so far show two sizes, or tuples of them, to be equal."""
     if a is b:
         return True
-    if isinstance(a, tuple | list):
+    if type(a) is type(b) is int:
+        return a == b
+    if isinstance(a, SEQUENCES):
         return len(a) == len(b) and all(map(surely_equal, a, b))
     difference = a - b
     return (

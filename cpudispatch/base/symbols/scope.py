@@ -77,6 +77,8 @@ class Scope:
         self._guards: dict[object, Guard] = {}
         self._entries: list[Any] = []
         self._aliases: dict[Atom, Any] = {}  # what guards have shown an atom to be equal to
+        self._zeros: dict[object, bool] = {}  # the answers of `is_surely_zero` since a guard last changed
+        self.results: dict[Any, Any] = {}  # of the functions that are `remembered_in_scope`
         for item in ranges.items() if isinstance(ranges, Mapping) else ranges:
             self.declare(*item)
 
@@ -90,6 +92,7 @@ class Scope:
     def assume(self, guard: Guard) -> None:
         """Take over a guard of another scope, whose work this one goes on with."""
         own = self._guard(guard.size)
+        self._zeros.clear()
         own.lower, own.upper = max(own.lower, guard.lower), min(own.upper, guard.upper)
         own.excluded |= {number for number in guard.excluded if own.lower <= number <= own.upper}
         if own.lower == own.upper:
@@ -119,10 +122,12 @@ class Scope:
 
     def is_surely_zero(self, x: Size) -> bool:
         """Whether the ranges and the guards so far show it."""
-        low, high = self.narrowed(x)
-        if low == high or low > 0 or high < 0 or not self._aliases:
-            return low == high == 0
-        return self.narrowed(self._renamed(x)) == (0, 0)
+        if x.token not in self._zeros:
+            low, high = self.narrowed(x)
+            if low < high and low <= 0 <= high and self._aliases:
+                low, high = self.narrowed(self._renamed(x))
+            self._zeros[x.token] = low == high == 0
+        return self._zeros[x.token]
 
     def _renamed(self, x: Any) -> Any:
         if type(x) is not Size or not any(atom in self._aliases for term in x.terms for atom in term):
@@ -137,6 +142,7 @@ class Scope:
     def _fix(self, guard: Guard, number: int) -> None:
         """Narrow a guard to one number. If that tells what one of its atoms is, the atom gets an alias."""
         guard.lower = guard.upper = number
+        self._zeros.clear()
         zero = self._renamed(guard.size - number)
         terms = terms_of(zero)
         for term in sorted(terms, key=term_order, reverse=True):
@@ -202,6 +208,7 @@ class Scope:
         # The answer changes between `last` and the number after it.
         last = (-constant - 1) // factor if factor > 0 else constant // -factor
         if guard.lower <= last < guard.upper:
+            self._zeros.clear()
             if self.value(core) <= last:
                 guard.upper = last
             else:

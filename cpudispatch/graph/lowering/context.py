@@ -19,7 +19,7 @@ from ..graph import Graph
 from ..launches import Launch, is_native
 from ..ops import Op, Table, Trim
 from ..options import Options
-from ..repeats import Renaming, layout_of
+from ..repeats import UNCHANGED, Renaming, layout_of
 from ..schedule import Entry, Schedule, Work
 from ..tensors import Shape, Tensor, derived, is_zero
 from ..views import Buffer, Order, View
@@ -52,11 +52,12 @@ class _Lowered:
     """What a rule has asked and done for one operation."""
 
     tensors: Sequence[Tensor]  # its results and operands
-    operands: Sequence[View]
+    buffers: Sequence[Buffer]  # of its operands
     answers: list[tuple[Callable[..., Any], int, Any]] = field(default_factory=list)
     work: list[Work] = field(default_factory=list)
     copies: list[tuple[View, View]] = field(default_factory=list)
     results: Sequence[View] = ()
+    layouts: Sequence[int] = ()  # of the results
     can_repeat: bool = True
 
 
@@ -73,6 +74,8 @@ class Lowering:
             tensor: _whole(Buffer(tensor.nbytes, argument=number), tensor)
             for number, tensor in enumerate(graph.inputs)
         }
+        self._layout_numbers: dict[Hashable, int] = {}
+        self._layouts = {tensor: self._layout_number(view) for tensor, view in self._views.items()}
         self.joins = Joins(graph)
         self._reordered: dict[Buffer, list[tuple[View, View]]] = {}  # views, and copies of them
         self._selected: dict[Any, Impl] = {}
@@ -83,48 +86,52 @@ class Lowering:
         self._cells = Buffer(0, argument=self._cell_argument)
 
     def finish(self) -> Schedule:
+        views, layouts = self._views, self._layouts
         for op, form in self._forms.items():
             inputs, outputs = op.inputs, op.outputs
-            operands = list(map(self.view, inputs))
-            key = None if self.joins.involves(op) else form
-            results, work = self._once(key, [*outputs, *inputs], operands, _by_its_rule, op)
-            self._views.update(zip(outputs, results, strict=True))
-            self.schedule.entries.append(Entry(op.origins[0].name, op, work))
+            buffers = [self.view(x).buffer for x in inputs]
+            # The form says how a constant lies.
+            key = None if self.joins.involves(op) else (form, *map(layouts.get, inputs))
+            original, renaming = self._once(key, [*outputs, *inputs], buffers, _by_its_rule, op)
+            for y, view, layout in zip(outputs, original.results, original.layouts, strict=True):
+                views[y], layouts[y] = renaming.view(view), layout
+            self.schedule.entries.append(Entry(op.origins[0].name, op, original.work, renaming))
         for number, tensor in enumerate(self._graph.outputs, len(self._graph.inputs)):
             self._deliver(tensor, number)
         return self.schedule
 
     def _once(
         self,
-        form: Hashable,
+        key: Hashable,
         tensors: list[Tensor],
-        operands: list[View],
+        buffers: list[Buffer],
         rule: Callable[..., Any],
         *given: Any,
-    ) -> tuple[Sequence[View], list[Work]]:
-        """The results and the work of `rule(self, *given)`, or a repeat of what it gave for this form."""
+    ) -> tuple[_Lowered, Renaming]:
+        """What `rule(self, *given)` does, or did for this key, and how that is to be renamed."""
         originals = []
         # An operand that has been copied already may not need to be again.
-        if form is not None and self._reordered.keys().isdisjoint([view.buffer for view in operands]):
-            originals = self._originals.setdefault((form, *layout_of(operands)), [])
+        if key is not None and self._reordered.keys().isdisjoint(buffers):
+            originals = self._originals.setdefault((key, *map(buffers.index, buffers)), [])
         for original in originals:
             for question, place, answer in original.answers:
                 if question(self._graph, tensors[place]) != answer:
                     break
             else:
-                return self._repeat(original, Renaming.of(original.operands, operands))
-        self._now = now = _Lowered(tensors, operands)
+                renaming = Renaming.of(original.buffers, buffers)
+                for view, copy in original.copies:
+                    pair = renaming.view(view), renaming.view(copy)
+                    self._reordered.setdefault(pair[0].buffer, []).append(pair)
+                return original, renaming
+        self._now = now = _Lowered(tensors, buffers)
         now.results = rule(self, *given) or ()
+        now.layouts = list(map(self._layout_number, now.results))
         if now.can_repeat:
             originals.append(now)
-        return now.results, now.work
+        return now, UNCHANGED
 
-    def _repeat(self, original: _Lowered, renaming: Renaming) -> tuple[list[View], list[Work]]:
-        for view, copy in original.copies:
-            pair = renaming.view(view), renaming.view(copy)
-            self._reordered.setdefault(pair[0].buffer, []).append(pair)
-        work = [Work(launch, reordered, renaming) for launch, reordered, _ in original.work]
-        return list(map(renaming.view, original.results)), work
+    def _layout_number(self, view: View) -> int:
+        return self._layout_numbers.setdefault(layout_of(view), len(self._layout_numbers))
 
     def ask(self, question: Callable[[Graph, Tensor], Answer], tensor: Tensor) -> Answer:
         """How a rule looks at the graph around a result or an operand. A repeat must get the same answer."""
@@ -228,12 +235,11 @@ class Lowering:
         if view.is_dense() and buffer.in_arena and surely_equal(buffer.nbytes, tensor.nbytes):
             buffer.argument = argument
             return
-        producer, views = (
-            self._graph.producer(tensor, Op),
-            [view, _whole(Buffer(tensor.nbytes, argument), tensor)],
-        )
-        _, work = self._once("output", [], views, Lowering.reorder, *views)
-        self.schedule.entries.append(Entry(producer.origins[0].name if producer else "output", None, work))
+        producer, target = self._graph.producer(tensor, Op), _whole(Buffer(tensor.nbytes, argument), tensor)
+        key = "output", layout_of(view), layout_of(target)
+        original, renaming = self._once(key, [], [buffer, target.buffer], Lowering.reorder, view, target)
+        name = producer.origins[0].name if producer else "output"
+        self.schedule.entries.append(Entry(name, None, original.work, renaming))
 
 
 def _by_its_rule(lowering: Lowering, op: Op) -> Sequence[View]:

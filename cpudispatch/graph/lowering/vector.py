@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...base.dtypes import dtype_name
 from ...base.symbols import example, lower, surely_equal, upper
 from ...kernels.ops.formula import formula_cost, formula_rows
 from ...kernels.ops.gather import look_up_rows
@@ -52,7 +53,7 @@ def _elementwise(lowering: Lowering, op: ops.Elementwise) -> View:
     operands = [lowering.view(operand).broadcast(shape) for operand in op.operands]
     y = lowering.allocate(op.y, leading(operands).order)
     views = loop_nest([y, *(_along_rows(lowering, operand, y.order) for operand in operands)], y.order)
-    kinds = tuple((view.dtype.name, view.is_uniform_along(-1)) for view in views[1:])
+    kinds = tuple((dtype_name(view.dtype), view.is_uniform_along(-1)) for view in views[1:])
     # The kernel's type only sets the number of lanes.
     dtype = np.dtype(np.float64 if y.dtype.itemsize == 8 else np.float32)
     cost = formula_cost(op.formula)

@@ -6,6 +6,8 @@ dequantized by plain operations, which fold where their operands are constant.
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from ...graph import tables
@@ -38,7 +40,7 @@ def _size(call: Call, name: str, default: int | None = None, *allowed: int) -> i
 
 def _shaped(g: GraphBuilder, tensor: Tensor, name: str, *shape: int) -> Tensor:
     """Older files store these operands flat."""
-    if tensor.size != np.prod(shape):
+    if tensor.size != math.prod(shape):
         raise ValueError(f"{name} must have shape {shape}, got {tensor.shape}")
     return g.reshape(tensor, shape)
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ...base.dtypes import dtype_name
 from ...base.symbols import Undecided, is_late, is_symbolic
 from ...graph.builder import GraphBuilder
 from ...graph.shape_arithmetic import elements
@@ -58,7 +59,7 @@ class Call:
 
     def optional(self, position: int) -> Tensor | None:
         self._asked.add(position)
-        return self._inputs[position] if position < len(self) else None
+        return self._inputs[position] if position < len(self._inputs) else None
 
     def __len__(self) -> int:
         return len(self._inputs)
@@ -241,7 +242,7 @@ def translate(g: GraphBuilder, node: SourceNode, operands: Sequence[Tensor]) -> 
         with suppress(Declined):
             return _results(g, ON_SIZES[node.operator], Call(node, inputs))
     call = Call(node, inputs)
-    if known is None or (known.types is not None and call.x.dtype.name not in known.types):
+    if known is None or (known.types is not None and dtype_name(call.x.dtype) not in known.types):
         return None
     if known.lacks and known.lacks(call):
         return None
