@@ -37,6 +37,40 @@ def test_2d_results_are_as_good_as_plain_sums(name, dtype):
             assert (y == plain)[is_whole & (terms < 2**24)].all(), label
 
 
+@pytest.mark.parametrize("mode", ["same", "full"])
+@pytest.mark.parametrize(("x_bits", "w_bits"), [(8, 8), (30, 10), (1, 40)])
+def test_2d_sums_are_exact_where_plain_ones_are(x_bits, w_bits, mode):
+    random = np.random.default_rng(0)
+    x, w = random.integers(-(2**x_bits), 2**x_bits, (70, 400)), random.integers(0, 2**w_bits, (3, 333))
+    w[:, 100:] *= random.random((3, 233)) < 0.5
+    x[:, 150:] *= random.random((70, 250)) < 0.01
+    x = np.tile(x, (1, 2))
+    assert np.array_equal(signal.convolve2d(x / 8, w / 1024, mode) * 8192, signal.convolve2d(x, w, mode))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_large_2d_filter_keeps_odd_numbers_within_their_windows(dtype):
+    x, w, limits = IMAGES["uniform"].astype(dtype), FILTERS["ring"].astype(dtype), np.finfo(dtype)
+    spoilt = x.copy()
+    spoilt[0, 0], spoilt[50, 60], spoilt[60, 50] = np.nan, np.inf, -np.inf
+    for image in (spoilt, x * (limits.max / 1000), x * limits.tiny, x * 0):
+        y, plain = signal.convolve2d(image, w, "same"), scipy_signal.convolve2d(image, w, "same")
+        np.testing.assert_allclose(y, plain, 64 * limits.eps, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("samples", "taps"), [(100_000, 1025), (100_000, 20_000)])
+def test_the_fft_rounds_as_little_as_scipys(samples, taps, dtype):
+    """Whole numbers, so that the truth is known. Below one ε either may be lucky."""
+    x, w = (np.random.default_rng(n).integers(0, 1000, n) for n in (samples, taps))
+    exact = signal.convolve(x, w)
+    ours, theirs = (
+        m.convolve(x.astype(dtype), w.astype(dtype), method="fft") for m in (signal, scipy_signal)
+    )
+    allowed = max(np.linalg.norm(theirs - exact), np.finfo(dtype).eps * np.linalg.norm(exact))
+    assert np.linalg.norm(ours - exact) <= allowed
+
+
 @pytest.mark.parametrize("method", ["auto", "direct"])
 @pytest.mark.parametrize(("samples", "taps"), [(50_000, 5), (3000, 700), (20_000, 400)])
 def test_sums_are_plain_where_scipys_are(samples, taps, method):

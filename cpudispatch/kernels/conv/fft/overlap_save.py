@@ -16,7 +16,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -74,9 +74,26 @@ def is_folded(sizes: tuple[int, ...]) -> bool:
 
 @lru_cache(maxsize=8)
 def _twiddles(size: int, dtype: np.dtype) -> np.ndarray:
-    rows = math.gcd(size, 1 << size.bit_length() // 2 - 1)
+    rows = _rows(size)
     turns = np.outer(np.arange(rows // 2 + 1), np.arange(size // rows))
-    return np.exp(turns * (-2j * np.pi / size)).astype(np.promote_types(dtype, np.complex64))
+    # Whole quarters of a turn are exact, and what is left of an angle is small enough to round well.
+    quarters = (4 * turns + size // 2) // size
+    twiddles = np.exp((4 * turns - quarters * size) * (-0.5j * np.pi / size))
+    twiddles *= np.array([1, -1j, -1, 1j])[quarters % 4]
+    return twiddles.astype(np.promote_types(dtype, np.complex64))
+
+
+def _rows(size: int) -> int:
+    """Of a folded line."""
+    return math.gcd(size, 1 << size.bit_length() // 2 - 1)
+
+
+@lru_cache(maxsize=1024)
+def _gain(lengths: tuple[int, ...], dtype: np.dtype) -> float:
+    """Of a correlation by transforms of these lengths. It has the rounded factors that NumPy uses."""
+    if dtype == np.float64:
+        return math.prod(lengths)
+    return math.prod(n * float(np.reciprocal(np.sqrt(n, dtype=dtype))) ** 3 for n in lengths)
 
 
 class Segments:
@@ -168,7 +185,7 @@ class Segments:
 
 
 class Filters:
-    """Filters with their spectra. Every transform is "ortho": one without a factor would run in float64."""
+    """Filters with their spectra, which are scaled so as to undo the factors of all transforms."""
 
     def __init__(self, weights: np.ndarray, sizes: tuple[int, ...], dilation: Box, axes: list[int]) -> None:
         """`dilation` is where the taps lie in a block, and `axes` count from the end."""
@@ -178,8 +195,12 @@ class Filters:
         extents = [part.stop for part in dilation]
         extents[axes[-1]] = padded[axes[-1]]
         spread = np.zeros((*weights.shape[:3], *extents), weights.dtype)
+        # A factor rounds, but NumPy would run a transform without one in float64.
+        self._there: Any = "backward" if weights.dtype == np.float64 else "ortho"
+        self._back: Any = "forward" if weights.dtype == np.float64 else "ortho"
+        lengths = (_rows(*sizes), sizes[0] // _rows(*sizes)) if is_folded(sizes) else tuple(padded)
         with np.errstate(all="ignore"):
-            spread[..., *dilation] = weights * math.sqrt(math.prod(padded))
+            spread[..., *dilation] = np.divide(weights, _gain(lengths, weights.dtype), dtype=np.float64)
             spectra = self._forward(spread)
         self._spectra = np.expand_dims(np.conjugate(spectra, out=spectra), tuple(range(3, 3 + len(sizes))))
 
@@ -196,27 +217,27 @@ class Filters:
         if is_folded(self.sizes):
             twiddles = _twiddles(*self.sizes, blocks.dtype)
             matrices = blocks.reshape(*blocks.shape[:-1], -1, twiddles.shape[1])
-            spectra = np.fft.rfft(matrices, axis=-2, norm="ortho")
+            spectra = np.fft.rfft(matrices, axis=-2, norm=self._there)
             spectra *= twiddles
-            return np.fft.fft(spectra, norm="ortho", out=spectra)
-        spectra = np.fft.rfft(blocks, axis=self._axes[-1], norm="ortho")
+            return np.fft.fft(spectra, norm=self._there, out=spectra)
+        spectra = np.fft.rfft(blocks, axis=self._axes[-1], norm=self._there)
         for axis in self._axes[:-1]:
             if lacking := self.sizes[axis] - spectra.shape[axis]:
                 shape = list(spectra.shape)
                 shape[axis] = lacking
                 spectra = np.concatenate([spectra, np.zeros(shape, spectra.dtype)], axis)
-            np.fft.fft(spectra, axis=axis, norm="ortho", out=spectra)
+            np.fft.fft(spectra, axis=axis, norm=self._there, out=spectra)
         return spectra
 
     def _backward(self, spectra: np.ndarray, steps: list[int]) -> np.ndarray:
         if is_folded(self.sizes):
-            np.fft.ifft(spectra, norm="ortho", out=spectra)
+            np.fft.ifft(spectra, norm=self._back, out=spectra)
             spectra *= _twiddles(*self.sizes, self.weights.dtype).conj()
-            return np.fft.irfft(spectra, axis=-2, norm="ortho").reshape(*spectra.shape[:-2], -1)
+            return np.fft.irfft(spectra, axis=-2, norm=self._back).reshape(*spectra.shape[:-2], -1)
         for axis in self._axes[:-1]:
-            np.fft.ifft(spectra, axis=axis, norm="ortho", out=spectra)
+            np.fft.ifft(spectra, axis=axis, norm=self._back, out=spectra)
             spectra = spectra[..., : steps[axis], *[slice(None)] * (-1 - axis)]
-        return np.fft.irfft(spectra, self.sizes[self._axes[-1]], self._axes[-1], norm="ortho")
+        return np.fft.irfft(spectra, self.sizes[self._axes[-1]], self._axes[-1], norm=self._back)
 
     def correlate(self, blocks: np.ndarray, groups: slice, steps: list[int]) -> np.ndarray:
         """The first `steps` outputs of each block. One input that is not finite spoils its whole block."""
@@ -243,8 +264,10 @@ def convolve(
     x: np.ndarray,
     bias: np.ndarray | None = None,
     residual: np.ndarray | None = None,
+    *,
+    is_screened: bool = True,
 ) -> None:
-    """Write the node's result to `y`."""
+    """Write the node's result to `y`. Unless it `is_screened`, an outlier spoils its whole block."""
     blocks, dtype = Segments(node, filters.sizes), filters.weights.dtype
     result = y if y.dtype == dtype else memory.empty(y.shape, dtype, "the sums")
 
@@ -271,7 +294,8 @@ def convolve(
 
     whole = Windows(tuple(span.outputs for span in blocks.spans), node.kernel_size, node.dilation)
     with np.errstate(all="ignore"):
-        method = sums_of if is_even(source, filters.weighed, whole, node.padding) else checked_sums_of
+        is_plain = not is_screened or is_even(source, filters.weighed, whole, node.padding)
+    method = sums_of if is_plain else checked_sums_of
     _share(work, blocks.boxes(), min(blocks.items, get_num_threads()))
     with np.errstate(all="ignore"):
         if bias is not None:
