@@ -34,9 +34,10 @@ if TYPE_CHECKING:
     from .functional.convolution import conv, conv_transpose
     from .functional.products import linear, matmul, quantized_matmul
     from .kernels.plain.kernel import Kernel, kernel
+    from .kernels.quantizer.weights import quantize_weights
     from .machine.cpu import detect_cpu
     from .onnx import load, patch_onnxruntime
-    from .problem.quantized_weights import QuantizedWeights, quantize_weights
+    from .problem.quantized_weights import QuantizedWeights
     from .runtime.pool import get_flush_subnormals, set_flush_subnormals
 
 # These load LLVM or an extra, so they are imported when first used.
@@ -54,7 +55,7 @@ _LAZY = {
     "linear": "functional.products",
     "matmul": "functional.products",
     "quantized_matmul": "functional.products",
-    "quantize_weights": "problem.quantized_weights",
+    "quantize_weights": "kernels.quantizer.weights",
     "QuantizedWeights": "problem.quantized_weights",
     "kernel": "kernels.plain.kernel",
     "Kernel": "kernels.plain.kernel",

@@ -10,7 +10,7 @@ import numpy as np
 import oracle
 
 import cpudispatch as cd
-from cpudispatch.problem.quantized_weights import quantized
+from cpudispatch.kernels.quantizer.weights import quantized
 
 # In units of the epsilon of the type that is summed in. docs/guarantees.md states both.
 PLAIN_ERROR = 16  # times the sum of an output's absolute terms

@@ -13,8 +13,9 @@ from ..impl_type import ImplDescType
 from ..kernels.candidates import ranked
 from ..kernels.family import Family, Plan, Target, WeightFormat
 from ..kernels.operands import Operands
+from ..kernels.quantizer.weights import quantized
 from ..problem import Node
-from ..problem.quantized_weights import QuantizedWeights, quantized
+from ..problem.quantized_weights import QuantizedWeights
 from ..problem.sizes import example_of
 from ..runtime import memory
 from ..runtime.program import Program, Step, slot

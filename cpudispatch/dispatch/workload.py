@@ -12,8 +12,8 @@ import numpy as np
 
 from ..base.capacity import memory_bytes
 from ..base.dtypes import is_bfloat16, is_half
+from ..kernels.quantizer.weights import quantized
 from ..problem import Node
-from ..problem.quantized_weights import quantized
 from ..runtime import memory
 from .eviction import evict
 from .runner import Runner

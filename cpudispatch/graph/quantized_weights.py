@@ -6,22 +6,25 @@ than a product asks for it.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
 import numpy as np
 
+from ..kernels.quantizer.weights import balancing_gains, quantized
 from ..problem import GemmNode
 from ..problem.block_format import BlockFormat
-from ..problem.quantized_weights import quantized
 from .experts import ExpertProduct
 from .graph import Graph
-from .ops import Layer, MatMul
+from .ops import Layer, MatMul, Op, single_function
 from .options import Options
 from .tensors import Shape, Tensor, derived
 
 _BYTE, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
+# By `weight_bits`. Rounding the input to 8 bits adds little to the error of 4-bit weights.
+_FORMATS = {4: BlockFormat(4, 32, accuracy_level=4), 8: BlockFormat(8, 32, "uint8")}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -57,8 +60,8 @@ def _dequantized(stored: np.ndarray, blocks: BlockFormat, shape: Shape) -> np.nd
     return blocks.dequantize(stored.reshape(blocks.stored_shape(shape)), shape)
 
 
-def _quantized(weights: np.ndarray, blocks: BlockFormat) -> np.ndarray:
-    return quantized(weights, blocks).stored
+def _quantized(weights: np.ndarray, blocks: BlockFormat, gains: np.ndarray | None) -> np.ndarray:
+    return quantized(weights, blocks, gains).stored
 
 
 def _blocks_behind(weights: Tensor) -> tuple[Tensor, BlockFormat] | None:
@@ -77,15 +80,17 @@ def _blocks_behind(weights: Tensor) -> tuple[Tensor, BlockFormat] | None:
     return None
 
 
-def _in_blocks(weights: Tensor, options: Options) -> tuple[Tensor, BlockFormat] | None:
+def _in_blocks(
+    weights: Tensor, options: Options, gains: Tensor | None = None
+) -> tuple[Tensor, BlockFormat] | None:
     """The bytes and the format of `(out, features)` weights, if they are quantized or are to be."""
     if not weights.constant or weights.dtype != _FLOAT32:
         return None
     if found := _blocks_behind(weights):
         stored, blocks = found
     elif options.weight_bits:
-        blocks = BlockFormat(options.weight_bits, 32, "uint8")
-        stored = derived(_quantized, stored_shape(blocks, weights.shape), _BYTE, weights, blocks)
+        blocks = _FORMATS[options.weight_bits]
+        stored = derived(_quantized, stored_shape(blocks, weights.shape), _BYTE, weights, blocks, gains)
     else:
         return None
     return stored, replace(blocks, accuracy_level=0) if options.strict else blocks
@@ -97,10 +102,27 @@ def _by_output(weights: Tensor) -> Tensor:
 
 def keep_weights_quantized(graph: Graph, options: Options) -> None:
     """With `weight_bits`, constant weights that are floats become quantized too."""
+    readers: dict[Tensor, dict[MatMul, Tensor]] = defaultdict(dict)
     for product in graph.ops(MatMul):
-        is_plain = product.has_constant_weights and product.weights.ndim == 2
-        if is_plain and (found := _in_blocks(_by_output(product.weights), options)):
-            graph.fuse([product], BlockProduct(**vars(product) | {"weights": found[0]}, blocks=found[1]))
+        if product.has_constant_weights and product.weights.ndim == 2 and product.weights.dtype == _FLOAT32:
+            readers[product.x][product] = _by_output(product.weights)
+    changes: dict[Op, list[Op]] = {}
+    for x, products in readers.items():
+        floats = [weights for weights in products.values() if not _blocks_behind(weights)]
+        gains, balanced = None, Tensor(x.shape, x.dtype)
+        if floats and options.weight_bits == 4:
+            gains = derived(balancing_gains, floats[0].shape[1:], _FLOAT32, *floats)
+        for product, weights in products.items():
+            if found := _in_blocks(weights, options, gains):
+                is_balanced = gains is not None and weights in floats
+                fields = vars(product) | {"x": balanced if is_balanced else x, "weights": found[0]}
+                changes[product] = [BlockProduct(**fields, blocks=found[1])]
+                if gains and weights is floats[0]:
+                    inverses = derived(np.reciprocal, gains.shape, _FLOAT32, gains)
+                    changes[product].insert(
+                        0, single_function("mul", [x, inverses], balanced, product.origins)
+                    )
+    graph.rewrite(changes)
     for experts in graph.ops(ExpertProduct):
         if found := _in_blocks(experts.weights, options):
             graph.fuse([experts], replace(experts, weights=found[0], blocks=found[1]))

@@ -46,6 +46,7 @@ def load(
 
     The keywords `priority`, `max_isa`, `strict` and `precision` apply to every layer, as in `select_impl`.
     With `weight_bits`, 4 or 8, the constant weights of matrix products go through `quantize_weights`.
+    With 4 their inputs may be rounded to 8 bits, unless `strict`.
     The other arguments are ONNX Runtime's, but a model always runs on the CPU.
     A model whose input shapes are fixed is planned here; any other at its first call.
 

@@ -1,4 +1,4 @@
-"""`QuantizedWeights`, and `quantize_weights`, which rounds floats to them."""
+"""`QuantizedWeights`: a matrix in a block format."""
 
 import math
 from dataclasses import replace
@@ -7,14 +7,12 @@ from typing import Any
 import numpy as np
 
 from ..base import arrays, capacity
-from ..base.arguments import as_bool, as_shape
-from ..base.dtypes import is_bfloat16
+from ..base.arguments import as_shape
 from ..base.pickles import remake
 from ..errors import ArgumentError, ArgumentTypeError
-from .block_format import PANEL, BlockFormat, packed
+from .block_format import BlockFormat
 
 _ALIGNMENT = 64
-_ELEMENTS_AT_ONCE = 1 << 17  # which bounds the quantizer's temporaries, and keeps them in cache
 
 
 class QuantizedWeights:
@@ -57,7 +55,7 @@ class QuantizedWeights:
     @staticmethod
     def storing(blocks: BlockFormat, shape: tuple[int, ...], *parts: Any) -> "QuantizedWeights":
         """From codes, scales and zero points that have been checked, and that this format holds."""
-        data = _allocate(blocks, shape)
+        data = allocate(blocks, shape)
         blocks.store(data, *parts)
         return QuantizedWeights.of(blocks, shape, data)
 
@@ -109,69 +107,6 @@ class QuantizedWeights:
         return f"<QuantizedWeights {self.shape} {self.format}, {self.nbytes:,} bytes>"
 
 
-def quantize_weights(
-    w: Any, bits: int = 4, block: int = 32, *, zero_points: bool = True, accuracy_level: int = 0
-) -> QuantizedWeights:
-    """Round `(out, features)` weights to 4 or 8 bits, with a scale for each `block` features of an output.
-
-    Each weight moves by at most half of its block's step. Without `zero_points` the steps are a little larger
-    and products a little faster. `accuracy_level` is ONNX Runtime's: 4 lets a product round its input to 8
-    bits, and 2 or 3 to 16.
-
-    >>> w4 = quantize_weights(np.ones((64, 128), "float32"))
-    >>> w4.shape, w4.nbytes
-    ((64, 128), 4864)
-    """
-    zero_type = "uint8" if as_bool(zero_points, "zero_points") else None
-    return quantized(w, BlockFormat(bits, block, zero_type, accuracy_level=accuracy_level))
-
-
-def quantized(w: Any, blocks: BlockFormat) -> QuantizedWeights:
-    """Floats, rounded to this format."""
-    w = arrays.as_array(w, "w")
-    if w.ndim != 2:
-        raise ArgumentError(f"w must be (out, features), got shape {w.shape}")
-    if not (w.dtype.kind in "fiu" or is_bfloat16(w.dtype)):
-        raise ArgumentTypeError(f"w must hold real numbers, got {w.dtype}")
-    data = _allocate(blocks, w.shape)
-    step = max(1, _ELEMENTS_AT_ONCE // (PANEL * max(1, w.shape[1])))
-    for first in range(0, len(data) if w.size else 0, step):
-        with np.errstate(all="ignore"):
-            parts = _round(w[first * PANEL : (first + step) * PANEL].astype(np.float32), blocks)
-        blocks.store(data[first : first + step], *parts)
-    return QuantizedWeights.of(blocks, w.shape, data)
-
-
-def _round(w: np.ndarray, blocks: BlockFormat) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    (outputs, features), middle, top = w.shape, blocks.middle, 2 * blocks.middle - 1
-    size = min(blocks.block, features)
-    # With the blocks along the last axis, NumPy works in long runs.
-    values = np.pad(w, ((0, 0), (0, -features % size))).reshape(-1, size).T.copy()
-    low, high = values.min(0, initial=0), values.max(0, initial=0)
-    if blocks.zero_type:
-        scales = _rounded_up((high - low) / top, blocks.scale_type)
-    else:  # there is one more code below zero than above, and the scale's sign gives it to the longer side
-        longer, shorter = np.maximum(high, -low), np.minimum(high, -low)
-        scales = _rounded_up(np.maximum(longer / middle, shorter / (middle - 0.5)), blocks.scale_type)
-        scales = np.where(high > -low, -scales, scales)
-    if not np.isfinite(scales).all():
-        raise ArgumentError(f"w must be finite, and within the range of {blocks.scale_type}, to be quantized")
-    divisors = np.where(scales == 0, 1, scales)
-    zeros = np.rint(-low / divisors).clip(0, top) if blocks.zero_type else np.float32(middle)
-    codes = (np.rint(values / divisors) + zeros).clip(0, top).astype(np.uint8).T.reshape(outputs, -1)
-    by_block = zeros.reshape(outputs, -1) if blocks.zero_type else None
-    return packed(codes, blocks.bits), scales.reshape(outputs, -1), by_block
-
-
-def _rounded_up(scales: np.ndarray, scale_type: str) -> np.ndarray:
-    """Scales that are not negative, as the nearest that this type holds and that are no smaller."""
-    scales = np.abs(scales)
-    if scale_type == "bfloat16":
-        return (scales.view(np.uint32) + 0xFFFF & 0xFFFF0000).view(np.float32)
-    narrow = scales.astype(scale_type)
-    return np.where(narrow < scales, np.nextafter(narrow, np.inf), narrow).astype(np.float32)
-
-
 def narrowest_format(plain: BlockFormat, scales: np.ndarray, zeros: np.ndarray | None) -> BlockFormat:
     """The types that hold these float32 exactly. A model trained in 16 bits often has such scales."""
     zero_type, scale_type = None, "bfloat16"
@@ -183,7 +118,7 @@ def narrowest_format(plain: BlockFormat, scales: np.ndarray, zeros: np.ndarray |
     return replace(plain, zero_type=zero_type, scale_type=scale_type)
 
 
-def _allocate(blocks: BlockFormat, shape: tuple[int, ...]) -> np.ndarray:
+def allocate(blocks: BlockFormat, shape: tuple[int, ...]) -> np.ndarray:
     stored = blocks.stored_shape(shape)
     raw = capacity.allocate(math.prod(stored) + _ALIGNMENT, f"quantized weights of shape {shape}")
     return np.ndarray(stored, np.uint8, raw, -raw.ctypes.data % _ALIGNMENT)

@@ -203,15 +203,29 @@ def test_matmul_bnb4(kind):
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_weight_bits_quantizes_constant_products_once_for_all_sizes(bits):
-    w, bias = Sketch().normal(16, 96), Sketch().normal(16)
+    w, bias = Sketch().normal(160, 96), Sketch().normal(160)
     proto = parse("(float[n, 96] x) => (y) {y = Gemm<transB=1, alpha=2.0>(x, w, bias)}", w=w, bias=bias)
-    model = pickle.loads(pickle.dumps(cd.load(proto, weight_bits=bits)))
-    weights = cd.quantize_weights(w, bits)
+    model = pickle.loads(pickle.dumps(cd.load(proto, weight_bits=bits, strict=True)))
+    weights = cd.quantize_weights(w, bits, zero_points=bits == 8)
     for rows in (1, 3, 4):
         x = Sketch().normal(rows, 96)
         assert_close(model.run(None, {"x": x}), [2 * x @ weights.dequantize().T + bias])
     assert [node.weight_blocks for node, _ in model.problems()] == [weights.format]
-    held = [item.nbytes for item in model._resources.shared.values() if item.nbytes > 500]
+    held = [item.nbytes for item in model._resources.shared.values() if item.nbytes > 700]
     assert held == [weights.nbytes]
     with pytest.raises(cd.Error, match="weight_bits must be 4, 8 or None"):
         cd.load(proto, weight_bits=3)
+
+
+def test_4_bit_weights_stay_fine_where_a_small_column_meets_a_large_input():
+    s = Sketch()
+    x, first, second = s.normal(9, 96), s.normal(96, 160), s.normal(96, 160)
+    x[:, ::32] *= 10
+    first[::32] /= 10
+    given = s.input(x)
+    model = cd.load(s.model(*(s.node("MatMul", given, w) for w in (first, second))), weight_bits=4)
+    assert {node.weight_blocks for node, _ in model.problems()} == {"int4_block32_level4"}
+    y, z = model.run(None, s.feed)
+    plain = cd.quantize_weights(first.T, zero_points=False).dequantize().T
+    assert np.linalg.norm(y - x @ first) < 0.8 * np.linalg.norm(x @ plain - x @ first)
+    assert np.linalg.norm(z - x @ second) < 0.1 * np.linalg.norm(x @ second)

@@ -55,6 +55,23 @@ def test_a_weight_moves_by_at_most_half_a_step(bits, block, zero_points):
     np.testing.assert_array_equal(again.dequantize(), quantized.dequantize())
 
 
+@pytest.mark.parametrize("size", [1e-25, 1, 1e25])
+def test_searched_scales_beat_those_from_the_largest_weight(size):
+    w = normal(100, 256)
+    blocks = w.reshape(-1, 32)
+    steps = np.take_along_axis(blocks, abs(blocks).argmax(1)[:, None], 1) / -8
+    plain = np.rint(blocks / steps).clip(-8, 7) * steps
+    searched = cd.quantize_weights(w * np.float32(size), zero_points=False).dequantize() / size
+    assert np.mean((searched - w) ** 2) < 0.94 * np.mean((plain - blocks) ** 2)
+
+
+def test_the_search_favours_a_column_that_stands_out():
+    w = normal(400, 64)
+    w[:, 5] *= 4
+    errors = np.square(cd.quantize_weights(w, zero_points=False).dequantize() - w).mean(0)
+    assert errors[5] < 0.3 * errors[:32].mean()
+
+
 @pytest.mark.parametrize(
     ("scale", "zero", "text"),
     [
