@@ -15,7 +15,9 @@ ROUNDED_ERROR = 2**-12
 def random_node(layer, rng, extent, pick):
     """For the fuzzer. `layer` draws what kernels are generated for."""
     types = [("float32", None)] * 6 + [("float64", None), ("float16", None), ("bfloat16", None)]
-    dtype, kv_dtype = pick(layer, [*types, ("float32", "float16"), ("float64", "float32")])
+    dtype, kv_dtype = pick(
+        layer, [*types, ("float32", "float16"), ("float64", "float32"), ("float32", "int8")]
+    )
     options = {"dtype": dtype, "kv_dtype": kv_dtype, "softcap": pick(layer, [None, None, None, 1.5])}
     mask_dtype, value_size = pick(layer, [None, "bool", dtype]), extent(layer, 80)
     batch = [extent(rng, 3) for _ in range(pick(rng, [0, 1, 1, 2]))]
@@ -34,6 +36,8 @@ def random_node(layer, rng, extent, pick):
         options["hidden_score"] = -3.0
     if rng.random() < 0.4:
         options |= {"causal": True, "causal_offset": pick(rng, [0, keys - queries, rng.integers(-20, 20)])}
+        options["window"] = pick(layer, [None, 1]) and extent(rng, 200)
+    options |= {"key_lengths": pick(rng, [None, None, "padded", "shifted"]), "sinks": rng.random() < 0.2}
     return cd.AttentionNode(
         (*batch, heads, queries, size),
         (*some_of(batch), heads // groups[0], keys, size),
@@ -53,14 +57,21 @@ class AttentionCase:
     @staticmethod
     def random(node, rng):
         operands = [rng.standard_normal(shape).astype(dtype) for shape, dtype, *_ in node.inputs.values()]
+        for at, name in enumerate(node.inputs):
+            if name == "lengths":
+                operands[at] = np.asarray(rng.integers(0, node.keys + 1, node.batch))
+            elif name in ("k", "v") and node.kv_dtype == np.int8:
+                operands[at] = rng.integers(-127, 128, operands[at].shape, np.int8)
+            elif name.endswith("scales"):
+                operands[at] /= 64
         if node.mask_shape is not None:
             # Scattered holes, and a run of keys that hides whole blocks.
             is_seen = np.asarray(rng.random(node.mask_shape) < rng.choice([0.5, 0.9, 1]))
             is_seen.reshape(is_seen.shape or 1)[..., slice(*sorted(rng.integers(0, node.keys + 1, 2)))] = (
                 False
             )
-            additive = np.where(is_seen, operands[3], -np.inf).astype(node.mask_dtype)
-            operands[3] = is_seen if node.mask_dtype.kind == "b" else additive
+            additive = np.where(is_seen, operands[-1], -np.inf).astype(node.mask_dtype)
+            operands[-1] = is_seen if node.mask_dtype.kind == "b" else additive
         return AttentionCase(node, operands)
 
     @property
@@ -75,7 +86,11 @@ class AttentionCase:
     def _expected(self):
         """The result, and what its error is a multiple of."""
         node = self.node
-        q, k, v, *mask = (array.astype("float64") for array in self.operands)
+        given = {
+            name: array.astype("float64") for name, array in zip(node.inputs, self.operands, strict=True)
+        }
+        q, k, v = (given[name] * given.get(f"{name}_scales", 1) for name in "qkv")
+        mask = [given["mask"]] if "mask" in given else []
         if k.ndim > 2:
             k, v = (a.repeat(node.heads // max(a.shape[-3], 1), axis=-3) for a in (k, v))
         scores, largest = node.scale * q @ k.mT, abs(node.scale) * abs(q) @ abs(k).mT
@@ -87,13 +102,19 @@ class AttentionCase:
                 if node.mask_dtype.kind == "b"
                 else scores + mask[0]
             )
+        lengths = np.reshape(
+            given.get("lengths", node.keys), (*node.batch, 1, 1, 1) if node.key_lengths else ()
+        )
+        scores = np.where(np.arange(node.keys) < lengths, scores, -np.inf)
         if node.causal:
-            later = np.arange(node.keys) > np.arange(node.queries)[:, None] + node.causal_offset
-            scores = np.where(later, -np.inf, scores)
+            offset = node.causal_offset - (node.keys - lengths) * (node.key_lengths == "shifted")
+            distances = np.arange(node.queries)[:, None] + offset - np.arange(node.keys)
+            scores = np.where((distances < 0) | (distances >= (node.window or np.inf)), -np.inf, scores)
+        sinks = given["sinks"][:, None, None] if node.sinks else -np.inf
         with np.errstate(invalid="ignore"):
-            top = scores.max(-1, keepdims=True, initial=-np.inf)
+            top = np.maximum(scores.max(-1, keepdims=True, initial=-np.inf), sinks)
             weights = np.exp(scores - top)
-            weights /= weights.sum(-1, keepdims=True)
+            weights /= weights.sum(-1, keepdims=True) + np.exp(sinks - top)
         y = np.where(top == -np.inf, 0 if node.zero_hidden_rows else np.nan, weights @ v)
         return y, (1 + largest.max(-1, keepdims=True, initial=0)) * (np.nan_to_num(weights) @ abs(v))
 

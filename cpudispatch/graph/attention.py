@@ -21,9 +21,15 @@ class Attention(Op):
     q: Tensor
     k: Tensor
     v: Tensor
+    k_scales: Tensor | None = None
+    v_scales: Tensor | None = None
+    lengths: Tensor | None = None
+    sinks: Tensor | None = None
     mask: Tensor | None = None
     causal: bool = False
     causal_offset: int = 0
+    window: int | None = None
+    key_lengths: str | None = None
     scale: float | None = None
     softcap: float | None = None
     hidden_score: float = -math.inf
@@ -31,7 +37,8 @@ class Attention(Op):
 
     @property
     def inputs(self) -> Sequence[Tensor]:
-        return [item for item in (self.q, self.k, self.v, self.mask) if item is not None]
+        given = (self.q, self.k, self.v, self.k_scales, self.v_scales, self.lengths, self.sinks, self.mask)
+        return [item for item in given if item is not None]
 
 
 def attention_problem(op: Attention, **options: Any) -> AttentionNode:
@@ -54,6 +61,9 @@ def attention_problem(op: Attention, **options: Any) -> AttentionNode:
         tuple(v),
         causal=op.causal,
         causal_offset=op.causal_offset,
+        window=op.window,
+        key_lengths=op.key_lengths,
+        sinks=op.sinks is not None,
         scale=op.scale,
         softcap=op.softcap,
         hidden_score=op.hidden_score,
@@ -81,4 +91,9 @@ def attend(
         raise ValueError(f"keys and values must have one type, got {k.dtype} and {v.dtype}")
     fields = {"q": q, "k": k, "v": v, "mask": mask, **settings}
     node = attention_problem(Attention(origins=(), y=q, **fields))
+    for name in ("lengths", "sinks"):
+        if (x := settings.get(name)) and (x.shape, x.dtype) != (spec := node.operands[name])[:2]:
+            raise ValueError(
+                f"the {name} must be {spec.dtype} of shape {spec.shape}, got {x.dtype} {x.shape}"
+            )
     return g.add(Attention, node.output_shape, node.output_dtype, **fields)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..base.dtypes import is_half
 from ..base.symbols import (
     Range,
     Undecided,
@@ -69,6 +70,7 @@ class GraphBuilder:
         self._fractions: dict[Tensor, arithmetic.Fraction] = {}
         self._tables: dict[Any, Tensor] = {}
         self._reshaped: dict[Tensor, Tensor] = {}
+        self._widened: dict[Tensor, Tensor] = {}
         self._made: dict[Any, Any] = {}
 
     def add(self, kind: type[ops.Op], shape: Shape, dtype: np.dtype, /, **fields: Any) -> Tensor:
@@ -174,7 +176,17 @@ class GraphBuilder:
         return self.sizes(value, dtype) if is_symbolic(value) else literal(value, dtype)
 
     def cast(self, x: Tensor, dtype: np.dtype) -> Tensor:
-        return x if x.dtype == dtype else self.apply("cast", x, dtype=dtype)
+        for same in (x, self.unwidened(x)):
+            if same.dtype == dtype:
+                return same
+        y = self.apply("cast", x, dtype=dtype)
+        if is_half(x.dtype) and dtype == np.float32:
+            self._widened[y] = x
+        return y
+
+    def unwidened(self, x: Tensor) -> Tensor:
+        """The half-precision tensor that this is a cast of, or else itself."""
+        return self._widened.get(x, x)
 
     def conv(self, x: Tensor, weights: Tensor, bias: Tensor | None, **geometry: Any) -> Tensor:
         """A convolution, with the geometry and zero points that `ops.Conv` names."""

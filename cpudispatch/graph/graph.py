@@ -103,7 +103,7 @@ def _needed(ops: Sequence[Op], outputs: Iterable[Tensor]) -> list[Op]:
     wanted = set(outputs)
     kept = []
     for op in reversed(ops):
-        if not wanted.isdisjoint(op.outputs) or isinstance(op, Trim):  # others may read just its size
+        if not wanted.isdisjoint(op.outputs) or op.has_effect:
             kept.append(op)
             wanted.update(op.inputs)
     return kept[::-1]

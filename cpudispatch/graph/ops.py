@@ -30,6 +30,11 @@ class Op:
     y: Tensor
 
     @property
+    def has_effect(self) -> bool:
+        """Whether it must run even if nothing reads its result."""
+        return False
+
+    @property
     def inputs(self) -> Sequence[Tensor]:
         raise NotImplementedError
 
@@ -325,6 +330,10 @@ class Trim(Op):
 
     x: Tensor
     count: Tensor
+
+    @property
+    def has_effect(self) -> bool:
+        return True
 
     @property
     def inputs(self) -> Sequence[Tensor]:

@@ -16,6 +16,7 @@ from ..planning.signature import Port
 from ..planning.trace import Outline
 from .attention import Attention
 from .builder import GraphBuilder
+from .caches import is_in_bank
 from .graph import Graph
 from .lowering import lower
 from .memory import assign_offsets
@@ -89,7 +90,7 @@ class TracedGraph:
         buckets = Buckets(
             scope,
             numbers,
-            [op.y.nbytes for op in graph.ops(Op)],
+            [op.y.nbytes for op in graph.ops(Op) if not is_in_bank(op)],
             [number for number in numbers if atom_of(early[number]) in growing],
         )
         rest = self.rest.ports if self.rest else None
@@ -140,6 +141,6 @@ def _growing(graph: Graph, guards: Sequence[Guard]) -> set[Atom]:
     fixed = symbols_in([op.x.shape for op in weighed])
     equations = [symbols_in(guard.size) for guard in guards if guard.lower == guard.upper]
     for _ in equations:
-        fixed = fixed.union(*(symbols for symbols in equations if symbols & fixed))
+        fixed = fixed.union(*(symbols for symbols in equations if len(symbols - fixed) == 1 < len(symbols)))
     seen = symbols_in([tensor.shape for op in attending for tensor in op.inputs])
     return seen.union(*(symbols for symbols in equations if symbols & seen)) - fixed if weighed else set()

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .compat.patch import Patch
     from .compat.session import InferenceSession
     from .model import Model
+    from .state.stateful import StatefulModel
 
 # The modules of the classes that need the onnx package.
 _LAZY = {
@@ -31,11 +32,12 @@ _LAZY = {
     "Model": "model",
     "RunOptions": "compat.options",
     "SessionOptions": "compat.options",
+    "StatefulModel": "state.stateful",
 }
 
 __all__ = [
-    "IOBinding", "InferenceSession", "Model", "ModelError", "RunOptions", "SessionOptions", "load",
-    "patch_onnxruntime", "problems",
+    "IOBinding", "InferenceSession", "Model", "ModelError", "RunOptions", "SessionOptions", "StatefulModel",
+    "load", "patch_onnxruntime", "problems",
 ]  # fmt: skip
 
 

@@ -27,6 +27,7 @@ from .paths import beside
 if TYPE_CHECKING:
     from .network import Network
     from .source import Source
+    from .state.layout import Variant
 
 _Fact = TypeVar("_Fact")
 
@@ -54,11 +55,11 @@ class Contents:
         with locks.planning:
             return self._get_source()
 
-    def trace(self, given: Sequence[str], signature: Any, scope: Scope) -> Traced:
+    def trace(self, given: Sequence[str], variant: Variant | None, signature: Any, scope: Scope) -> Traced:
         """A `Tracer`, for calls that feed the values with these names."""
         if self._network is None:
             self._network = reading().network_of(self.source, self.interface.options, self.resources)
-        return self._network.tracer(given)(signature, scope)
+        return self._network.tracer(given, variant)(signature, scope)
 
     def fact(self, name: str, find: Callable[[Source], _Fact]) -> _Fact:
         """`find(source)`, from the cache if a process has asked before."""

@@ -32,10 +32,12 @@ from ..problem import Node
 from ..runtime import scheduler
 from .contents import Contents, reading
 from .interface import ValueInfo
+from .state.stateful import StatefulModel
 
 if TYPE_CHECKING:
     from ..graph.options import Options
     from .source import Source
+    from .state.layout import Variant
 
 # Smaller weights are not worth planning for before a fork.
 MIN_SHARED_BYTES = 4 << 20
@@ -62,7 +64,7 @@ class Model:
         self._contents, self._resources = contents, contents.resources
         self._inputs, self._texts = contents.interface.inputs, contents.interface.texts
         self._outputs = [value.name for value in contents.interface.outputs]
-        self._planners: dict[tuple[str, ...], Planner] = {}  # by the names of the values that are fed
+        self._planners: dict[Any, Planner] = {}  # by the names of the values that are fed, and the variant
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Release 0.1 pickled the constructor's arguments, so those keep their form."""
@@ -103,6 +105,21 @@ class Model:
         """Compute the named outputs, or all of them for None. The arrays returned are the caller's."""
         names = self._checked_outputs(output_names)
         return self._named(names, self._compute(self._inputs.checked(input_feed), run_options))
+
+    def stateful(
+        self,
+        pairs: Mapping[str, str] | None = None,
+        *,
+        cache_dtype: Any = None,
+        initial: Mapping[str, Any] | None = None,
+    ) -> StatefulModel:
+        """A new state, which carries outputs to inputs from call to call, and appends to caches in place.
+
+        `pairs` maps outputs to inputs, by default after the names that exporters use. A carried input starts
+        as in `initial`, or else empty along the axis that grows and as zeros. Key-value caches are kept as
+        `cache_dtype`, such as "float16" or "int8", by default in the model's own type.
+        """
+        return StatefulModel(self, pairs, cache_dtype, initial)
 
     def warm(
         self, shapes: Mapping[str, Sequence[int | range]] | None = None, *, progress: bool | None = None
@@ -176,9 +193,11 @@ class Model:
         by_name = dict(zip(self._outputs, results, strict=True))
         return [by_name[name] for name in names]
 
-    def _compute(self, values: dict[str, Any], run_options: Any, targets: Targets = ()) -> list[Any]:
+    def _compute(
+        self, values: dict[str, Any], run_options: Any, targets: Targets = (), variant: Variant | None = None
+    ) -> list[Any]:
         """All outputs, from checked inputs. `InferenceSession` adds the options of a session and a run."""
-        return self._execute(values, None, targets)
+        return self._execute(values, None, targets, variant)
 
     def _prepare(self) -> None:
         """Plan a model of fixed shapes now, and another before the process forks, if that comes first."""
@@ -213,23 +232,34 @@ class Model:
             log.add(None, Row(f"the rest, which needs real inputs: {error}", "", "chosen when run", None))
         return log
 
-    def _planner(self, given: tuple[str, ...]) -> Planner:
-        planner = self._planners.get(given)
+    def _planner(self, given: tuple[str, ...], variant: Variant | None = None) -> Planner:
+        planner = self._planners.get((given, variant))
         if planner is None:
             declared, settings = self._inputs.all, self._contents.interface.settings
+            added = variant.ports if variant else {}
             ports = [
-                Port(declared[name].axes if name in declared else None, name in settings) for name in given
+                added.get(name) or Port(declared[name].axes if name in declared else None, name in settings)
+                for name in given
             ]
             planner = Planner(
-                partial(self._contents.trace, given), ports, self._resources, name_of(given, ports)
+                partial(self._contents.trace, given, variant),
+                ports,
+                self._resources,
+                name_of(given, ports, variant),
             )
-            planner = self._planners.setdefault(given, planner)
+            planner = self._planners.setdefault((given, variant), planner)
         return planner
 
-    def _execute(self, values: dict[str, Any], log: Log | None = None, targets: Targets = ()) -> list[Any]:
+    def _execute(
+        self,
+        values: dict[str, Any],
+        log: Log | None = None,
+        targets: Targets = (),
+        variant: Variant | None = None,
+    ) -> list[Any]:
         if self._texts:
             values = self._texts | values
-        return self._planner(tuple(values)).run(list(values.values()), log, targets)
+        return self._planner(tuple(values), variant).run(list(values.values()), log, targets)
 
 
 _unplanned: weakref.WeakValueDictionary[int, Model] = weakref.WeakValueDictionary()

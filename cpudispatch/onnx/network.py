@@ -27,6 +27,8 @@ from .reference import Reference
 from .script import Script, sorted_nodes
 from .source import Source, SourceNode, describe, type_name
 from .stage import Context, Remainder
+from .state.layout import Variant
+from .state.rewriting import with_state
 
 
 def checked_options(
@@ -65,9 +67,10 @@ class Network:
             vars(options),
         )
 
-    def tracer(self, given: Sequence[str]) -> Tracer:
+    def tracer(self, given: Sequence[str], variant: Variant | None = None) -> Tracer:
         """For calls that feed the values with these names."""
-        return Remainder(self._context, self._script, given).session([Port()] * len(given)).tracer
+        script = with_state(self._script, variant) if variant else self._script
+        return Remainder(self._context, script, given).session([Port()] * len(given)).tracer
 
 
 def _texts(source: Source) -> dict[str, np.ndarray]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -36,6 +36,8 @@ _ADOPTED_IN = {
 
 class SourceNode:
     """One node of the file. An omitted optional input or output has the name ""."""
+
+    caches: Mapping[int, Any] = {}  # under `Model.stateful`: the cache that stands at each of some inputs
 
     def __init__(self, proto: onnx.NodeProto, opset: int) -> None:
         self.proto = proto

@@ -15,15 +15,17 @@ from ..errors import ArgumentError, ArgumentTypeError
 from . import notation
 from .node import Node, OperandSpec
 
-_BOOL = np.dtype(np.bool_)
+_BOOL, _INT8, _INT64, _FLOAT32 = map(np.dtype, (np.bool_, np.int8, np.int64, np.float32))
 _MARK = "attention:"
 _SHAPE = re.compile(r"[0-9]+(?:x[0-9]+)*")
 # The arguments that a descriptor names where they are not as by default, and how to read each.
-_SWITCHES = ("causal", "zero_hidden_rows")
+_SWITCHES = ("causal", "zero_hidden_rows", "sinks")
 _SETTINGS: dict[str, Any] = {
     "mask_shape": lambda text: notation.read_shape(text) if text else (),
     "mask_dtype": str,
     "causal_offset": int,
+    "window": int,
+    "key_lengths": str,
     "scale": float,
     "softcap": float,
     "hidden_score": float,
@@ -43,6 +45,12 @@ class AttentionNode(Node):
     `softcap` turns a scaled score `s` into `softcap * tanh(s / softcap)`, before the mask. A query that sees
     no key gives zeros, or without `zero_hidden_rows` NaN, as a plain softmax does.
 
+    With a `window`, a causal query sees only the last so many of its keys. Some options bring operands, which
+    come after `v` in this order. Keys and values of int8 have `k_scales` and `v_scales`, one for each token
+    of a head. With `key_lengths`, `lengths` says how many keys each element of the batch has: the others are
+    never read, and if they are "shifted" and not just "padded", `causal_offset` is less by their number.
+    With `sinks`, each head has one further score, whose value is zero.
+
     >>> AttentionNode((1, 9, 40, 64), (1, 3, 100, 64), (1, 3, 100, 32), causal=True).output_shape
     (1, 9, 40, 32)
     """
@@ -58,6 +66,9 @@ class AttentionNode(Node):
     mask_dtype: np.dtype
     causal: bool
     causal_offset: int
+    window: int | None
+    key_lengths: str | None
+    sinks: bool
     scale: float
     softcap: float | None
     hidden_score: float
@@ -76,6 +87,9 @@ class AttentionNode(Node):
         mask_dtype: Any = "bool",
         causal: bool = False,
         causal_offset: int = 0,
+        window: int | None = None,
+        key_lengths: str | None = None,
+        sinks: bool = False,
         scale: float | None = None,
         softcap: float | None = None,
         hidden_score: float = -math.inf,
@@ -94,6 +108,12 @@ class AttentionNode(Node):
         offset = as_int(causal_offset, "causal_offset", -MAX_ELEMENTS, MAX_ELEMENTS)
         if not causal and offset:
             raise ArgumentError(f"causal_offset={offset} needs causal=True")
+        if window is not None and not causal:
+            raise ArgumentError(f"window={window} needs causal=True")
+        if not (
+            key_lengths is None or (isinstance(key_lengths, str) and key_lengths in ("padded", "shifted"))
+        ):
+            raise ArgumentError(f"key_lengths must be None, 'padded' or 'shifted', got {key_lengths!r}")
         if softcap is not None and not _as_float(softcap, "softcap") > 0:
             raise ArgumentError(f"softcap must be positive, got {softcap}")
         if hidden_score != -math.inf and (mask is None or mask_dtype != _BOOL):
@@ -106,6 +126,9 @@ class AttentionNode(Node):
             "mask_dtype": mask_dtype,
             "causal": causal,
             "causal_offset": offset,
+            "window": None if window is None else as_int(window, "window", 1, MAX_ELEMENTS),
+            "key_lengths": key_lengths,
+            "sinks": as_bool(sinks, "sinks"),
             "scale": _usual_scale(q[-1]) if scale is None else _as_float(scale, "scale"),
             "softcap": None if softcap is None else float(softcap),
             "hidden_score": -math.inf
@@ -115,7 +138,8 @@ class AttentionNode(Node):
         }
         vars(self).update(own, input_shape=q, weight_shape=k, out_channels=v[-1])
         for name, given in (("q", dtype), ("k and v", dtype if kv_dtype is None else kv_dtype)):
-            if not _is_float(found := as_dtype(given, f"the type of {name}")):
+            found = as_dtype(given, f"the type of {name}")
+            if not (_is_float(found) or (found == _INT8 and name != "q")):
                 raise ArgumentTypeError(f"{name} must have a real floating-point type, got {found}")
         self._finish(
             tuple(own.values()),
@@ -181,6 +205,13 @@ class AttentionNode(Node):
             "k": OperandSpec(self.k_shape, self.kv_dtype),
             "v": OperandSpec(self.v_shape, self.kv_dtype),
         }
+        if self.kv_dtype == _INT8:
+            operands["k_scales"] = OperandSpec((*self.k_shape[:-1], 1), _FLOAT32)
+            operands["v_scales"] = OperandSpec((*self.v_shape[:-1], 1), _FLOAT32)
+        if self.key_lengths:
+            operands["lengths"] = OperandSpec(self.batch, _INT64)
+        if self.sinks:
+            operands["sinks"] = OperandSpec((self.heads,), sum_dtype(self.dtype, self.kv_dtype))
         if self.mask_shape is not None:
             operands["mask"] = OperandSpec(self.mask_shape, self.mask_dtype)
         return operands | {"y": OperandSpec(self.output_shape, self.output_dtype, "write")}
@@ -191,26 +222,37 @@ class AttentionNode(Node):
 
     @property
     def visible_scores(self) -> int:
-        """How many scores of one head are not hidden by `causal`."""
+        """How many scores of one head are not hidden by `causal` or the window."""
         if not self.causal:
             return self.queries * self.keys
 
         def triangle(side: int) -> int:
             return max(side, 0) * (side + 1) // 2
 
-        first, last = self.causal_offset, self.causal_offset + self.queries
-        return triangle(last) - triangle(first) - triangle(last - self.keys) + triangle(first - self.keys)
+        def up_to(first: int) -> int:
+            last = first + self.queries
+            return triangle(last) - triangle(first) - triangle(last - self.keys) + triangle(first - self.keys)
+
+        return up_to(self.causal_offset) - (up_to(self.causal_offset - self.window) if self.window else 0)
 
     @property
     def flops(self) -> int:
         return 2 * self.batch_size * self.heads * self.visible_scores * (self.q_shape[-1] + self.v_shape[-1])
 
     def reference(  # type: ignore[override]
-        self, q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarray | None = None
+        self,
+        q: np.ndarray,
+        k: np.ndarray,
+        v: np.ndarray,
+        *others: np.ndarray | None,
+        **named: np.ndarray | None,
     ) -> np.ndarray:
-        """The result for queries, keys and values in plain NumPy, a few queries at a time."""
-        work, heads = sum_dtype(self.dtype, self.kv_dtype), self.heads
+        """The result in plain NumPy, a few queries at a time. `others` are the further operands."""
+        given: Any = dict(zip(list(self.inputs)[3:], others, strict=False)) | named
+        work, heads, mask = sum_dtype(self.dtype, self.kv_dtype), self.heads, given.get("mask")
         result = np.empty((*self.batch, heads, *self.output_shape[-2:]), self.output_dtype)
+        if self.kv_dtype == _INT8:
+            k, v = (a.astype(work) * given[f"{name}_scales"] for name, a in (("k", k), ("v", v)))
         q, k, v = (
             np.broadcast_to(array, (*self.batch, heads_of(array.shape), *array.shape[-2:]))
             for array in (q, k, v)
@@ -219,22 +261,29 @@ class AttentionNode(Node):
         step = max(1, _REFERENCE_SCORES // max(self.keys, 1))
         with np.errstate(all="ignore"):
             for *outer, head in np.ndindex(result.shape[:-2]) if result.size else ():
-                own_k, own_v = (a[*outer, head * a.shape[-3] // heads].astype(work) for a in (k, v))
+                keys = (
+                    min(max(int(given["lengths"][*outer]), 0), self.keys) if self.key_lengths else self.keys
+                )
+                offset = self.causal_offset - (self.keys - keys) * (self.key_lengths == "shifted")
+                sink = given["sinks"][head] if self.sinks else work.type(-np.inf)
+                own_k, own_v = (a[*outer, head * a.shape[-3] // heads, :keys].astype(work) for a in (k, v))
                 for first in range(0, self.queries, step):
                     rows = (*outer, head, slice(first, first + step))
                     scores = q[rows].astype(work) * work.type(self.scale) @ own_k.T
-                    scores = self._adjusted(scores, None if masks is None else masks[rows], first)
-                    top = scores.max(axis=1, keepdims=True, initial=-np.inf)
+                    scores = self._adjusted(
+                        scores, None if masks is None else masks[rows][:, :keys], first + offset
+                    )
+                    top = scores.max(axis=1, keepdims=True, initial=sink)
                     powers = np.exp(scores - top)
                     result[rows] = np.where(
                         top == -np.inf,
                         0 if self.zero_hidden_rows else np.nan,
-                        powers @ own_v / powers.sum(axis=1, keepdims=True),
+                        powers @ own_v / (powers.sum(axis=1, keepdims=True) + np.exp(sink - top)),
                     )
         return result.reshape(self.output_shape)
 
-    def _adjusted(self, scores: np.ndarray, mask: np.ndarray | None, first: int) -> np.ndarray:
-        """Scores as the softmax gets them. `first` is the number of their first query."""
+    def _adjusted(self, scores: np.ndarray, mask: np.ndarray | None, position: int) -> np.ndarray:
+        """Scores as the softmax gets them. `position` is that of their first query among the keys."""
         if self.softcap is not None:
             scores = self.softcap * np.tanh(scores / self.softcap)
         if mask is not None and mask.dtype == _BOOL:
@@ -242,9 +291,8 @@ class AttentionNode(Node):
         elif mask is not None:
             scores = scores + mask.astype(scores.dtype)
         if self.causal:
-            scores = np.where(
-                np.tri(len(scores), scores.shape[1], first + self.causal_offset, bool), scores, -np.inf
-            )
+            distances = np.arange(position, position + len(scores))[:, None] - np.arange(scores.shape[1])
+            scores = np.where((distances >= 0) & (distances < (self.window or math.inf)), scores, -np.inf)
         return scores
 
     @property

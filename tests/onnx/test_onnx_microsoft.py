@@ -97,9 +97,9 @@ def test_group_query_attention(options, queries, room, lengths):
 def test_a_form_that_nothing_runs_is_refused_at_load():
     s = Sketch()
     x, cache, one = s.input(s.normal(1, 1, 8)), s.input(s.normal(1, 1, 2, 8)), s.input(i32([2]))
-    options = {"num_heads": 1, "kv_num_heads": 1, "smooth_softmax": 1}
+    options = {"num_heads": 1, "kv_num_heads": 1, "kv_cache_bit_width": 8}
     y = s.node(MS + "GroupQueryAttention", x, x, x, cache, cache, one, one, **options)
-    with pytest.raises(cd.UnsupportedError, match="GroupQueryAttention with smooth_softmax"):
+    with pytest.raises(cd.UnsupportedError, match="GroupQueryAttention with kv_cache_bit_width"):
         cd.load(s.model(y))
 
 

@@ -118,4 +118,4 @@ def test_the_manual_lists_the_native_operators():
         table = page.partition(f"| Kind | {heading} |")[2].partition("\n\n")[0]
         rows = re.findall(r"\| ([\w, ]+) \|$", table, re.MULTILINE)
         listed |= {domain + name for name in ", ".join(rows).split(", ")}
-    assert listed == OPERATORS.keys()
+    assert listed == {name for name in OPERATORS if not name.startswith("cpudispatch.")}

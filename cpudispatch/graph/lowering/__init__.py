@@ -13,7 +13,7 @@ from ..graph import Graph
 from ..ops import Op
 from ..options import Options
 from ..schedule import Schedule
-from . import attention, choosing, experts, layers, movement, recurrence, sampling, sizes, vector  # noqa: F401
+from . import attention, caches, choosing, experts, layers, movement, recurrence, sampling, sizes, vector  # noqa: F401
 from .context import Lowering
 
 

@@ -18,6 +18,7 @@ from .layer_norm import recognise_layer_norms
 from .padding import fold_padding
 from .rejoin import rejoin_splits
 from .requantize import fuse_requantization
+from .stored_caches import read_caches_as_stored
 from .tables import tabulate
 
 
@@ -26,6 +27,7 @@ def optimise(graph: Graph, options: Options) -> None:
     recognise_activations(graph)
     recognise_layer_norms(graph)
     recognise_attention(graph)
+    read_caches_as_stored(graph)
     rejoin_splits(graph)
     fold_padding(graph)
     move_bytes(graph)

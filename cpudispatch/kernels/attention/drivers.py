@@ -11,9 +11,11 @@ from ...runtime.program import resolve
 from ..tile.addressing import STRIDES
 from ..tile.choice import TILE_BOUNDS
 from ..tile.finishing import EPILOGUE, open_epilogue
-from .softmax import LIMITS, SUMS
+from .softmax import FLOORS, LIMITS, SUMS, TOP
 
 Box = tuple[int, int, int]
+# Of one matrix: how many keys it has, and how many of them its first query would see without that end.
+Seen = tuple[int, int]
 MAX_VECTORS = TILE_BOUNDS["vectors"][-1]
 
 # An operand. `axes` is a table of extents and strides, for the batch axes from the fastest on. A head serves
@@ -35,7 +37,7 @@ ROUNDING = fields(
 
 ATTENTION = fields(
     "heads group queries keys first_limit limit_step"  # the first query sees so many keys, and each one more
-    " rows_per_item row_parts keys_per_item key_parts block itemsize lanes width"
+    " window is_shifted rows_per_item row_parts key_parts block itemsize lanes width"
     " states state_bytes sum_lines query_lines scores scores_bytes partial_states"
     " numbers begin sees_any weigh end"
     # For `by_keys`: each product's tile, its width, and the tile for the rest.
@@ -45,6 +47,10 @@ ATTENTION = fields(
     k=SIDE,
     v=SIDE,
     mask=SIDE,
+    k_scales=SIDE,
+    v_scales=SIDE,
+    lengths=SIDE,
+    sinks=SIDE,
     y=SIDE,
     score_strides=fields(STRIDES),
     value_strides=fields(STRIDES),
@@ -77,18 +83,46 @@ def _ahead(args: Record, side: Record, address: int) -> tuple[int, int]:
 
 
 @helper
-def _limit(args: Record, query: int) -> int:
-    """How many keys a query sees."""
-    return max(0, min(args.first_limit + query * args.limit_step, args.keys))
+def _seen(args: Record, frame: int, matrix: int) -> Seen:
+    if not args.lengths.share:
+        return args.keys, args.first_limit
+    keys = max(0, min(pointer(_origin(args, args.lengths, frame, matrix), np.int64)[0], args.keys))
+    return keys, args.first_limit - (args.keys - keys) * args.is_shifted
 
 
 @helper
-def _limits(args: Record, first: int, rows: int) -> tuple[int, int]:
-    """The lowest and the highest limit among some rows."""
-    query = first % args.queries
-    if query + rows > args.queries:
-        return _limit(args, 0), _limit(args, args.queries - 1)
-    return _limit(args, query), _limit(args, query + rows - 1)
+def _limit(args: Record, seen: Seen, query: int) -> int:
+    """The key after the last that a query sees."""
+    return max(0, min(seen[1] + query * args.limit_step, seen[0]))
+
+
+@helper
+def _floor(args: Record, seen: Seen, query: int) -> int:
+    """The first key that a query sees."""
+    return max(0, min(seen[1] + query - args.window, seen[0])) if args.window else 0
+
+
+@helper
+def _bounds(args: Record, seen: Seen, first: int, rows: int) -> tuple[int, int, int, int]:
+    """The lowest and the highest floor among some rows, and then the same of the limits."""
+    low = first % args.queries
+    high = low + rows - 1
+    if high >= args.queries:
+        low, high = 0, args.queries - 1
+    return (
+        _floor(args, seen, low),
+        _floor(args, seen, high),
+        _limit(args, seen, low),
+        _limit(args, seen, high),
+    )
+
+
+@helper
+def _stage_scales(args: Record, side: Record, frame: int, box: Box, scratch: int) -> None:
+    """`box` has the matrix, the first key and the number of keys."""
+    if side.copy:
+        source = _origin(args, side, frame, box[0]) + box[1] * side.token
+        call(side.copy, source, scratch + side.place, 1, 1, box[2], 0, 0, side.token, 0, 0, args.itemsize)
 
 
 @helper
@@ -183,31 +217,45 @@ def by_queries(args: Record, frame: int, item: int, scratch: int) -> None:
     epilogue = open_epilogue(address_of(args, "epilogue"), frame, scratch)
     score_strides, value_strides = address_of(args, "score_strides"), address_of(args, "value_strides")
     how, has_rounded_queries = args.rounding, pointer(scratch + args.rounding.flags, np.int64)
+    seen, scales = _seen(args, frame, matrix), (scratch + args.k_scales.place, scratch + args.v_scales.place)
 
     for first in range(top, bottom, width):
         panel = (first - top) // width
         rows, state = min(width, bottom - first), scratch + args.states + panel * args.state_bytes
         _turn(args, args.q, q, first, rows, state + queries, args.q.size, False)
-        call(args.begin, state, args.numbers, rows, args.sum_lines, args.query_lines)
+        if args.sinks.copy:
+            _turn(
+                args,
+                args.sinks,
+                _origin(args, args.sinks, frame, matrix),
+                first,
+                rows,
+                state + TOP * pitch,
+                1,
+                False,
+            )
+        call(args.begin, state, args.numbers, rows, args.sum_lines, args.query_lines, args.sinks.copy)
         if how.round_rows:
             pairs = scratch + how.queries + panel * how.query_bytes
             has_rounded_queries[panel] = not call(
                 how.round_columns, state + queries, pairs, args.q.size, pitch, pitch
             )
         limits, query = pointer(state + LIMITS * pitch, np.int32), first % args.queries
+        floors = pointer(state + FLOORS * pitch, np.int32)
         for lane in range(width):
-            limits[lane] = _limit(args, query) if lane < rows else 0
+            limits[lane] = _limit(args, seen, query) if lane < rows else 0
+            floors[lane] = _floor(args, seen, query)
             query = query + 1 if query + 1 < args.queries else 0
 
-    back = _limits(args, top, bottom - top)[1]
-    for front in range(0, back, args.block):
+    start, _, _, back = _bounds(args, seen, top, bottom - top)
+    for front in range(start - start % args.block, back, args.block):
         own_k = own_v = has_rounded_keys = has_rounded_values = 0
         for first in range(top, bottom, width):
             rows, panel = min(width, bottom - first), (first - top) // width
             state, vectors = scratch + args.states + panel * args.state_bytes, ceil_div(rows, args.lanes)
-            lowest, highest = _limits(args, first, rows)
+            lowest_floor, highest_floor, lowest, highest = _bounds(args, seen, first, rows)
             keys = min(args.block, highest - front)
-            if keys <= 0:
+            if keys <= 0 or front + keys <= lowest_floor:
                 continue
             if args.mask.copy:
                 _turn(args, args.mask, mask + front * args.mask.element, first, rows, masks, keys, False)
@@ -215,7 +263,9 @@ def by_queries(args: Record, frame: int, item: int, scratch: int) -> None:
                     continue
             if not own_k:
                 # Values share their scales, so a rounded block must not end where the item's needs do.
-                count = min(args.block, (args.keys if how.round_rows else back) - front)
+                count = min(args.block, (seen[0] if how.round_rows else back) - front)
+                _stage_scales(args, args.k_scales, frame, (matrix, front, count), scratch)
+                _stage_scales(args, args.v_scales, frame, (matrix, front, count), scratch)
                 own_k = _block_of(args, args.k, k, front, count, scratch)
                 own_v = _block_of(args, args.v, v, front, count, scratch)
                 has_rounded_keys, has_rounded_values = _round_block(args, own_k, own_v, count, scratch)
@@ -238,8 +288,8 @@ def by_queries(args: Record, frame: int, item: int, scratch: int) -> None:
             else:
                 pointers = (own_k, state + queries, scores, scratch, soon[0], 0, score_strides)
                 call(tile, *pointers, keys, args.q.size, soon[1], 1)
-            is_cut = lowest < front + keys
-            call(args.weigh, scores, masks, state, args.numbers, front, keys, vectors, args.sum_lines, is_cut)
+            is_cut, block = lowest < front + keys or highest_floor > front, (front, keys, vectors)
+            call(args.weigh, scores, masks, state, args.numbers, *scales, *block, args.sum_lines, is_cut)
             epilogue.residual = epilogue.target = state + sums
             pairs, used = scratch + how.weights, vectors * args.lanes * args.itemsize
             if has_rounded_values and not call(how.round_columns, scores, pairs, keys, pitch, used):
@@ -262,7 +312,7 @@ def by_queries(args: Record, frame: int, item: int, scratch: int) -> None:
 def by_keys(args: Record, frame: int, item: int, scratch: int) -> None:
     """For a few queries, each with a state of its own. Keys and values are the right sides, as they lie."""
     matrix, part = divmod(item // args.key_parts, args.row_parts)
-    top, start = part * args.rows_per_item, item % args.key_parts * args.keys_per_item
+    top, key_part = part * args.rows_per_item, item % args.key_parts
     rows = min(args.rows_per_item, args.group * args.queries - top)
     if rows <= 0:
         return
@@ -271,7 +321,8 @@ def by_keys(args: Record, frame: int, item: int, scratch: int) -> None:
     size, pitch = args.itemsize, args.lanes * args.itemsize
     sums, queries = SUMS * pitch, (SUMS + args.sum_lines) * pitch
     states, scores, masks = scratch + args.states, scratch + args.scores, scratch + args.mask.place
-    if args.partial_states:
+    seen, scales = _seen(args, frame, matrix), (scratch + args.k_scales.place, scratch + args.v_scales.place)
+    if args.key_parts > 1:
         states = resolve(frame, args.partial_states) + item * args.rows_per_item * args.state_bytes
     epilogue = open_epilogue(address_of(args, "epilogue"), frame, scratch)
     score_strides, value_strides = address_of(args, "score_strides"), address_of(args, "value_strides")
@@ -279,13 +330,21 @@ def by_keys(args: Record, frame: int, item: int, scratch: int) -> None:
     for row in range(rows):
         state, source = states + row * args.state_bytes, _row(args, args.q, q, top + row)
         call(args.q.copy, source, state + queries, 1, 1, args.q.size, 0, 0, args.q.element, 0, 0, size)
-        call(args.begin, state, args.numbers, args.lanes, args.sum_lines, args.query_lines)
-        limits, limit = pointer(state + LIMITS * pitch, np.int32), _limit(args, (top + row) % args.queries)
+        has_sink = args.sinks.copy != 0 and key_part == 0
+        if has_sink:
+            source = _row(args, args.sinks, _origin(args, args.sinks, frame, matrix), top + row)
+            call(args.sinks.copy, source, state + TOP * pitch, 1, 1, args.lanes, 0, 0, 0, 0, 0, size)
+        call(args.begin, state, args.numbers, args.lanes, args.sum_lines, args.query_lines, has_sink)
+        limits, floors = pointer(state + LIMITS * pitch, np.int32), pointer(state + FLOORS * pitch, np.int32)
+        query = (top + row) % args.queries
+        limit, floor = _limit(args, seen, query), _floor(args, seen, query)
         for lane in range(args.lanes):
-            limits[lane] = limit - lane
+            limits[lane], floors[lane] = limit - lane, floor - lane
 
-    lowest, highest = _limits(args, top, rows)
-    back = min(highest, start + args.keys_per_item)
+    lowest_floor, highest_floor, lowest, highest = _bounds(args, seen, top, rows)
+    share = ceil_div(highest - lowest_floor, args.key_parts * args.block) * args.block
+    start = lowest_floor + key_part * share
+    back = min(highest, start + share)
     for front in range(start, back, args.block):
         keys = min(args.block, back - front)
         lines, is_seen = ceil_div(keys, args.lanes), not args.sees_any
@@ -304,7 +363,9 @@ def by_keys(args: Record, frame: int, item: int, scratch: int) -> None:
         for tile, done, count in ((args.score_tile, 0, whole), (args.score_tail, whole, keys - whole)):
             pointers = (states + queries, own_k + done * args.k.pitch, scores + done * size, scratch, 0, 0)
             call(tile, *pointers, score_strides, rows, args.q.size, 0, count)
-        is_cut = lowest < front + lines * args.lanes
+        _stage_scales(args, args.k_scales, frame, (matrix, front, keys), scratch)
+        _stage_scales(args, args.v_scales, frame, (matrix, front, keys), scratch)
+        is_cut = lowest < front + lines * args.lanes or highest_floor > front
         for row in range(rows):
             offset, state = row * args.scores_bytes, states + row * args.state_bytes
             call(
@@ -313,6 +374,7 @@ def by_keys(args: Record, frame: int, item: int, scratch: int) -> None:
                 masks + offset,
                 state,
                 args.numbers,
+                *scales,
                 front,
                 lines,
                 1,
@@ -329,7 +391,7 @@ def by_keys(args: Record, frame: int, item: int, scratch: int) -> None:
                 pointers = (scores, weights, states + sums + done * size, scratch, ahead, 0)
                 call(tile, *pointers, value_strides, rows, keys, args.ahead_step, count)
 
-    if not args.partial_states:
+    if args.key_parts == 1:
         y = _origin(args, args.y, frame, matrix)
         for row in range(rows):
             target = _row(args, args.y, y, top + row)

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...base.symbols import example, is_symbolic, lower, upper
+from ...base.symbols import example, is_symbolic, least, lower, most, upper
 from ...compile.drivers import ceil_div
 from ...impl_type import ImplDescType
 from ...machine.isa import CACHE_LINE, Isa
@@ -192,9 +192,18 @@ class ByKeys(_Attention):
 
     def plans(self, node: AttentionNode, target: Target) -> list[KeysPlan]:
         rows = balanced(node.group * node.queries, 4 if target.isa.registers > 16 else 3)
-        wanted = ceil_div(self._ITEMS, max(1, matrices_of(node) * self._row_parts(node)))
-        parts = max(1, min(wanted, node.keys * _kv_bytes(node) // self._MIN_PART_BYTES))
-        return [KeysPlan(rows, 64, parts)]
+        return [KeysPlan(rows, 64, self._usual_parts(node))]
+
+    def _usual_parts(self, node: AttentionNode) -> int:
+        typical = sample(node)
+        wanted = ceil_div(self._ITEMS, max(1, matrices_of(typical) * self._row_parts(typical)))
+        keys = node.keys if node.window is None else least(node.keys, node.window)
+        return most(1, least(wanted, keys * _kv_bytes(typical) // self._MIN_PART_BYTES))
+
+    def _parts(self, node: AttentionNode, plan: KeysPlan) -> int:
+        """A plan for a short cache also serves a long one, which needs more parts."""
+        is_long = upper(node.keys) > 2 * example(node.keys)
+        return most(plan.parts, self._usual_parts(node)) if is_long else plan.parts
 
     def variants(self, node: AttentionNode, target: Target) -> list[KeysPlan]:
         (plan,) = self.plans(node, target)
@@ -229,15 +238,15 @@ class ByKeys(_Attention):
 
     def workspace_bytes(self, node: AttentionNode, plan: KeysPlan, target: Target) -> int:
         """The states of all parts."""
-        if plan.parts == 1:
+        if (parts := upper(self._parts(node, plan))) == 1:
             return 0
         lanes = target.isa.lanes(work_dtype(node))
         lines = softmax.SUMS + sum(ceil_div(shape[-1], lanes) for shape in (node.q_shape, node.v_shape))
-        states = matrices_of(node) * self._row_parts(node) * self._rows_per_item(node) * plan.parts
+        states = matrices_of(node) * self._row_parts(node) * self._rows_per_item(node) * parts
         return states * lines * target.isa.vector_bytes
 
     def steps(self, node: AttentionNode, plan: KeysPlan, target: Target, operands: Operands) -> list[Step]:
-        isa, rows = target.isa, self._rows_per_item(node)
+        isa, rows, parts = target.isa, self._rows_per_item(node), self._parts(node, plan)
         record = AttentionRecord(node, isa, operands, plan.block, 1, along_keys=True)
         args, work = record.args, record.work
         record.take(states=rows, blocks=rows)
@@ -257,9 +266,8 @@ class ByKeys(_Attention):
         args |= {
             "rows_per_item": rows,
             "row_parts": self._row_parts(node),
-            "keys_per_item": ceil_div(node.keys, plan.parts * plan.block) * plan.block,
-            "key_parts": plan.parts,
-            "partial_states": operands.workspace if plan.parts > 1 else 0,
+            "key_parts": parts,
+            "partial_states": operands.workspace if upper(parts) > 1 else 0,
             "score_tile": by_columns(isa, work, scoring),
             "score_tail": by_columns(isa, work, replace(scoring, is_small=True, is_masked=True)),
             "score_width": keys,
@@ -284,8 +292,8 @@ class ByKeys(_Attention):
         }
         count, costs = matrices_of(node) * args["row_parts"], target.costs
         seconds = costs.seconds(self._cycles(sample(node), plan, target)[0])
-        steps = [Step(drivers.by_keys, args, count * plan.parts, seconds, record.scratch.size)]
-        if plan.parts > 1:
+        steps = [Step(drivers.by_keys, args, count * parts, seconds, record.scratch.size)]
+        if upper(parts) > 1:
             merging = costs.seconds(example(count) * rows * plan.parts * costs.call)
-            steps.append(Step(drivers.merge_parts, args, count, merging))
+            steps.append(Step(drivers.merge_parts, args, count * least(parts - 1, 1), merging))
         return steps

@@ -48,7 +48,14 @@ class AttentionRecord:
         sum_lines, query_lines = (ceil_div(int(s[-1]), per_line) for s in (node.v_shape, node.q_shape))
         pitch = width * isa.vector_bytes
         mask = "" if node.mask_shape is None else "boolean" if node.mask_dtype.kind == "b" else "additive"
-        scoring = softmax.Scoring(width, along_keys, mask, node.softcap is not None)
+        scoring = softmax.Scoring(
+            width,
+            along_keys,
+            mask,
+            node.softcap is not None,
+            node.window is not None,
+            "k_scales" in node.operands,
+        )
         hidden_row = 0 if node.zero_hidden_rows else math.nan
         self.args: dict[str, Any] = {
             "heads": node.heads,
@@ -57,6 +64,8 @@ class AttentionRecord:
             "keys": node.keys,
             "first_limit": node.causal_offset + 1 if node.causal else node.keys,
             "limit_step": int(node.causal),
+            "window": node.window or 0,
+            "is_shifted": int(node.key_lengths == "shifted"),
             "block": block,
             "itemsize": work.itemsize,
             "lanes": lanes,
@@ -66,7 +75,7 @@ class AttentionRecord:
             "state_bytes": (softmax.SUMS + sum_lines + query_lines) * pitch,
             "scores_bytes": (ceil_div(block, per_line) + softmax.CHAINS) * pitch,
             "numbers": softmax.constants(work, node.scale, node.softcap, node.hidden_score, hidden_row),
-            "begin": softmax.begin(isa, work, width),
+            "begin": softmax.begin(isa, work, width, along_keys),
             "weigh": softmax.weigh(isa, work, scoring),
             **{name: self._side(operands, name, *node.operands[name][:2]) for name in "qkvy"},
             "mask": {"share": 1},
@@ -78,9 +87,19 @@ class AttentionRecord:
             self.args["mask"]["copy"] = moves.copier(isa, dtype, work)
             if node.hidden_score == -math.inf:
                 self.args["sees_any"] = softmax.sees_any(isa, work, scoring)
+        for name, more in (("lengths", 3), ("sinks", 2), ("k_scales", 0), ("v_scales", 0)):
+            if spec := node.operands.get(name):
+                self.args[name] = self._side(operands, name, spec.shape, spec.dtype, more)
+                self.args[name]["copy"] = 0 if name == "lengths" else moves.copier(isa, spec.dtype, work)
+        for name in ("k_scales", "v_scales") if scoring.is_scaled else ():
+            self.args[name]["place"] = self.scratch.take((block + softmax.CHAINS * lanes) * work.itemsize)
 
-    def _side(self, operands: Operands, name: str, shape: tuple[int, ...], dtype: np.dtype) -> dict[str, Any]:
+    def _side(
+        self, operands: Operands, name: str, shape: tuple[int, ...], dtype: np.dtype, more: int = 0
+    ) -> dict[str, Any]:
+        """The operand lacks so many `more` of the last axes of `(..., heads, tokens, size)`."""
         node, strides = self.node, operands.strides.of(name) or dense_strides(shape, dtype.itemsize)
+        shape, strides = (*shape, *[1] * more), (*strides, *[0] * more)
         own = [0 if extent == 1 else step for extent, step in zip(shape, strides, strict=True)]
         *batch, head, token, element = [*[0] * (len(node.batch) + 3 - len(own)), *own]
         axes = [axis for axis in zip(node.batch, batch, strict=True) if upper(axis[0]) > 1][::-1]

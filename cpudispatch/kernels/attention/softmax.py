@@ -20,8 +20,8 @@ from ...compile.value import INT32, Value
 from ...compile.vector import Builder
 
 # The lines of a state. The sums and then the queries follow. A lane's limit is an int32: it sees the lines
-# whose first key has a lower number.
-TOP, TOTAL, LIMITS, SUMS = range(4)
+# whose first key has a lower number. In a window, that number must also reach the lane's floor.
+TOP, TOTAL, LIMITS, FLOORS, SUMS = range(5)
 # Lines that are taken side by side, to hide the exponential's latency. A block needs room to be rounded up.
 CHAINS = 4
 _SCALE, _SOFTCAP, _HIDDEN_SCORE, _HIDDEN_ROW = range(4)
@@ -43,6 +43,8 @@ class Scoring:
     along_keys: bool
     mask: str = ""  # "boolean" or "additive". It lies like the scores, and has their type.
     is_capped: bool = False
+    is_windowed: bool = False
+    is_scaled: bool = False  # each key and each value has a factor
 
 
 def _constant(k: Builder, address: Value, number: int) -> Value:
@@ -55,24 +57,33 @@ def _weight(k: Builder, difference: Value) -> Value:
     return functions.exp_of_negative(k, k.select(negligible, k.splat(-math.inf), difference))
 
 
-def _limits(k: Builder, scoring: Scoring, state: Value, vector: Value) -> Value:
-    line = state + LIMITS * scoring.width * k.vector_bytes
-    return k.read(line + vector * (4 * k.lanes), ir.VectorType(INT32, k.lanes))
+def _limits(k: Builder, scoring: Scoring, state: Value, vector: Value) -> list[Value]:
+    """And the floors, if there is a window."""
+    start, kind = state + vector * (4 * k.lanes), ir.VectorType(INT32, k.lanes)
+    lines = (LIMITS, FLOORS) if scoring.is_windowed else (LIMITS,)
+    return [k.read(start + line * scoring.width * k.vector_bytes, kind) for line in lines]
 
 
-def _is_within(k: Builder, scoring: Scoring, limits: Value, first_key: Value, line: Value) -> Value:
-    key = first_key + line * (k.lanes if scoring.along_keys else 1)
-    return k.spread(key.cast("trunc", INT32)) < limits
+def _is_within(k: Builder, scoring: Scoring, limits: list[Value], first_key: Value, line: Value) -> Value:
+    key = k.spread((first_key + line * (k.lanes if scoring.along_keys else 1)).cast("trunc", INT32))
+    return (key < limits[0]) & (key >= limits[1]) if scoring.is_windowed else key < limits[0]
 
 
 @Generator
-def begin(k: Builder, width: int) -> None:
-    """Start a state. Its queries are scaled, and those past the first `count` lanes become 0."""
-    state, numbers, count, sum_lines, query_lines = k.arguments(2, 3)
+def begin(k: Builder, width: int, along_keys: bool) -> None:
+    """Start a state. Its queries are scaled, and those past the first `count` lanes become 0.
+
+    With `has_sink`, the top is there already, as a first score without a value.
+    """
+    state, numbers, count, sum_lines, query_lines, has_sink = k.arguments(2, 4)
     pitch, scale = width * k.vector_bytes, _constant(k, numbers, _SCALE)
     for j in range(width):
-        k.store(k.splat(-math.inf), state + TOP * pitch + j * k.vector_bytes)
-        k.store(k.splat(0), state + TOTAL * pitch + j * k.vector_bytes)
+        top, total = (state + line * pitch + j * k.vector_bytes for line in (TOP, TOTAL))
+        first = [k.splat(-math.inf), k.splat(0)]
+        with k.when(has_sink.differs(0), carry=first):
+            first[:] = k.load(top, count - j * k.lanes), k.splat(1 / k.lanes if along_keys else 1)
+        k.store(first[0], top)
+        k.store(first[1], total)
     with k.loop(sum_lines + SUMS, start=SUMS) as line:
         for j in range(width):
             k.store(k.splat(0), state + line * pitch + j * k.vector_bytes)
@@ -86,9 +97,14 @@ def begin(k: Builder, width: int) -> None:
 def sees_any(k: Builder, scoring: Scoring) -> None:
     """Whether a block's mask leaves some score to a state's queries."""
     mask, state, first_key, lines, vectors = k.arguments(2, 3, returns=True)
-    hidden = 0 if scoring.mask == "boolean" else -math.inf
+    lowest = float(np.finfo(k.dtype).min)
     with k.loop(lines) as line, k.loop(vectors) as j:
-        is_open = k.load(mask + (line * scoring.width + j) * k.vector_bytes).differs(hidden)
+        own = k.load(mask + (line * scoring.width + j) * k.vector_bytes)
+        is_open = own.differs(0 if scoring.mask == "boolean" else -math.inf)
+        if scoring.mask == "additive":
+            # Exporters hide with the lowest number. That leaves no weight once any usual score has been met.
+            top = k.load(state + (j + TOP * scoring.width) * k.vector_bytes)
+            is_open &= ~((own < lowest / 2) & (top > lowest * 2.0**-32))
         is_seen = is_open & _is_within(k, scoring, _limits(k, scoring, state, j), first_key, line)
         with k.ir.if_then(k.any(is_seen).raw):
             k.give(k.index(1).differs(0))
@@ -99,10 +115,18 @@ def sees_any(k: Builder, scoring: Scoring) -> None:
 def weigh(k: Builder, scoring: Scoring) -> None:
     """Turn a block of scores into weights, and bring the state up to date but for adding to its sums.
 
-    `is_cut` says that some limit may lie within the block.
+    `is_cut` says that some limit or floor may lie within the block. The scales are the block's.
     """
-    scores, mask, state, numbers, first_key, lines, vectors, sum_lines, is_cut = k.arguments(4, 5)
+    scores, mask, state, numbers, k_scales, v_scales, *integers = k.arguments(6, 5)
+    first_key, lines, vectors, sum_lines, is_cut = integers
     pitch, wide = scoring.width * k.vector_bytes, k.widened(CHAINS)
+
+    def scaled(x: Value, scales: Value, line: Value) -> Value:
+        if not scoring.is_scaled:
+            return x
+        return x * (
+            k.load(scales + line * pitch) if scoring.along_keys else k.broadcast(scales + line * k.itemsize)
+        )
 
     def adjusted(score: Value, offset: Value) -> Value:
         if scoring.is_capped:
@@ -117,8 +141,10 @@ def weigh(k: Builder, scoring: Scoring) -> None:
     with k.loop(vectors) as j:
         column, own = scores + j * k.vector_bytes, state + j * k.vector_bytes
         limits = _limits(k, scoring, state, j)
-        with k.when(is_cut.differs(0) | int(bool(scoring.mask or scoring.is_capped))), k.loop(lines) as line:
-            score = adjusted(k.load(column + line * pitch), line * pitch + j * k.vector_bytes)
+        is_adjusted = bool(scoring.mask or scoring.is_capped or scoring.is_scaled)
+        with k.when(is_cut.differs(0) | int(is_adjusted)), k.loop(lines) as line:
+            score = scaled(k.load(column + line * pitch), k_scales, line)
+            score = adjusted(score, line * pitch + j * k.vector_bytes)
             is_within = _is_within(k, scoring, limits, first_key, line)
             k.store(k.select(is_within, score, -math.inf), column + line * pitch)
         for i in range(CHAINS - 1):
@@ -141,8 +167,8 @@ def weigh(k: Builder, scoring: Scoring) -> None:
             places = [column + line * pitch + i * pitch for i in range(CHAINS)]
             weights = _weight(wide, k.join([k.load(at) for at in places], k.lanes) - shifts)
             totals[0] += weights
-            for at, part in zip(places, parts(weights), strict=True):
-                k.store(part, at)
+            for i, part in enumerate(parts(weights)):
+                k.store(scaled(part, v_scales, line + i), places[i])
 
         shrink = _weight(k, old_top - shift)
         first, *others = parts(totals[0])

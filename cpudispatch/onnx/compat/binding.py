@@ -93,7 +93,10 @@ class IOBinding:
             raise ArgumentError("no output is bound")
         targets = {name: array for name, array in self._targets.items() if array is not None}
         values = self._session._inputs.checked(self._feed)
-        names, apart = self._session._outputs, _apart(targets, list(values.values()))
+        # A cache whose past and present are one array is appended to there.
+        shared = {y: x for y, x in self._session._shareable() if _is_same(targets.get(y), values.get(x))}
+        others = [value for name, value in values.items() if name not in shared.values()]
+        names, apart = self._session._outputs, _apart(targets, others)
         into = [apart.pop(name, None) for name in names]
         results = dict(zip(names, self._session._compute(values, run_options, into), strict=True))
         for name, target in targets.items():
@@ -107,6 +110,12 @@ class IOBinding:
             if results[name] is not target:
                 target[...] = results[name]
         self._results = [targets.get(name, results[name]) for name in self._targets]
+
+
+def _is_same(target: np.ndarray | None, value: Any) -> bool:
+    if target is None or not isinstance(value, np.ndarray):
+        return False
+    return (target.ctypes.data, target.shape, target.dtype) == (value.ctypes.data, value.shape, value.dtype)
 
 
 def _apart(targets: dict[str, np.ndarray], inputs: Sequence[Any]) -> dict[str, np.ndarray]:

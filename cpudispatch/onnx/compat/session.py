@@ -43,6 +43,8 @@ if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
 
     from ..source import Source
+    from ..state.layout import Variant
+    from ..state.pairs import Pairs
 
 
 class _Pickled(NamedTuple):
@@ -71,6 +73,7 @@ class InferenceSession(Model):
         self._threads = as_int(max(settings.intra_op_num_threads, 0), "intra_op_num_threads", 0, MAX_THREADS)
         self._trace = ProfileTrace(settings.profile_file_prefix) if settings.enable_profiling else None
         self._inferred: list[ValueInfo] | None = None
+        self._shared: Pairs | None = None
 
         with using_threads(self._threads):
             ours = {name: keywords[name] for name in keywords.keys() - KEYWORDS}
@@ -118,6 +121,12 @@ class InferenceSession(Model):
         if self._inferred is None:
             self._inferred = self._contents.fact("outputs", _inferred_outputs)
         return copy.deepcopy(self._inferred)
+
+    def _shareable(self) -> Pairs:
+        """The outputs that may be computed in the memory of an input, with those."""
+        if self._shared is None:
+            self._shared = self._contents.fact("shareable", _shareable_caches)
+        return self._shared
 
     def _slow_operators(self) -> list[str]:
         return self._contents.fact("in Python", mostly_python)
@@ -248,16 +257,18 @@ class InferenceSession(Model):
         with using_threads(self._threads):
             return super().problems(shapes)
 
-    def _compute(self, values: dict[str, Any], run_options: Any, targets: Targets = ()) -> list[Any]:
+    def _compute(
+        self, values: dict[str, Any], run_options: Any, targets: Targets = (), variant: Variant | None = None
+    ) -> list[Any]:
         trace = self._trace
         if not self._threads and run_options is None and trace is None:
-            return self._execute(values, None, targets)
+            return self._execute(values, None, targets, variant)
         check_attributes(run_options, RUN_ATTRIBUTES, "run_options")
         if hasattr(run_options, "add_active_adapter"):
             check_adapters(run_options)
         log, start = Log(is_timed=True) if trace else None, time.perf_counter()
         with using_threads(self._threads), stopping_when(lambda: getattr(run_options, "terminate", False)):
-            results = self._execute(values, log, targets)
+            results = self._execute(values, log, targets, variant)
         if trace and log:
             trace.add("model_run", start, list(log.rows.values()))
         return results
@@ -301,6 +312,12 @@ def _inferred_outputs(source: Source) -> list[ValueInfo]:
     with LOCK:
         from .shapes import inferred_outputs
     return inferred_outputs(source)
+
+
+def _shareable_caches(source: Source) -> Pairs:
+    with LOCK:
+        from ..state.sites import shareable_caches
+    return shareable_caches(source)
 
 
 def _state_of(path: str | None) -> tuple[int, ...] | None:

@@ -16,6 +16,7 @@ from . import (  # noqa: F401
     resize,
     sampling,
     shapes,
+    state,
 )
 from .registry import OPERATORS, translate
 

@@ -9,8 +9,10 @@ import numpy as np
 
 from ...graph.attention import attend
 from ...graph.builder import BOOL, INT64, GraphBuilder, Span
+from ...graph.caches import Cache
 from ...graph.tensors import Tensor, constant, literal
 from .registry import Call, Declined, operator, same_type
+from .state import past_at
 
 _HEADS_FIRST = (0, 2, 1, 3)
 
@@ -29,7 +31,9 @@ def merge_heads(g: GraphBuilder, x: Tensor) -> Tensor:
     return g.reshape(g.transpose(x, _HEADS_FIRST), (batch, tokens, heads * size))
 
 
-def after_past(g: GraphBuilder, past: Tensor | None, new: Tensor) -> Tensor:
+def after_past(g: GraphBuilder, past: Cache | Tensor | None, new: Tensor) -> Tensor:
+    if isinstance(past, Cache):
+        return past.append(g, new)
     return g.concat([past, new], 2) if past else new
 
 
@@ -43,29 +47,9 @@ def both_masks(g: GraphBuilder, mask: Tensor | None, other: Tensor | None) -> Te
     return g.apply("where", seen, added, -math.inf)
 
 
-def cleared(g: GraphBuilder, x: Tensor, is_used: Tensor) -> Tensor:
-    """Keys or values with zeros at the unused places, which may hold NaN: a weight of 0 does not hide that.
-
-    `is_used` is shaped like a mask, (batch, 1, 1, keys).
-    """
-    return g.apply("where", g.transpose(is_used, (0, 1, 3, 2)), x, 0)
-
-
-def query_positions(g: GraphBuilder, first: Tensor, queries: int) -> Tensor:
-    """As (batch, 1, queries, 1), from the position of each row's first query."""
-    return g.apply("add", g.reshape(first, (first.size, 1, 1, 1)), g.reshape(g.arange(queries), (queries, 1)))
-
-
-def band(g: GraphBuilder, positions: Tensor, keys: int, left: int, right: int) -> Tensor | None:
-    """Which keys are within so many positions of each query's. -1 is any distance."""
-    distance = g.apply("sub", positions, g.arange(keys))
-    near_left = g.apply("less_equal", distance, left) if left >= 0 else None
-    return both_masks(g, near_left, g.apply("less_equal", -right, distance) if right >= 0 else None)
-
-
 @operator("Attention")
 def attention(g: GraphBuilder, call: Call) -> list[Tensor]:
-    mask, past, valid = call.optional(3), call.optional(4), call.optional(6)
+    mask, past, valid = call.optional(3), past_at(call, 4), call.optional(6)
     left, right = call.attribute("left_window_size", -1), call.attribute("right_window_size", -1)
     if call.wants(3) or call[2].dtype != call.x.dtype or (past and valid) or min(left, right) < -1:
         raise Declined
@@ -75,7 +59,7 @@ def attention(g: GraphBuilder, call: Call) -> list[Tensor]:
     call.dismiss("qk_matmul_output_mode", "softmax_precision")
     q = split_heads(g, call.x, call.attribute("q_num_heads"))
     k, v = (
-        after_past(g, call.optional(3 + i), split_heads(g, call[i], call.attribute("kv_num_heads")))
+        after_past(g, past_at(call, 3 + i), split_heads(g, call[i], call.attribute("kv_num_heads")))
         for i in (1, 2)
     )
     queries, keys, is_causal = q.shape[2], k.shape[2], call.flag("is_causal")
@@ -84,19 +68,21 @@ def attention(g: GraphBuilder, call: Call) -> list[Tensor]:
         mask = g.pad(mask, padding, literal(False if mask.dtype == BOOL else -math.inf, mask.dtype))
 
     offset = past.shape[2] if past else 0
-    settings: dict[str, Any] = {"causal": True, "causal_offset": offset} if is_causal and not valid else {}
-    if valid or max(left, right) >= 0:
-        first = g.apply("sub", valid, queries) if valid else g.sizes((offset,))
-        mask = both_masks(
-            g, mask, band(g, query_positions(g, first, queries), keys, left, 0 if is_causal else right)
-        )
-    used = k, v
+    right = 0 if is_causal else right
+    settings: dict[str, Any] = {}
+    if max(left, right) >= 0:
+        reach = right if right >= 0 else keys + queries
+        window = left + reach + 1 if left >= 0 else None
+        settings = {
+            "causal": True,
+            "causal_offset": (keys - queries if valid else offset) + reach,
+            "window": window,
+        }
     if valid:
-        is_used = g.apply("less", g.arange(keys), g.reshape(valid, (valid.size, 1, 1, 1)))
-        mask, used = both_masks(g, mask, is_used), (cleared(g, k, is_used), cleared(g, v, is_used))
+        settings |= {"lengths": g.reshape(g.cast(valid, INT64), (valid.size,)), "key_lengths": "shifted"}
     softcap = call.attribute("softcap", 0)
     y = attend(
-        g, q, *used, mask, scale=call.attribute("scale"), softcap=softcap if softcap > 0 else None, **settings
+        g, q, k, v, mask, scale=call.attribute("scale"), softcap=softcap if softcap > 0 else None, **settings
     )
     return [y if call.x.ndim == 4 else merge_heads(g, y), k, v]
 

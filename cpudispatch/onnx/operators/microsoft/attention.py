@@ -1,4 +1,4 @@
-"""Attention, QAttention, MultiHeadAttention and GroupQueryAttention."""
+"""Attention, QAttention and MultiHeadAttention."""
 
 from __future__ import annotations
 
@@ -8,24 +8,15 @@ from typing import Any
 
 from ....graph.attention import attend
 from ....graph.builder import INT64, GraphBuilder, Span
+from ....graph.caches import Cache
 from ....graph.tensors import Tensor, literal
-from ..attention import (
-    after_past,
-    band,
-    both_masks,
-    cleared,
-    merge_heads,
-    query_positions,
-    rotated,
-    rows_at,
-    split_heads,
-)
-from ..indexing import scatter
-from ..registry import Call, check_shape, operator, same_type, without
+from ..attention import after_past, both_masks, merge_heads, split_heads
+from ..registry import Call, operator, same_type, without
+from ..state import past_at
 from .quantized import integer_product
 
 
-def _pieces(g: GraphBuilder, x: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+def pieces_of(g: GraphBuilder, x: Tensor, sizes: Sequence[int]) -> list[Tensor]:
     if sum(sizes) != x.shape[-1]:
         raise ValueError(f"cannot split shape {x.shape} into queries, keys and values of sizes {list(sizes)}")
     return [
@@ -59,7 +50,7 @@ def _attended(
     v: Tensor,
     mask: Tensor | None,
     bias: Tensor | None,
-    past: Tensor | None,
+    past: Cache | Tensor | None,
 ) -> Tensor:
     """`k` and `v` begin with the `past`, and the first query stands right after that."""
     hidden = g.once(_number, call.attribute("mask_filter_value", -10000.0), q.dtype)
@@ -89,7 +80,7 @@ def _self_attention(
     g: GraphBuilder, call: Call, packed: Tensor, mask: Tensor | None, past: Tensor | None, bias: Tensor | None
 ) -> list[Tensor]:
     sizes = call.attribute("qkv_hidden_sizes") or [packed.shape[-1] // 3] * 3
-    q, *new = (split_heads(g, piece, call.attribute("num_heads")) for piece in _pieces(g, packed, sizes))
+    q, *new = (split_heads(g, piece, call.attribute("num_heads")) for piece in pieces_of(g, packed, sizes))
     old = [past and g.reshape(g.slice(past, {0: Span(i, 1)}), past.shape[1:]) for i in (0, 1)]
     k, v = (after_past(g, *pair) for pair in zip(old, new, strict=True))
     y = _attended(g, call, q, k, v, mask, bias, old[0])
@@ -120,107 +111,11 @@ def multi_head_attention(g: GraphBuilder, call: Call) -> list[Tensor]:
     given = [call[0], call[1], call[2]]
     if bias := call.optional(3):
         width = given[0].shape[-1]
-        pieces = _pieces(g, bias, (width, width, bias.size - 2 * width))
+        pieces = pieces_of(g, bias, (width, width, bias.size - 2 * width))
         # Keys and values that come in heads have been projected before, with their biases.
         given = [
             g.apply("add", x, piece) if x.ndim == 3 else x for x, piece in zip(given, pieces, strict=True)
         ]
     q, k, v = (split_heads(g, x, call.attribute("num_heads")) for x in given)
-    k, v = after_past(g, call.optional(6), k), after_past(g, call.optional(7), v)
-    return [_attended(g, call, q, k, v, *map(call.optional, (4, 5, 6))), k, v]
-
-
-def _positions(g: GraphBuilder, last: Tensor, queries: int, is_prompt: bool) -> Tensor:
-    """Of the new tokens, as (batch, 1, queries, 1). A first prompt is padded on the right."""
-    first = g.apply("sub", g.cast(last, INT64), queries - 1)
-    return query_positions(g, g.apply("mul", first, 0) if is_prompt else first, queries)
-
-
-def _places(g: GraphBuilder, positions: Tensor, heads: int, room: int) -> Tensor:
-    """Of the new tokens among all rows of a cache. One that does not fit its head is out of range."""
-    batch, _, queries, _ = positions.shape
-    own, starts = (
-        g.reshape(positions, (batch, 1, queries)),
-        g.reshape(g.arange(batch * heads), (batch, heads, 1)),
-    )
-    fits = g.apply("equal", g.apply("clip", own, 0, room - 1), own)
-    return g.apply("where", fits, g.apply("add", g.apply("mul", starts, room), own), batch * heads * room)
-
-
-def _cached(g: GraphBuilder, past: Tensor | None, new: Tensor, positions: Tensor, total: int) -> Tensor:
-    """The cache with the new tokens in it. It grows to `total` unless it has that much room already."""
-    batch, heads, queries, size = new.shape
-    if past is None or past.shape[2] == 0:
-        return g.pad(new, [(0, 0), (0, 0), (0, total - queries), (0, 0)], literal(0, new.dtype))
-    check_shape("the cache", past, batch, heads, past.shape[2], size)
-    cache = cleared(g, past, g.once(_is_past, positions, past.shape[2]))
-    if past.shape[2] < total:
-        cache = g.pad(cache, [(0, 0), (0, 0), (0, total - past.shape[2]), (0, 0)], literal(0, past.dtype))
-    rows, places = batch * heads * cache.shape[2], g.once(_places, positions, heads, cache.shape[2])
-    return g.reshape(scatter(g, g.reshape(cache, (rows, size)), places, new), cache.shape)
-
-
-def _is_past(g: GraphBuilder, positions: Tensor, room: int) -> Tensor:
-    return g.apply("less", g.arange(room), g.slice(positions, {2: Span(0, 1)}))
-
-
-def _is_within(g: GraphBuilder, last: Tensor, total: int) -> Tensor:
-    return g.apply("less_equal", g.arange(total), g.reshape(g.cast(last, INT64), (last.size, 1, 1, 1)))
-
-
-def _by_token(g: GraphBuilder, positions: Tensor) -> Tensor:
-    return g.reshape(positions, positions.shape[::2])
-
-
-@operator(
-    "com.microsoft.GroupQueryAttention",
-    settings=(6,),
-    lacks=without(
-        "smooth_softmax", "sliding_window_cache", "kv_cache_bit_width", inputs=range(11, 17), outputs=(3,)
-    ),
-)
-def group_query_attention(g: GraphBuilder, call: Call) -> list[Tensor]:
-    heads, key_heads = call.attribute("num_heads"), call.attribute("kv_num_heads")
-    counts, given = (heads, key_heads, key_heads), [call.x]
-    if call.optional(1):
-        given += [call[1], call[2]]
-    else:
-        given = _pieces(g, call.x, [count * (call.x.shape[-1] // sum(counts)) for count in counts])
-    q, k, v = (split_heads(g, x, count) for x, count in zip(given, counts, strict=True))
-    (batch, _, queries, _), (total,) = q.shape, call.required_sizes(6, "total_sequence_length")
-    if call[5].size != batch or total < queries:
-        raise ValueError(
-            f"seqlens_k {call[5].shape} and a total of {total} do not fit queries {call.x.shape}"
-        )
-    is_prompt = bool(total == queries)
-    positions = g.once(_positions, call[5], queries, is_prompt)
-    # These describe an output, a quantized cache and norms, all of which it lacks.
-    call.dismiss("qk_output", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
-    for name in ("k_quant_type", "v_quant_type"):
-        call.choice(name, "NONE")
-
-    if not call.flag("do_rotary"):
-        call.dismiss("rotary_interleaved", 7, 8, 9)
-    else:
-        tokens = call.optional(9) or g.once(_by_token, positions)
-        cos, sin = (g.once(rows_at, call[at], tokens) for at in (7, 8))
-        q, k = (rotated(g, x, cos, sin, call.flag("rotary_interleaved")) for x in (q, k))
-    k, v = (_cached(g, call.optional(at), new, positions, total) for at, new in ((3, k), (4, v)))
-
-    window, is_causal = call.attribute("local_window_size", -1), call.flag("causal", 1)
-    if window != -1 and (window < 1 or not is_causal):
-        raise ValueError(f"local_window_size must be -1, or positive in causal attention, got {window}")
-    mask = None
-    if is_prompt or not is_causal:
-        mask = g.once(_is_within, call[5], total)
-    if is_causal and (window > 0 or not is_prompt):
-        mask = g.once(both_masks, mask, g.once(band, positions, total, window - 1 if window > 0 else -1, 0))
-    if bias := call.optional(10):
-        mask = both_masks(g, mask, g.slice(bias, {3: Span(0, total)}))
-    settings: dict[str, Any] = {"causal": True, "causal_offset": total - queries} if is_causal else {}
-    settings |= {name: call.attribute(name) or None for name in ("scale", "softcap")}
-    keys, values = (g.slice(x, {2: Span(0, total)}) for x in (k, v))
-    if is_prompt:  # its padding is among the new tokens
-        keys, values = (cleared(g, x, g.once(_is_within, call[5], total)) for x in (keys, values))
-    y = attend(g, q, keys, values, mask, **settings)
-    return [merge_heads(g, y), k, v]
+    k, v = after_past(g, past := past_at(call, 6), k), after_past(g, past_at(call, 7), v)
+    return [_attended(g, call, q, k, v, call.optional(4), call.optional(5), past), k, v]
