@@ -21,7 +21,7 @@ from ..base.locking import LOCK as _LOCK
 
 __all__ = [  # noqa: F822 - they come from `__getattr__`
     "abs", "all", "any", "clip", "convert", "fma", "lanes", "load", "max", "maximum", "min", "minimum",
-    "prefetch", "splat", "sqrt", "store", "sum", "where", "zeros",
+    "prefetch", "splat", "sqrt", "store", "sum", "times_i", "where", "zeros",
 ]  # fmt: skip
 
 

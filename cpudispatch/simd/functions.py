@@ -130,6 +130,20 @@ def convert(context: Any, v: Any, dtype: Any) -> Any:
 
 
 @intrinsic
+def times_i(context: Any, v: Any) -> Any:
+    """Each two lanes as a complex number, times i: (p, q) becomes (-q, p)."""
+    kind = common_type("simd.times_i", (v,), "fiu")
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        x, lanes = values[0], kind.lanes
+        negated = builder.fneg(x) if kind.kind == "f" else builder.neg(x)
+        order = [lane - 1 if lane % 2 else lanes + lane + 1 for lane in range(lanes)]
+        return builder.shuffle_vector(x, negated, ir.VectorType(INT32, lanes)(order))
+
+    return kind(v), generate
+
+
+@intrinsic
 def sum(context: Any, v: Any) -> Any:
     """The sum of the lanes, in their own type. Halves are added until one lane is left."""
     return _reduction("sum", v, "fiu", lambda b, vector, *x: b.fadd(*x) if vector.kind == "f" else b.add(*x))

@@ -76,6 +76,13 @@ def test_reductions_conversions_and_wide_vectors():
     np.testing.assert_array_equal(y, np.minimum(2 * abs(a[1]), 127))
 
 
+def test_times_i():
+    z = np.arange(1.0, 129).view("complex128")
+    turned, lanes = z.copy(), usable_isas()[0].lanes("float64")
+    numba.njit(lambda y: simd.store(y, 0, simd.times_i(simd.load(y, 0, vectors=2))))(turned.view("float64"))
+    np.testing.assert_array_equal(turned, [*z[:lanes] * 1j, *z[lanes:]])
+
+
 def test_a_view_with_gaps_and_checked_bounds_raise():
     total = numba.njit(lambda a, i: simd.sum(simd.load(a, (0, i))), boundscheck=True)
     a = np.ones((2, 200), "float32")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 REAL = ["float32", "float64", "int16", "int32", "int64", "uint16", "uint32", "uint64"]
-ALL = [*REAL, "complex64", "complex128"]
+COMPLEX = ["complex64", "complex128"]
 
 ROWS = 6  # of a register tile
 TILES = [{"vectors": vectors} for vectors in (4, 2, 1)]

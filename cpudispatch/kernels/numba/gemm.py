@@ -1,7 +1,7 @@
 """`gemm_<isa>_numba`: a tile of six rows by a few vectors stays in registers while the depth goes by.
 
-`b` is packed into panels as wide as the tile. Complex matrices are multiplied as real ones of twice the
-depth and width: `a` and `y` as they lie, and `b` with each p + qi written as [[p, q], [-q, p]].
+`b` is packed into panels as wide as the tile. The convolutions share `pack` and `multiply`, and multiply
+complex matrices as real ones of twice the depth and width, with each weight p + qi as [[p, q], [-q, p]].
 """
 
 from typing import Any
@@ -11,11 +11,9 @@ import numpy as np
 from ... import simd
 from ...problem import GemmNode
 from ..plain.kernel import kernel
-from .common import ALL, ROWS, TILES, lacks_generated_code, reals, tile_seconds
+from .common import REAL, ROWS, TILES, lacks_generated_code, reals, tile_seconds
 
 Array = np.ndarray
-# NumPy's BLAS reads a thin complex matrix once, where we would also pack it.
-_LEAST_COMPLEX_SIDE = 32
 
 
 def panels_for(node: Any, w: tuple[int, ...], dtype: np.dtype, lanes: int, vectors: int) -> Any:
@@ -25,15 +23,16 @@ def panels_for(node: Any, w: tuple[int, ...], dtype: np.dtype, lanes: int, vecto
 
 
 def pack(b: Array, panels: Array, vectors: int) -> None:
-    (count, _, width), parts = panels.shape, b.itemsize // panels.itemsize
+    count, depth, width = panels.shape
     for k in range(len(b)):
         row = b[k].view(panels.dtype)
         for p in range(count):
-            simd.store(panels, (p, parts * k, 0), simd.load(row, p * width, len(row) - p * width, vectors))
-            if parts == 2:
-                first, second = panels[p, 2 * k], panels[p, 2 * k + 1]
-                for j in range(vectors * simd.lanes(panels) // 2):
-                    second[2 * j], second[2 * j + 1] = -first[2 * j + 1], first[2 * j]
+            w = simd.load(row, p * width, len(row) - p * width, vectors)
+            if depth == len(b):
+                simd.store(panels, (p, k, 0), w)
+            else:
+                simd.store(panels, (p, 2 * k, 0), w)
+                simd.store(panels, (p, 2 * k + 1, 0), simd.times_i(w))
 
 
 def multiply(a: Array, panels: Array, y: Array, bias: Array, bounds: tuple[Any, Any], vectors: int) -> None:
@@ -58,27 +57,21 @@ def multiply(a: Array, panels: Array, y: Array, bias: Array, bounds: tuple[Any, 
             simd.store(y, (i, j), simd.clip(sums, low, high), n - j)
 
 
-def _estimate(node: GemmNode, dtype: np.dtype, lanes: int, registers: int, vectors: int) -> float:
+def estimate(node: GemmNode, dtype: np.dtype, lanes: int, registers: int, vectors: int) -> float:
     return node.batch_size * tile_seconds(node.m, node.k, node.n, dtype, lanes, registers, vectors)
-
-
-def _is_default(node: GemmNode, dtype: np.dtype) -> bool:
-    is_thin = dtype.kind == "c" and min(node.m, node.n, node.k) < _LEAST_COMPLEX_SIDE
-    return lacks_generated_code(node, dtype) and not is_thin
 
 
 @kernel(
     GemmNode,
-    dtypes=ALL,
+    dtypes=REAL,
     flags="gemm",
     named_by_flags=True,
     variants=TILES,
     unit=ROWS,
     pack=pack,
     packed=panels_for,
-    estimate=_estimate,
-    default=_is_default,
+    estimate=estimate,
+    default=lacks_generated_code,
 )
 def gemm(a: Array, panels: Array, y: Array, bias: Array, bounds: tuple[Any, Any], vectors: int) -> None:
-    real = panels.dtype
-    multiply(a.view(real), panels, y.view(real), bias.view(real), bounds, vectors)
+    multiply(a, panels, y, bias, bounds, vectors)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...problem import ConvNode
 from ..plain.kernel import kernel
-from .common import ALL, TILES, lacks_generated_code, tile_seconds
+from .common import COMPLEX, REAL, TILES, lacks_generated_code, tile_seconds
 from .gemm import Array, multiply, panels_for
 from .gemm import pack as pack_matrix
 
@@ -29,7 +29,7 @@ def estimate(node: ConvNode, dtype: np.dtype, lanes: int, registers: int, vector
 
 # What the convolutions that multiply such panels have in common.
 ON_PANELS: dict[str, Any] = {
-    "dtypes": ALL,
+    "dtypes": REAL + COMPLEX,
     "named_by_flags": True,
     "rank": 3,
     "each_group": True,

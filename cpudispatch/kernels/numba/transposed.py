@@ -8,14 +8,14 @@ from ..conv.decomposed.parts import SubLayer
 from ..conv.decomposed.transposed import ConvTranspose
 from ..family import Family, Plan, Target
 from ..plain.family import work_dtype
-from .common import ALL, lacks_generated_code
+from .common import COMPLEX, REAL, lacks_generated_code
 from .direct import direct
 
 
 class NumbaTranspose(ConvTranspose):
     name = "numba transposed"
     flags = ImplDescType.jit | ImplDescType.numba
-    key = replace(ConvTranspose.key, types=frozenset(ALL))
+    key = replace(ConvTranspose.key, types=frozenset(REAL + COMPLEX))
     plan_type = Plan
     gives_weights_back = False
 

@@ -30,6 +30,7 @@ ISA = cd.format_impl_name(cd.ImplDescType.jit | usable_isas()[0].flag).removepre
 LAYER = cd.ConvNode((1, 9, 15, 19), (37, 19, 3, 3), padding=1, channels_last=True, activation="relu")
 NODES = {
     "numba gemm": cd.GemmNode(20, 37, 19),
+    "numba complex_gemm": cd.GemmNode(20, 37, 19, dtype="complex64"),
     "numba direct": LAYER,
     "numba im2col": LAYER,
     "numba winograd": LAYER,
