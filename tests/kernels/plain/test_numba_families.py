@@ -126,7 +126,7 @@ def test_large_convolutions_of_other_types_default_to_numba(dtype, activation):
         cd.ConvTransposeNode((2, 18, 30, 31), (18, 32, 3, 1), stride=2, **options),
     ]
     for node in nodes:
-        x, w, bias, residual = (whole_range(rng, spec.shape, dtype) for spec in node.operands.values())
+        x, w, bias, residual = (whole_range(rng, spec.shape, dtype) for spec in node.inputs.values())
         run = cd.select_impl(node).prepare(w, bias)
         assert run.impl.name == f"jit_{ISA}_numba"
         for each in (run, pickle.loads(pickle.dumps(run))):
