@@ -161,6 +161,8 @@ class Case:
         activation = self.node.activation
         with np.errstate(all="ignore"):
             y = self._total(np.asarray)
+            if self.dtype.kind in "iu" and not is_quantized(self.node):  # these wrap around
+                y = _widened(np.asarray(y).astype("int64").astype(self.dtype))
             if activation is not None:
                 name, *constants = activation if isinstance(activation, tuple) else [activation]
                 y = oracle.ACTIVATIONS[name](y, *constants)
