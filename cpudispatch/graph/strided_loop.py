@@ -20,6 +20,9 @@ from .linker import Linker
 from .tensors import is_one
 from .views import Order, View
 
+ORDERED_ELEMENTS = 1 << 25  # some 50 ms of copying, if a short row, which may miss the cache, counts as 32
+_MAX_ORDERED_STEPS = 64
+
 
 def loop_nest(views: Sequence[View], order: Order, *, whole_rows: bool = False) -> list[View]:
     """Views of one shape, with their axes in `order` and as few as all of them allow.
@@ -52,7 +55,7 @@ class StridedLoop:
     """A kernel over the rows of `views`, the first of which is the result.
 
     `cost` is the time for an element, in copies of one. `whole_rows` keeps a row from being split.
-    Rows that must be done `in_order` are all one item.
+    Rows that must be done `in_order` are one item, or if they are many, one item in each of several steps.
     """
 
     generator: Generator
@@ -92,7 +95,16 @@ class StridedLoop:
             "piece_length": piece_length,
         }
         seconds = max(example(rows), 1) * max(example(length), 8) * self.cost * SECONDS_PER_ELEMENT
-        return [Step(strided_loop_task, args, ceil_div(rows, item_rows) * pieces, seconds, 8 * len(views))]
+        scratch = 8 * len(views)
+        if self.in_order and len(starts := range(0, upper(rows), item_rows)) > 1:
+            # A step that resumes has a launch of its own, after which Python sees a request to stop.
+            return [
+                Step(
+                    strided_loop_task, args | {"first_row": at}, pieces, seconds / len(starts), scratch, True
+                )
+                for at in starts
+            ]
+        return [Step(strided_loop_task, args, ceil_div(rows, item_rows) * pieces, seconds, scratch)]
 
     def _kernels(self, length: int) -> dict[str, Any]:
         lanes, kernels = self.isa.lanes(self.dtype), {}
@@ -106,7 +118,10 @@ class StridedLoop:
     def _item_shape(self, length: int) -> tuple[int, int]:
         """How many rows an item has, and how much of each."""
         if self.in_order:
-            return max(upper(math.prod(self.views[0].shape[:-1])), 1), length
+            rows = upper(math.prod(self.views[0].shape[:-1]))
+            return max(
+                ORDERED_ELEMENTS // max(upper(length), 32), ceil_div(rows, _MAX_ORDERED_STEPS), 1
+            ), length
         usual = max(example(length), 1)
         elements = max(int(ITEM_ELEMENTS / self.cost), 256)
         if self.whole_rows or upper(length) <= elements:

@@ -17,6 +17,7 @@ from ..base.stopping import TerminatedError
 from ..base.text import one_line as one_line
 from ..graph.errors import ModelError
 from ..graph.ops import Origin
+from .extra import check_version
 from .interface import ValueInfo as ValueInfo
 
 # ONNX Runtime runs these before the opset that defines them, or although none does.
@@ -88,6 +89,9 @@ class Source:
 
     skeleton: onnx.ModelProto
     weights: dict[str, np.ndarray]
+
+    def __post_init__(self) -> None:
+        check_version(onnx.__version__)
 
     @property
     def opsets(self) -> dict[str, int]:

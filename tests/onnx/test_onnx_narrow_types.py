@@ -1,9 +1,15 @@
 """Types that NumPy lacks keep their values, however a model holds them."""
 
+import pickle
+import tomllib
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
+from onnx_support import parse
 
 import cpudispatch as cd
 
@@ -38,3 +44,16 @@ def test_values_and_type_survive(name, route):
     graph = helper.make_graph(nodes, "g", inputs, outputs, stored)
     y, z = cd.load(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)])).run(None, feed)
     assert (y.tolist(), z.dtype, z.astype("float32").tolist()) == ([1, 2, 6], values.dtype, [1, 2, 6])
+
+
+@pytest.mark.parametrize("version", ["1.9.0", "1.18.0", "1.19.0rc2"])
+def test_an_onnx_below_the_declared_one_is_refused(version, monkeypatch):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    declared = project["optional-dependencies"]["onnx"][0].removeprefix("onnx>=")
+    proto = parse("(float[2] x) => (float[2] y) {y = Neg(x)}")
+    monkeypatch.setattr(onnx, "__version__", declared)
+    stored = pickle.dumps(cd.load(proto))
+    monkeypatch.setattr(onnx, "__version__", version)
+    for load in (lambda: cd.load(proto), lambda: pickle.loads(stored)):
+        with pytest.raises(cd.UnsupportedError, match=f"onnx {declared} or later, found {version}"):
+            load()

@@ -5,6 +5,7 @@ import pytest
 from onnx_support import Sketch
 
 import cpudispatch as cd
+from cpudispatch.graph import strided_loop
 from cpudispatch.graph.lowering import choosing, recurrence
 
 
@@ -54,3 +55,18 @@ def test_a_step_that_suspends_is_right_and_can_be_ended_within(name, monkeypatch
     with pytest.raises(cd.Error, match="terminate"):
         model.run(None, s.feed, Counted(12))
     np.testing.assert_equal(model.run(None, s.feed), cd.load(s.model(*outputs)).run(None, s.feed))
+
+
+def test_a_long_scatter_keeps_its_order_and_can_be_ended_within(monkeypatch):
+    monkeypatch.setattr(strided_loop, "ORDERED_ELEMENTS", 32 * 7)
+    s = Sketch()
+    places, updates = np.int64(s.ints(0, 49, 300)), s.normal(300)
+    proto = s.model(s.node("ScatterElements", s.input(np.zeros(50, "f")), s.input(places), s.input(updates)))
+    for value in proto.graph.input[1:]:
+        value.type.tensor_type.shape.dim[0].dim_param = "n"
+    model, expected = cd.load(proto), np.zeros(50, "f")
+    for place, update in zip(places, updates, strict=True):
+        expected[place] = update
+    np.testing.assert_array_equal(model.run(None, s.feed)[0], expected)
+    with pytest.raises(cd.Error, match="terminate"):
+        model.run(None, s.feed, Counted(12))

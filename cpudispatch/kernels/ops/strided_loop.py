@@ -9,7 +9,7 @@ from ...runtime.program import resolve
 
 ARGS = fields(
     "kernel short_kernel lanes operands axes refs extents strides parameters"
-    " rows item_rows pieces piece_length"
+    " first_row rows item_rows pieces piece_length"
 )
 
 
@@ -24,7 +24,7 @@ def strided_loop_task(args: Record, frame: int, item: int, scratch: int) -> None
     kernel = args.short_kernel if extents[last] < args.lanes else args.kernel
     column = item % args.pieces * args.piece_length
     length = min(args.piece_length, extents[last] - column)
-    row = item // args.pieces * args.item_rows
+    row = args.first_row + item // args.pieces * args.item_rows
     stop = min(row + args.item_rows, args.rows)
     while row < stop:
         for operand in range(operands):
