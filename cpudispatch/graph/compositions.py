@@ -15,8 +15,15 @@ def standardised(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`(x - mean) / deviation` over `axes`, then the mean and the deviation."""
     mean = g.reduce(x, "mean", axes)
-    y, deviation = rms_norm(g, g.apply("sub", x, mean), axes, epsilon)
-    return y, mean, deviation
+    centred = g.apply("sub", x, mean)
+    if list(axes) == [x.ndim - 1]:  # the passes recognise this, and their kernel allows for the drift
+        y, deviation = rms_norm(g, centred, axes, epsilon)
+        return y, mean, deviation
+    drift = g.reduce(centred, "mean", axes)  # what rounding took from the mean, which matters far from zero
+    square = g.reduce(g.apply("mul", centred, centred), "mean", axes)
+    variance = g.apply("max", g.apply("sub", square, g.apply("mul", drift, drift)), 0)
+    deviation = g.apply("sqrt", g.apply("add", variance, epsilon))
+    return g.apply("div", g.apply("sub", centred, drift), deviation), mean, deviation
 
 
 def rms_norm(g: GraphBuilder, x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor]:

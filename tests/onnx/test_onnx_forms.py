@@ -147,3 +147,27 @@ def test_a_padded_formula_is_computed_in_its_place():
     y = s.node("Pad", s.node("Neg", s.input(s.normal(2, 3, 20))), [1, 0, 0, 0, 2, 0], 1.5)
     proto = s.model(y, s.node("Softmax", y))
     assert_close(cd.load(proto).run(None, s.feed), peer(proto).run(None, s.feed))
+
+
+@pytest.mark.parametrize("offset", [3e5, -2e10])
+def test_planes_far_from_zero_are_normalised(offset):
+    s = Sketch()
+    x = f32(offset) + s.normal(2, 3, 17, 4)
+    y = s.node("InstanceNormalization", s.input(x), np.ones(3, f32), np.zeros(3, f32))
+    centred = x - np.float64(x).mean((2, 3), keepdims=True)
+    expected = f32(centred / np.sqrt(centred.var((2, 3), keepdims=True) + 1e-5))
+    assert_close(cd.load(s.model(y)).run(None, s.feed), [expected])
+
+
+@pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER", "VALID", "NOTSET"])
+@pytest.mark.parametrize("ceil_mode", [0, 1])
+def test_lp_pool(auto_pad, ceil_mode):
+    s = Sketch()
+    options = {
+        "auto_pad": auto_pad,
+        "ceil_mode": ceil_mode,
+        "kernel_shape": [2, 3],
+        "strides": [2, 2],
+        "p": 3,
+    }
+    s.check(s.node("LpPool", s.input(s.normal(1, 2, 7, 8)), **options), native=False)

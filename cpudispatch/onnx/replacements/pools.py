@@ -1,4 +1,4 @@
-"""MaxPool with the indices of the maxima, and MaxUnpool, which puts values back at those."""
+"""LpPool, MaxPool with the indices of the maxima, and MaxUnpool, which puts values back at those."""
 
 from __future__ import annotations
 
@@ -32,6 +32,17 @@ def max_pool(call: Call, x: np.ndarray) -> tuple[np.ndarray, ...]:
         indices[..., *target] = np.where(wins, pixels[source], indices[..., *target])
     planes = np.arange(math.prod(x.shape[:2])).reshape(x.shape[:2] + (1,) * len(sizes))
     return y, indices + planes * pixels.size
+
+
+@replaces("LpPool")
+def lp_pool(call: Call, x: np.ndarray) -> np.ndarray:
+    if (p := call.attribute("p", 2)) <= 0:
+        raise ValueError(f"p must be positive, got {p}")
+    outputs, taps = zip(*_windows(call, x.shape[2:]), strict=True)
+    powers, sums = np.abs(x, dtype=np.float64) ** p, np.zeros((*x.shape[:2], *outputs))
+    for target, source in (zip(*tap, strict=True) for tap in itertools.product(*taps)):
+        sums[..., *target] += powers[..., *source]
+    return (sums ** (1 / p)).astype(x.dtype)
 
 
 def _windows(call: Call, sizes: tuple[int, ...]) -> list[tuple[int, list[tuple[slice, slice]]]]:
