@@ -6,6 +6,7 @@
 
 A case is one node on one implementation with one plan. Generating a kernel takes as long as twenty cases, so
 a seed fixes what kernels are made for (types, filter, outputs, tile), and its nodes differ in the rest.
+Where a plan can skip zeros, it is run with and without that, on special values, and must give the same bits.
 Each seed ends with a few calls of `cd.conv` and its like.
 Every buffer lies against an unmapped page. Seeds run in a child process, so the run goes on after a crash.
 """
@@ -27,11 +28,13 @@ import attention_cases
 import fences
 import numpy as np
 import one_calls
+import skipping
 from cases import Case, channel_axis, crowded, is_quantized
 
 import cpudispatch as cd
 from cpudispatch.dispatch.impl import Impl
 from cpudispatch.dispatch.ranking import Ranking, target_for
+from cpudispatch.kernels.tile.walks import Skipping
 from cpudispatch.machine.cpu import usable_isas
 from cpudispatch.runtime import program, shortcut
 
@@ -86,6 +89,11 @@ def is_for_splitting(layer, options):
     return "8" in options["dtype"] and options["weight_dtype"] == "int8" and layer.random() < 0.3
 
 
+def is_for_skipping(layer, options):
+    """Likewise."""
+    return options["dtype"] == options["weight_dtype"] in ("float32", "float64") and layer.random() < 0.3
+
+
 def random_convolution(layer, rng, options, kind):
     rank = pick(layer, [1, 2, 2, 2, 3])
     groups = pick(layer, [1, 1, 1, 1, 2, 3, 1 + extent(layer, 40), 1 + extent(layer, 40)])
@@ -106,6 +114,9 @@ def random_convolution(layer, rng, options, kind):
     if is_for_splitting(layer, options):
         kernel, groups = np.minimum(kernel, 2), 1
         inputs, outputs = pick(rng, [64, 80]), 64 + extent(layer, 20)
+    elif is_for_skipping(layer, options):
+        kernel, groups = np.minimum(kernel, pick(layer, [1, 2, 3])), pick(layer, [1, 1, 1, 2])
+        inputs, outputs = 16 + extent(rng, 150), 32 + extent(layer, 130)
     padding = pick(rng, [0, 1, "same", rng.choice([0, 0, 1, 2, 3, 9 if rank < 3 else 4], (rank, 2))])
     size = [extent(rng, [400, 36, 9][rank - 1]) for _ in range(rank)]
     batch, channels_last = extent(rng, pick(rng, [1, 1, 3, 9])), rng.random() < 0.5
@@ -122,6 +133,8 @@ def random_gemm(layer, rng, options):
     columns, depth = extent(layer, 150), extent(rng, 600)
     if is_for_splitting(layer, options):
         columns, depth = 64 + columns // 4, 144 + depth // 32 * 16
+    elif is_for_skipping(layer, options):
+        columns, depth = 32 + columns, 32 + depth // 4 * pick(rng, [1, 4])
     options["rhs_dtype"] = options.pop("weight_dtype")
     options["is_rhs_constant"] = options.pop("constant_weights")
     options |= {name: layer.random() < 0.3 for name in ("transpose_a", "transpose_b", "residual")}
@@ -248,6 +261,8 @@ def random_case(node, rng):
     if is_quantized(node) and rng.random() < 0.5:
         x = crowded(rng, node.input_shape, node.dtype, case.quantization.get("input_zero_point", 0))
         case = replace(case, x=x, w=case.w // pick(rng, [1, 2]))  # as with a quantizer's reduced range
+    if node.dtype.kind == "f" and not node.blocks and rng.random() < 0.4:
+        case = skipping.with_zeros(case, rng, pick(rng, [0.3, 0.6, 0.9, 1]))
     if node.blocks or node.activation in CURVES:
         pass
     elif isinstance(node, cd.ConvNode | cd.ConvTransposeNode) and rng.random() < 0.6:
@@ -314,10 +329,18 @@ def run_case(case, impl, rng):
         mock.patch.multiple(program, **limits),
         mock.patch.object(shortcut, "_MAX_SECONDS", pick(rng, [-1, -1, -1, 1])),
     ):
-        out = fences.empty(case.node.output_shape, case.dtype, at_end=at_end)
-        case.prepare(impl, partial(fences.copy, at_end=at_end))(out)
-    case.check(impl, out)
-    assert fences.is_untouched_around(out), "it wrote outside the output"
+
+        def run(case):
+            out = fences.empty(case.node.output_shape, case.dtype, at_end=at_end)
+            case.prepare(impl, partial(fences.copy, at_end=at_end))(out)
+            assert fences.is_untouched_around(out), "it wrote outside the output"
+            return out
+
+        with mock.patch.object(Skipping, "record", autospec=True, side_effect=Skipping.record) as skips:
+            case.check(impl, run(case))
+        if skips.called and case.x.dtype == case.w.dtype in (np.float32, np.float64):
+            special = skipping.with_special_values(skipping.with_zeros(case, rng, rng.random()), rng)
+            skipping.assert_same_bits(*skipping.in_both_forms(partial(run, special)), impl)
 
 
 def cases_of(seed, numba=False):

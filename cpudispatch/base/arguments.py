@@ -3,7 +3,8 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from numbers import Real
+from typing import Any, cast
 
 import numpy as np
 
@@ -36,6 +37,15 @@ def as_int(value: Any, name: str, low: int, high: int) -> int:
     if value > high:
         raise ArgumentError(f"{name} must be at most {high}, got {value}")
     return value
+
+
+def as_share(value: Any, name: str) -> float:
+    """Return `value` as a float from 0 to 1, both included."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise ArgumentTypeError(f"{name} must be a number from 0 to 1, got {value!r}")
+    if not 0 <= cast(float, value) <= 1:
+        raise ArgumentError(f"{name} must be from 0 to 1, got {value}")
+    return float(value) + 0.0  # the sum turns -0.0 into 0.0
 
 
 def as_bool(value: Any, name: str) -> bool:

@@ -42,6 +42,12 @@ _OPTIONS = (
     click.option("--activation", help="What to fuse, such as relu, leaky_relu:0.1 or clip:0:1."),
     click.option("--strict", is_flag=True, help="Admit only kernels that add up the plain products."),
     precision_option,
+    click.option(
+        "--zeros",
+        type=float,
+        metavar="SHARE",
+        help="The share of the input that is zero, such as 0.5 after a ReLU.",
+    ),
     click.option("--batch", type=click.IntRange(min=1), help="The batch size of convolutions and layers."),
     shape_option,
     click.option("--threads", type=click.IntRange(1, MAX_THREADS), help="Threads to use."),
@@ -61,6 +67,7 @@ class ProblemOptions:
     activation: str | None
     strict: bool
     precision: str | None
+    zeros: float | None
     batch: int | None
     shape: tuple[str, ...]
     max_isa: str | None
@@ -154,6 +161,7 @@ def _adjusted(node: Node, options: ProblemOptions) -> Node:
         "activation": _activation(options.activation),
         "strict": options.strict or None,
         "precision": HIGHEST if options.strict else options.precision,
+        "zeros": options.zeros,
     }
     if (is_last := node.arguments.get("channels_last")) is not None:
         batch, *rest = node.input_shape

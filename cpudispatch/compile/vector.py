@@ -265,11 +265,27 @@ class Builder:
             carry[:] = _nest(iter(carried), carry)
             yield i
             following = i + step
-            for phi, value in zip([i, *carried], [following, *_flatten(carry)], strict=True):
-                phi.raw.add_incoming(value.raw, self.ir.block)
-            after = self.ir.append_basic_block()
-            self.ir.cbranch((following < stop).raw, body, after)
-            self.ir.position_at_end(after)
+            self._repeat(body, following < stop, [i, *carried], [following, *_flatten(carry)])
+
+    @contextmanager
+    def while_nonzero(self, carry: list[Any]) -> Iterator[None]:
+        """`while carry[-1] != 0`."""
+        with self.when(carry[-1].differs(0), carry=carry):
+            before, body = self.ir.block, self.ir.append_basic_block()
+            self.ir.branch(body)
+            self.ir.position_at_end(body)
+            carried = self._merge(_flatten(carry), before)
+            carry[:] = _nest(iter(carried), carry)
+            yield
+            self._repeat(body, carry[-1].differs(0), carried, _flatten(carry))
+
+    def _repeat(self, body: Any, condition: Value, phis: list[Value], values: list[Value]) -> None:
+        """End a loop."""
+        for phi, value in zip(phis, values, strict=True):
+            phi.raw.add_incoming(value.raw, self.ir.block)
+        after = self.ir.append_basic_block()
+        self.ir.cbranch(condition.raw, body, after)
+        self.ir.position_at_end(after)
 
     @contextmanager
     def when(

@@ -70,6 +70,9 @@ class Workload:
             for name, (shape, dtype, _, is_optional) in node.inputs.items()
             if not is_optional or (has_bias and name == "bias" and not node.is_quantized)
         }
+        if node.zeros:
+            x = self.operands["x"]
+            x[...] = np.where(rng.random(x.shape, np.float32) < node.zeros, x.dtype.type(0), x)
         self.weights: Any = self.operands.get("weights")
         if node.blocks:
             floats = _random(rng, node.weight_shape, np.dtype(np.float32), max(depth, 1) ** -0.5)

@@ -94,6 +94,7 @@ class Dispatch:
     weights: Tensor | None = None
     bias: Tensor | None = None
     workspace: View = field(init=False)
+    tally: np.ndarray | None = None  # see `Operands.tally`; only a plan that can report has one
 
     def __post_init__(self) -> None:
         self.arithmetic = self.impl.arithmetic  # asked while the sizes have their scope
@@ -112,9 +113,8 @@ class Dispatch:
             data, bias = linker.open(partial(self._find_packed, weight_format), 2)
             refs["weights"] = Packed(weight_format, data, self.bias and bias)
         views = {name: view.strides for name, view in self.operands.items() if not view.is_dense()}
-        return self.impl.steps(
-            Operands.of(self.impl.node, refs, linker.ref(self.workspace), Strides(**views))
-        )
+        operands = Operands.of(self.impl.node, refs, linker.ref(self.workspace), Strides(**views))
+        return self.impl.steps(operands if self.tally is None else operands.replace(tally=self.tally))
 
     def _constants(self, stored: Tensor, bias: Tensor | None) -> dict[str, Any]:
         weights, node = stored.array(), self.impl.node

@@ -21,7 +21,7 @@ from ..runtime.program import Program
 from .launches import Dispatch, Task
 from .linker import Linker
 from .report import Log
-from .schedule import Schedule
+from .schedule import Schedule, Spent
 from .views import Buffer
 
 # The Python objects behind one operation of a plan that can report, as tracemalloc counts them.
@@ -39,6 +39,9 @@ def bind(
     can_report: bool,
 ) -> Plan:
     linker, launches = Linker(arena[0], resources), schedule.launches
+    for launch in launches:
+        if can_report and isinstance(launch, Dispatch):
+            launch.tally = np.zeros(1, np.int64)
     bound = list(_placed(schedule, linker))
     plan = (partial(ReportingPlan, schedule, bound) if can_report else Plan)(
         scope,
@@ -113,24 +116,25 @@ class ReportingPlan(Plan):
         targets: Targets,
         log: Log | None,
     ) -> list[np.ndarray]:
-        is_timed, seconds = log is not None and log.is_timed, list[float]()
-        parts = self._timed_parts(resources, seconds) if is_timed or self._is_verbose else self._parts
+        is_timed, spent = log is not None and log.is_timed, list[Spent]()
+        parts = self._timed_parts(resources, spent) if is_timed or self._is_verbose else self._parts
         outputs, value = self._run(parts, call, inputs, resources, targets)
         if log is not None:
-            self._schedule.report(value, seconds if is_timed else None, log)
+            self._schedule.report(value, spent if is_timed else None, log)
         return outputs
 
-    def _timed_parts(self, resources: Resources, seconds: list[float]) -> list[tuple[Part, bool]]:
+    def _timed_parts(self, resources: Resources, spent: list[Spent]) -> list[tuple[Part, bool]]:
         if self._separate is None:
             with resources.planning(), self._scope:
                 self._separate = [_part(item, self._schedule) for item, _ in self._bound]
         each = zip(self._schedule.launches, self._separate, self._bound, strict=True)
-        return [(partial(self._time, launch, part, seconds), binds) for launch, part, (_, binds) in each]
+        return [(partial(self._time, launch, part, spent), binds) for launch, part, (_, binds) in each]
 
-    def _time(self, launch: Any, part: Part, seconds: list[float], frame: Frame) -> None:
-        start = time.perf_counter()
+    def _time(self, launch: Any, part: Part, spent: list[Spent], frame: Frame) -> None:
+        tally: Any = launch.tally if isinstance(launch, Dispatch) else [0]
+        before, start = int(tally[0]), time.perf_counter()
         run_part(part, frame)
-        seconds.append(time.perf_counter() - start)
+        spent.append(Spent(time.perf_counter() - start, 2 * (int(tally[0]) - before)))
         if self._is_verbose and isinstance(launch, Dispatch):
             node = with_sizes(launch.impl.node, frame.value)
-            verbose.report(node, launch.impl.name, launch.arithmetic, seconds[-1])
+            verbose.report(node, launch.impl.name, launch.arithmetic, spent[-1].seconds)

@@ -9,7 +9,9 @@ from ..problem import ConvNode, ConvTransposeNode, GemmNode
 from .ops import Conv, MatMul
 
 
-def conv_problem(op: Conv, *, channels_last: bool, strict: bool = False) -> ConvNode | ConvTransposeNode:
+def conv_problem(
+    op: Conv, *, channels_last: bool, strict: bool = False, zeros: float | None = None
+) -> ConvNode | ConvTransposeNode:
     batch, channels, *size = op.x.shape
     shape = (batch, *size, int(channels)) if channels_last else (batch, int(channels), *size)
     arguments = (shape, tuple(map(int, op.weights.shape)), op.stride, op.padding, op.dilation, op.groups)
@@ -24,11 +26,13 @@ def conv_problem(op: Conv, *, channels_last: bool, strict: bool = False) -> Conv
         "constant_weights": op.has_constant_weights,
     }
     if op.output_padding is None:
-        return ConvNode(*arguments, **options)
+        return ConvNode(*arguments, zeros=zeros, **options)
     return ConvTransposeNode(*arguments, output_padding=op.output_padding, **options)
 
 
-def matmul_problem(op: MatMul, *, transpose_a: bool, transpose_b: bool) -> GemmNode:
+def matmul_problem(
+    op: MatMul, *, transpose_a: bool, transpose_b: bool, zeros: float | None = None
+) -> GemmNode:
     *batch, m, k = op.x.shape
     k = op.weights.shape[-2] if op.weights.constant else k  # the input's may be a formula for that number
     if op.weights.ndim == 2:
@@ -47,4 +51,5 @@ def matmul_problem(op: MatMul, *, transpose_a: bool, transpose_b: bool) -> GemmN
         transpose_b=transpose_b,
         activation=op.activation,
         residual=op.residual is not None,
+        zeros=zeros,
     )

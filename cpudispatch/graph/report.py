@@ -26,6 +26,12 @@ class Row:
     flops: int = 0
     seconds: float | None = None
     arithmetic: str | None = None  # of a layer's products
+    skipped_flops: int = 0  # those of `flops` that were left out, since they met a zero
+
+    @property
+    def skipped(self) -> float | None:
+        """The share of a timed layer's products that were left out."""
+        return self.skipped_flops / self.flops if self.flops and self.seconds is not None else None
 
     @property
     def gflops(self) -> float | None:
@@ -42,6 +48,7 @@ class Row:
             "flops": self.flops,
             "time_ms": None if self.seconds is None else self.seconds * 1e3,
             "gflops": self.gflops,
+            "skipped": self.skipped,
         }
 
 
@@ -57,7 +64,8 @@ class Log:
         """What runs again under the same key, as a loop's body does, adds up in one row."""
         if (old := self.rows.get(key)) is not None:
             seconds = None if row.seconds is None else row.seconds + (old.seconds or 0)
-            row = replace(row, seconds=seconds, flops=row.flops + old.flops)
+            skipped = row.skipped_flops + old.skipped_flops
+            row = replace(row, seconds=seconds, flops=row.flops + old.flops, skipped_flops=skipped)
         self.rows[key] = row
 
 
@@ -94,9 +102,11 @@ class Report:
 
     def __repr__(self) -> str:
         timed = ["ms", "GFLOP/s"] if self._is_timed else []
+        timed += ["skipped"] * any(row.skipped for row in self.rows)
         table = [["node", "operator", "implementation", "arithmetic", "output", *timed, "fused"]]
         for row in self.rows:
             times = [f"{(row.seconds or 0) * 1e3:.3f}", f"{row.gflops:.1f}" if row.gflops else ""]
+            times.append(f"{row.skipped:.0%}" if row.skipped else "")
             shape = "?" if row.shape is None else _shape_text(row.shape)
             cells = [row.name, row.operator, row.impl, row.arithmetic or "", shape, *times[: len(timed)]]
             table.append([printable(cell) for cell in (*cells, " ".join(o.operator for o in row.fused))])

@@ -25,6 +25,13 @@ class Work(NamedTuple):
     reordered: Shape | None = None
 
 
+class Spent(NamedTuple):
+    """What was measured of a launch."""
+
+    seconds: float
+    skipped_flops: int
+
+
 class Entry(NamedTuple):
     """The work for an operation, or for delivering an output.
 
@@ -61,14 +68,16 @@ class Schedule:
             for launch, _ in work
         ]
 
-    def report(self, value: Valuation, seconds: list[float] | None, log: Log) -> None:
+    def report(self, value: Valuation, spent: list[Spent] | None, log: Log) -> None:
         """For these sizes, and with the time of each launch if it was taken."""
         rows, numbers = self._rows(value)
-        spent = [0.0] * len(rows)
-        for number, part in zip(numbers, seconds or (), strict=False):
-            spent[number] += part
+        seconds, skipped = [0.0] * len(rows), [0] * len(rows)
+        for number, part in zip(numbers, spent or (), strict=False):
+            seconds[number] += part.seconds
+            skipped[number] += part.skipped_flops
         for number, row in enumerate(rows):
-            log.add((self, number), row if seconds is None else replace(row, seconds=spent[number]))
+            timed = replace(row, seconds=seconds[number], skipped_flops=skipped[number])
+            log.add((self, number), row if spent is None else timed)
         log.problems += [with_sizes(i.impl.node, value) for i in self.launches if isinstance(i, Dispatch)]
 
     def _rows(self, value: Valuation) -> tuple[list[Row], list[int]]:

@@ -65,6 +65,7 @@ class Operands(SimpleNamespace):
     bias: Ref = 0
     residual: Ref = 0
     workspace: int = 0  # aligned to a cache line
+    tally: Ref = 0  # for a profile: an int64, to which the count of products that were skipped is added
     quantization = Quantization()
     strides = Strides()
 

@@ -22,6 +22,7 @@ class Costs:
     hertz: float = 3e9
     fmas: float = 2  # vectors in a cycle
     loads: float = 1.8
+    scattered_loads: float = 2  # from L1, of the weights that meet no zero
     fma_latency: float = 4.2
     # Products in a cycle for each `Dot.name`, as a multiple of the FMA's.
     rates: Mapping[str, float] = field(default_factory=_RATES.copy, repr=False)
@@ -39,6 +40,7 @@ class Costs:
     call: float = 30  # entering a kernel
     tile: float = 12  # beginning and ending a register tile,
     tile_vector: float = 1.2  # and for each of its vectors
+    slice: float = 24  # beginning and ending a row's loop over what is not zero, which is seldom predicted
     scaling: float = 1.5  # turning a vector of int16 products into floats
     rounding: float = 2.2  # a vector of floats to int16,
     norm: float = 9  # and for each row of them
@@ -72,9 +74,13 @@ ZEN = Costs("AMD Zen")
 ZEN_4 = replace(ZEN, kind="AMD Zen 4", streams=1)
 _ZEN_4_IDS = {f"AuthenticAMD-25-{first + model}" for first in (0x10, 0x60, 0x70, 0xA0) for model in range(16)}
 # Three ports share `pmaddwd` and its addition, or two with 512 bits, where Zen has four.
-INTEL = replace(ZEN, kind="Intel", rates=_RATES | {"pairs": 1.25, "nibbles": 2.2})
-# A pair is two `smlal`, each as fast as an FMA.
-ARM = replace(ZEN, kind="Arm", rates=_RATES | {"pairs": 1.0})
+# Skipping zeros has not been timed there or on Arm, so its costs are set high.
+INTEL = replace(
+    ZEN, kind="Intel", rates=_RATES | {"pairs": 1.25, "nibbles": 2.2}, scattered_loads=1.6, slice=36
+)
+# A pair is two `smlal`, each as fast as an FMA. The widest cores have three loads for four FMAs, and none has
+# an instruction that gathers a comparison's bits.
+ARM = replace(ZEN, kind="Arm", rates=_RATES | {"pairs": 1.0}, scattered_loads=1.2, slice=90)
 
 
 def costs_for(hw_id: str) -> Costs:

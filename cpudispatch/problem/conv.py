@@ -23,13 +23,15 @@ class ConvNode(Convolution):
 
     The input is `(n, c, *spatial)`, or `(n, *spatial, c)` with `channels_last`. In either layout the
     weights are `(out, in // groups, *kernel)`. `strict` admits only kernels that add up the plain
-    products. `constant_weights` says that packing the weights is paid once.
+    products. `constant_weights` says that packing the weights is paid once. `zeros` is the share of the
+    input that is expected to be zero: it guides the choice of kernel, and with 0 no zeros are looked for.
 
     >>> ConvNode((1, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3).output_shape
     (1, 64, 112, 112)
     """
 
     kind, log_kind, is_transposed = "conv", "convolution", False
+    _OPTIONAL = ("output_dtype", "zeros")
 
     def __init__(
         self,
@@ -49,6 +51,7 @@ class ConvNode(Convolution):
         constant_weights: bool = True,
         precision: str | None = None,
         output_dtype: Any = None,
+        zeros: float | None = None,
     ) -> None:
         self._set_operands(input_shape, weight_shape, groups, channels_last)
         self._check_channels(self.weight_shape[1] * self.groups)
@@ -84,6 +87,7 @@ class ConvNode(Convolution):
             constant_weights=constant_weights,
             residual=residual,
             strict=strict,
+            zeros=zeros,
         )
 
     @classmethod

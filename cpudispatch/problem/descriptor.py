@@ -62,6 +62,8 @@ def node_key(node: Node) -> str:
         words.append(f"weight_blocks:{node.blocks}")
     if node.precision != HIGHEST:
         words.append(f"precision:{node.precision}")
+    if node.zeros is not None:
+        words.append(f"zeros:{node.zeros}")
     if node.activation is not None:
         words.append(
             node.activation if isinstance(node.activation, str) else ":".join(map(str, node.activation))
@@ -80,6 +82,8 @@ def parse_key(key: str) -> Node:
             name, *constants = word.split(":")
             if name in ("precision", "weight_blocks"):
                 options[name] = "".join(constants)
+            elif name == "zeros":
+                options[name] = float("".join(constants))
             else:
                 options |= (
                     {name: True} if name in _SWITCHES else {"activation": (name, *map(float, constants))}

@@ -29,7 +29,7 @@ class FullyConnectedNode(Node):
     """
 
     kind, log_kind = "fc", "inner_product"
-    _OPTIONAL = ("output_dtype", "weight_blocks")
+    _OPTIONAL = ("output_dtype", "weight_blocks", "zeros")
 
     input_shape: Shape
     weight_shape: Shape
@@ -57,6 +57,7 @@ class FullyConnectedNode(Node):
         precision: str | None = None,
         output_dtype: Any = None,
         weight_blocks: str | None = None,
+        zeros: float | None = None,
     ) -> None:
         input_shape = as_shape(input_shape, "input_shape")
         weight_shape = as_shape(weight_shape, "weight_shape")
@@ -85,6 +86,7 @@ class FullyConnectedNode(Node):
             weight_dtype=weight_dtype,
             output_dtype=output_dtype,
             weight_blocks=weight_blocks,
+            zeros=zeros,
             precision=precision,
             activation=activation,
             constant_weights=constant_weights,

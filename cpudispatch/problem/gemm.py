@@ -40,7 +40,7 @@ class GemmNode(Node):
 
     kind, log_kind, log_propagation = "matmul", "matmul", "undef"
     _ALIASES = {"weight_dtype": "rhs_dtype", "constant_weights": "is_rhs_constant"}
-    _OPTIONAL = ("output_dtype", "weight_blocks")
+    _OPTIONAL = ("output_dtype", "weight_blocks", "zeros")
 
     m: int
     n: int
@@ -72,6 +72,7 @@ class GemmNode(Node):
         precision: str | None = None,
         output_dtype: Any = None,
         weight_blocks: str | None = None,
+        zeros: float | None = None,
     ) -> None:
         m = as_int(m, "m", 0, MAX_ELEMENTS)
         n = as_int(n, "n", 0, MAX_ELEMENTS)
@@ -103,6 +104,7 @@ class GemmNode(Node):
             weight_dtype=rhs_dtype,
             output_dtype=output_dtype,
             weight_blocks=weight_blocks,
+            zeros=zeros,
             precision=precision,
             activation=activation,
             constant_weights=constant,

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
-from ..base.arguments import Shape, as_bool, check_elements
+from ..base.arguments import Shape, as_bool, as_share, check_elements
 from ..base.dtypes import as_dtype, is_8bit, result_dtype, sum_dtype
 from ..base.pickles import remake
 from ..base.precision import HIGHEST, as_precision
@@ -61,6 +61,7 @@ class Node:
     strict: bool
     precision: str
     constant_weights: bool
+    zeros: float | None = None  # the share of the input that is expected to be zero, if that is known
     blocks: BlockFormat | None = None  # of block-quantized weights; the argument is its text
     # Everything that decides the result or the choice of kernel. Nodes are equal when this is.
     _identity: tuple[Any, ...]
@@ -83,6 +84,7 @@ class Node:
         precision: Any = None,
         output_dtype: Any = None,
         weight_blocks: Any = None,
+        zeros: Any = None,
     ) -> None:
         """Check and set the arguments that kinds share. `identity` covers those that they do not."""
         alias = self._ALIASES.get
@@ -108,6 +110,7 @@ class Node:
             "residual": as_bool(residual, "residual"),
             "strict": (strict := as_bool(strict, "strict")),
             "precision": as_precision(precision, strict=strict),
+            "zeros": None if zeros is None else as_share(zeros, "zeros"),
         }
         if weight_blocks is not None:
             shared["blocks"] = BlockFormat.parse(weight_blocks)
@@ -143,6 +146,7 @@ class Node:
     @property
     def _optional_arguments(self) -> dict[str, Any]:
         given: dict[str, Any] = {"weight_blocks": self.weight_blocks} if self.blocks else {}
+        given |= {} if self.zeros is None else {"zeros": self.zeros}
         return given | ({"output_dtype": self.output_dtype} if self.is_requantized else {})
 
     @property
@@ -182,7 +186,7 @@ class Node:
     @property
     def typical(self) -> Self:
         """The node under which what is measured for this one is filed, and serves others too."""
-        return self
+        return self if self.zeros is None else self.with_options(zeros=None)
 
     # Operands
 

@@ -1,7 +1,7 @@
 """The tuning tables that come with the package: one file in `tables/` for each CPU that was measured.
 
 One entry serves more than the node that was timed: every batch size in its bucket, and any fused
-activation or residual, since those hardly change which plan is best.
+activation, residual or share of zeros, since those hardly change which plan is best.
 """
 
 import json
@@ -63,5 +63,5 @@ def representative(node: Node) -> Node:
     """The node under which a table files this one."""
     # Ranking still refuses an entry that `strict` rules out.
     precision = node.precision if node.may_round else HIGHEST
-    plain = node.with_options(activation=None, residual=False, strict=False, precision=precision)
+    plain = node.with_options(activation=None, residual=False, strict=False, precision=precision, zeros=None)
     return plain.with_batch_size(bucket(node.batch_size))

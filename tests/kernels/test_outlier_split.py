@@ -125,7 +125,7 @@ def test_each_width_is_exact_and_keeps_its_sums_in_registers(name):
     node = NODES["pointwise"](dtype="uint8", weight_dtype="int8")
     x = crowded(np.random.default_rng(3), node.input_shape, "uint8", 100)
     with (
-        mock.patch("cpudispatch.kernels.tile.splitting.has_pmaddubsw", return_value=True),
+        mock.patch("cpudispatch.kernels.tile.walks.has_pmaddubsw", return_value=True),
         mock.patch.object(outlier_split, "multiply_bytes", in_halves if name == "avx512" else multiply_bytes),
     ):
         tile = check(node, x, isa=stand_in, input_zero_point=100)[0]

@@ -13,6 +13,7 @@ from ..problems import conv_problem, matmul_problem
 from ..quantized_weights import BlockProduct, block_problem
 from ..tensors import is_one
 from ..views import Order, View, channels_last
+from ..zeros import expected_zeros
 from .context import Lowering, lowers
 from .movement import order_of_reader
 
@@ -23,7 +24,8 @@ def _conv(lowering: Lowering, op: ops.Conv) -> View:
     # A layer from one caller's array to another changes the layout itself, while its blocks are in cache.
     stands_alone = x.is_dense() and lowering.ask(Graph.is_output, op.y)
     order = tuple(range(op.x.ndim)) if stands_alone else channels_last(op.x.ndim)
-    impl = lowering.select(conv_problem, op, channels_last=not stands_alone, strict=lowering.options.strict)
+    strict, zeros = lowering.options.strict, lowering.ask(expected_zeros, op.x)
+    impl = lowering.select(conv_problem, op, channels_last=not stands_alone, strict=strict, zeros=zeros)
     node: Any = impl.node
 
     def takes(operand: str, view: View) -> bool:
@@ -55,7 +57,8 @@ def _matmul(lowering: Lowering, op: ops.MatMul) -> View:
     else:
         weights, transpose_b = _matrices(lowering.view(op.weights))
         views["weights"] = lowering.dense(weights)
-    impl = lowering.select(matmul_problem, op, transpose_a=transpose_a, transpose_b=transpose_b)
+    zeros = lowering.ask(expected_zeros, op.x)
+    impl = lowering.select(matmul_problem, op, transpose_a=transpose_a, transpose_b=transpose_b, zeros=zeros)
     y = View.allocate(op.y.shape, op.y.dtype)
     views |= _residual(lowering, op) | {"y": y, "x": lowering.dense(x)}
     _launch(lowering, impl, op, views | _quantization(lowering, op, op.y.shape[-1]))
@@ -73,7 +76,8 @@ def _batched_matmul(lowering: Lowering, op: ops.MatMul) -> View:
     """Only the rows need be dense here, so attention's heads are read and written where they lie."""
     (x, transpose_a), (weights, transpose_b) = (_matrices(lowering.view(item)) for item in (op.x, op.weights))
     x, weights = (view if _has_dense_rows(view) else lowering.dense(view) for view in (x, weights))
-    impl = lowering.select(matmul_problem, op, transpose_a=transpose_a, transpose_b=transpose_b)
+    zeros = lowering.ask(expected_zeros, op.x)
+    impl = lowering.select(matmul_problem, op, transpose_a=transpose_a, transpose_b=transpose_b, zeros=zeros)
     y = View.allocate(op.y.shape, op.y.dtype, None if op.residual else lowering.ask(order_of_reader, op.y))
     _launch(lowering, impl, op, _residual(lowering, op) | {"y": y, "x": x, "weights": weights})
     return y

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from ...base.strides import dense_strides
 from ...base.symbols import example, lower, most, surely_equal, upper
+from ...compile.drivers import ceil_div
 from ...problem import ConvNode
 from ..extents import balanced, stretched
 from ..family import Plan
@@ -138,3 +139,16 @@ def patch_pixels(axes: Sequence[Axis], block: Extents) -> int:
 def tap_places(axes: Sequence[Axis]) -> list[tuple[int, ...]]:
     """How far into a window each tap lies along depth, height and width, in the weights' order."""
     return list(itertools.product(*(range(0, axis.reach + 1, axis.dilation) for axis in axes[1:])))
+
+
+def share_on_image(node: ConvNode) -> float:
+    """Of the products, those that read no padding."""
+    share = 1.0
+    for axis in axes_of(node):
+        shifts = range(-axis.before, axis.reach + 1 - axis.before, axis.dilation)
+        ends = [
+            (ceil_div(max(0, -shift), axis.stride), ceil_div(axis.size - shift, axis.stride))
+            for shift in shifts
+        ]
+        share *= sum(max(0, min(high, axis.out) - low) for low, high in ends) / (axis.out * axis.kernel)
+    return share

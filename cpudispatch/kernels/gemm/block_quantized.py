@@ -318,7 +318,7 @@ class _Spans(Blocks):
         tile = Tile(plan.tile_rows, width, Strided, dot, epilogue, a_type, b_type, width, lines)
         if is_wide:
             tile = replace(tile, wide_dtype=dot.input_dtype)
-            args["wide_panel"] = self.scratch.take(_wide_bytes(dot, plan.depth_chunk, width))
+            args["spare"] = self.scratch.take(_wide_bytes(dot, plan.depth_chunk, width))
         return tile
 
     def _generator(self) -> Generator:

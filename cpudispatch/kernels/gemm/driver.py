@@ -10,23 +10,23 @@ from ...runtime.program import resolve
 from ..tile.addressing import STRIDES
 from ..tile.finishing import EPILOGUE, open_epilogue
 from ..tile.panels import PACKING, pack_panels
-from ..tile.splitting import SPLITTING, are_few
+from ..tile.walks import WALK, are_few, are_finite, count_skipped
 
 # One batch axis, fastest first: its extent, and each operand's stride in bytes.
 AXIS = fields("extent a b y column_sums")
 _AXIS_BYTES = AXIS.itemsize
 
 PRODUCT = fields(
-    "kernel tail_kernel split_kernel split_tail_kernel a b y m n k matrices axes axis_count"
+    "kernel tail_kernel a b y m n k matrices axes axis_count"
     " matrices_per_item rows_per_item columns_per_item row_parts column_parts"
     " row_chunk depth_chunk columns_per_call tile_rows panel_width group"
-    " a_row a_step b_panel b_step y_row y_size sum_size ahead ahead_step"
+    " a_row a_step b_panel b_step y_row y_size sum_size ahead ahead_step panel_bytes"
     # Places in the scratch. `copy_a` is 0 if A is not packed, and `sums_row` is 0 if sums go straight to y.
-    " copy_a packed_a packed_a_step packed_b wide_panel sums sums_row"
+    " copy_a packed_a packed_a_step packed_b spare sums sums_row"
     " finish late_place",  # the kernel of the `late` part of the epilogue, or 0, and room for its record
     strides=fields(STRIDES),  # as the kernel sees the operands
     packing=PACKING,
-    splitting=SPLITTING,
+    walk=WALK,
     early=EPILOGUE,
     late=EPILOGUE,
 )
@@ -45,7 +45,7 @@ def multiply(args: Record, frame: int, item: int, scratch: int) -> None:
     if row_chunk > args.row_chunk:
         row_chunk = ceil_div(ceil_div(row_chunk, args.tile_rows), ceil_div(row_chunk, args.row_chunk))
         row_chunk *= args.tile_rows
-    strides, spare = address_of(args, "strides"), scratch + args.wide_panel
+    strides, spare, walk = address_of(args, "strides"), scratch + args.spare, args.walk
     early = late = open_epilogue(address_of(args, "early"), frame, scratch)
     bias, residual, constants = early.bias, early.residual, early.constants
     if args.finish:
@@ -81,23 +81,33 @@ def multiply(args: Record, frame: int, item: int, scratch: int) -> None:
                 rows = min(row_chunk, bottom - row)
                 early.row = late.row = matrix * args.m + row
                 inputs = a + row * args.a_row + front * args.a_step
-                packed, is_split = scratch + args.packed_a, False
-                if args.splitting.kernel:
-                    places = (inputs, packed, resolve(frame, args.splitting.zero))
-                    aside = call(args.splitting.kernel, *places, rows, depth, args.a_row, args.strides.a_row)
-                    is_split = are_few(aside, rows * depth)
+                packed, suits = scratch + args.packed_a, False
+                if walk.look and depth >= walk.slice:
+                    places = (inputs, packed, resolve(frame, walk.zero))
+                    found = call(walk.look, *places, rows, depth, args.a_row, args.strides.a_row)
+                    suits = are_few(walk, found, rows * depth)
+                is_split, skipping = suits and not walk.panels, walk.panels * walk.width if suits else 0
                 if args.copy_a and not is_split:
                     of, to = (0, args.a_row, args.a_step), (0, args.strides.a_row, args.packed_a_step)
                     call(args.copy_a, inputs, packed, 1, rows, depth, *of, *to)
                 inputs = packed if args.copy_a else inputs
-                whole_kernel = args.split_kernel if is_split else args.kernel
-                tail_kernel = args.split_tail_kernel if is_split else args.tail_kernel
+                whole_kernel = walk.kernel if is_split else args.kernel
+                tail_kernel = walk.tail_kernel if is_split else args.tail_kernel
 
                 panel, column = weights, left
                 while column < right:
                     kernel, columns = tail_kernel, min(args.columns_per_call, right - column)
-                    panels = columns // args.panel_width
-                    if panels:
+                    ahead, step = args.ahead, args.ahead_step
+                    if 0 < skipping <= right - column:
+                        columns, size = skipping, words * walk.row_bytes
+                        if are_finite(walk, frame, column // walk.width, panel, args.panel_bytes, size):
+                            kernel, ahead, step = (
+                                walk.kernel,
+                                walk.panels * args.panel_bytes,
+                                args.panel_bytes,
+                            )
+                    panels, skips = columns // args.panel_width, skipping != 0 and kernel == walk.kernel
+                    if panels and not skips:
                         kernel, columns = whole_kernel, panels * args.panel_width
                     place = y_start + row * args.y_row + column * args.y_size
                     y = sums = resolve(frame, args.y) + place
@@ -107,8 +117,10 @@ def multiply(args: Record, frame: int, item: int, scratch: int) -> None:
                         sums = scratch + args.sums + line * args.sums_row + (column - left) * args.sum_size
                     early.target, early.column, late.column = sums, column, column
                     early.residual = sums if front else residual + place if residual else 0
-                    pointers = (inputs, panel, sums, scratch, panel + args.ahead, spare, strides)
-                    call(kernel, *pointers, rows, words, args.ahead_step, columns)
+                    pointers = (inputs, panel, sums, scratch, panel + ahead, spare, strides)
+                    call(kernel, *pointers, rows, words, step, columns)
+                    if skips:
+                        count_skipped(walk, frame, spare)
                     if is_last and args.finish:
                         record = scratch + args.late_place
                         call(args.finish, sums, y, record, rows, columns, args.strides.c_row, args.y_row)

@@ -13,7 +13,7 @@ from ...problem import FullyConnectedNode, GemmNode
 from ...problem.activation import Activation
 from ..family import Plan
 from ..operands import Strides
-from ..tile import dots
+from ..tile import dots, walks
 from ..tile.panels import Panels
 
 NATIVE, RESHAPED_ONLY_RHS, RESHAPED = KERNEL_TYPES = ("native", "reshaped_only_rhs", "reshaped")
@@ -89,6 +89,7 @@ class Product:
     y: Matrices
     is_rhs_constant: bool = False
     activation: Activation = None
+    zeros: float | None = 0
     sum_dtype: np.dtype = field(init=False)
 
     def __post_init__(self) -> None:
@@ -100,7 +101,7 @@ class Product:
         strides = strides or Strides()
         y = Matrices.of(node.output_dtype, node.output_shape, strides.y)
         b = Matrices.of(node.weight_dtype, node.weight_shape, strides.weights)
-        common = (node.constant_weights, node.activation)
+        common = (node.constant_weights, node.activation, node.zeros)
         if isinstance(node, FullyConnectedNode):
             a = Matrices.of(node.dtype, (node.batch, node.in_features))
             return Product(node.batch, node.out_features, node.in_features, (), a, b.transposed(), y, *common)
@@ -145,7 +146,13 @@ class Product:
         b, dot = self.b, self.dot(plan.kernel, isa)
         stored = b.dtype if self.is_rhs_constant or dot.group > 1 else self.sum_dtype
         shape = (self.k, self.n) if b.has_dense_rows else (self.n, self.k)
-        return Panels(isa, dot, plan.tile_columns, stored, b.dtype, shape, self.n, self.k, (b.column, b.row))
+        panels = Panels(
+            isa, dot, plan.tile_columns, stored, b.dtype, shape, self.n, self.k, (b.column, b.row)
+        )
+        return replace(panels, is_checked=self.is_rhs_constant and self.may_skip(panels))
+
+    def may_skip(self, panels: Panels) -> bool:
+        return self.a.dtype == self.sum_dtype and walks.may_skip(panels, self.sum_dtype, self.zeros)
 
     def obstacle(self, kernel: str, isa: Isa) -> str | None:
         """Why a kernel type cannot run this product, or None."""

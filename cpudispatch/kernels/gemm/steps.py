@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...base.symbols import example, is_symbolic, upper
+from ...base.symbols import example, is_symbolic, least, surely_equal, upper
 from ...compile.compiler import Generator
 from ...compile.drivers import ceil_div
 from ...machine.isa import CACHE_LINE, Isa
@@ -23,7 +23,7 @@ from ..tile.finishing import RECORD_BYTES, Centring, Finishing, Scratch
 from ..tile.generator import UNROLL, Tile, by_columns, by_rows
 from ..tile.outlier_split import by_split_rows
 from ..tile.panels import Panels
-from ..tile.splitting import may_split, splitting
+from ..tile.walks import Block, Skipping, may_split, splitting
 from .driver import multiply
 from .product import NATIVE, RESHAPED, GemmPlan, Product
 from .rules import seconds_on_one_thread
@@ -108,10 +108,12 @@ class Blocks:
             )
             args["sums"] = self.scratch.take(rows * args["sums_row"])
         tile = self._tile(early.epilogue, self._place_left(), self._place_right())
-        self._generate(self._generator(), tile)
+        args |= self._kernels(self._generator(), tile)
         if self._splits(tile):
-            args["splitting"] = splitting(self.isa, product.a.dtype, product.a.dtype, operands)
-            self._generate(by_split_rows, tile, "split_")
+            args["walk"] = splitting(self.isa, product.a.dtype, product.a.dtype, operands)
+            args["walk"] |= self._kernels(by_split_rows, tile)
+        elif plan.kernel != NATIVE:
+            self._skip_zeros(tile, operands)
         self._describe_batch()
         return Step(multiply, args, items, self.seconds, self.scratch.size)
 
@@ -230,7 +232,7 @@ class Blocks:
             wide = self.dot.operand_dtype(b_type, product.sum_dtype)
             if wide != b_type and tiles >= TILES_TO_WIDEN and plan.streams == 1:
                 tile = replace(tile, wide_dtype=wide)
-                args["wide_panel"] = self.scratch.take(plan.depth_chunk * width * wide.itemsize)
+                args["spare"] = self.scratch.take(plan.depth_chunk * width * wide.itemsize)
         return tile
 
     def _generator(self) -> Generator:
@@ -244,14 +246,35 @@ class Blocks:
             for depth in (self.product.k, self.plan.depth_chunk)
         )
 
-    def _generate(self, generate: Generator, tile: Tile, prefix: str = "") -> None:
-        n, dtype = self.product.n, self.product.sum_dtype
+    def _skip_zeros(self, tile: Tile, operands: Operands) -> None:
+        product, args, panels = (
+            self.product,
+            self.args,
+            self.panels or self.product.panels(self.plan, self.isa),
+        )
+        # The order of the sums must be the plain tile's, which has a rest if streams differ in length.
+        has_even_streams = tile.streams in (1, 2, 4) and surely_equal(product.k % tile.streams, 0)
+        if not (has_even_streams and product.a.has_dense_rows and product.may_skip(panels)):
+            return
+        rows = balanced(example(least(args["rows_per_item"], product.m)), args["row_chunk"])
+        columns = example(least(args["columns_per_item"], product.n))
+        shape = tile.rows, tile.columns // self.isa.lanes(product.sum_dtype)
+        depth = min(self.plan.depth_chunk, example(product.k))
+        block = Block(rows, columns // panels.width, depth, shape, tile.columns // panels.width)
+        if skipping := Skipping.best(panels, block, self.target):
+            args["walk"] = skipping.record(panels, tile, rows, operands)
+            args["spare"] = self.scratch.take(skipping.spare_bytes(panels, args["row_chunk"]))
+            args["panel_bytes"] = panels.panel_bytes if self.is_packed else self.strides["b_panel"]
+
+    def _kernels(self, generate: Generator, tile: Tile) -> dict[str, Any]:
+        n, dtype, kernels = self.product.n, self.product.sum_dtype, {}
         if upper(n) >= tile.columns:
-            self.args[f"{prefix}kernel"] = generate(self.isa, dtype, tile)
+            kernels["kernel"] = generate(self.isa, dtype, tile)
         if is_symbolic(rest := n % tile.columns):
-            self.args[f"{prefix}tail_kernel"] = generate(self.isa, dtype, replace(tile, is_masked=True))
+            kernels["tail_kernel"] = generate(self.isa, dtype, replace(tile, is_masked=True))
         elif rest:
-            self.args[f"{prefix}tail_kernel"] = generate(self.isa, dtype, replace(tile, columns=rest))
+            kernels["tail_kernel"] = generate(self.isa, dtype, replace(tile, columns=rest))
+        return kernels
 
     def _describe_batch(self) -> None:
         """The table of `driver.AXIS`."""

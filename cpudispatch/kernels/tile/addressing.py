@@ -2,8 +2,8 @@
 
 A kernel's arguments are the addresses `a, b, c, operands, ahead, spare`, those of its addressing, the
 integers `rows, depth, ahead_step`, and one of its addressing. `operands` is the epilogue's record, and
-`spare` is room for one widened panel. The depth counts words. While a panel is at work the memory from
-`ahead` on is prefetched, `ahead_step` bytes further for every few words.
+`spare` is room for one widened panel, or for sums that wait. The depth counts words. While a panel is at
+work the memory from `ahead` on is prefetched, `ahead_step` bytes further for every few words.
 """
 
 from collections.abc import Callable, Iterator
@@ -38,6 +38,15 @@ class Addressing:
     @contextmanager
     def runs(self, rows: list[Value], carry: list[Any]) -> Iterator[list[Value]]:
         """For each run of `depth` words: where it starts in each of these rows of A."""
+        with self.origins(carry) as origin:
+            yield [self.source(origin, row) for row in rows]
+
+    @contextmanager
+    def origins(self, carry: list[Any]) -> Iterator[Value]:
+        """For each run: the address that its rows are counted from."""
+        yield self.a
+
+    def source(self, origin: Value, row: Value) -> Value:
         raise NotImplementedError
 
     def places(self, rows: list[Value]) -> list[Value]:
@@ -83,10 +92,8 @@ class Strided(Addressing):
         with self.k.loop((self.columns + (width - 1)) // width) as panel:
             yield panel * width, panel * self.stride("b_panel")
 
-    @contextmanager
-    def runs(self, rows: list[Value], carry: list[Any]) -> Iterator[list[Value]]:
-        a_row = self.stride("a_row")
-        yield [self.a + row * a_row for row in rows]
+    def source(self, origin: Value, row: Value) -> Value:
+        return origin + row * self.stride("a_row")
 
     def places(self, rows: list[Value]) -> list[Value]:
         c_row = self.stride("c_row")
@@ -108,10 +115,12 @@ class Tabled(Addressing):
         self.words = self.depth * self._count
 
     @contextmanager
-    def runs(self, rows: list[Value], carry: list[Any]) -> Iterator[list[Value]]:
+    def origins(self, carry: list[Any]) -> Iterator[Value]:
         with self.k.loop(self._count, carry=carry) as tap:
-            origin = self.a + self.k.load_index(self._taps + tap * 8)
-            yield [origin + self.k.load_index(self._pixels + row * 16) for row in rows]
+            yield self.a + self.k.load_index(self._taps + tap * 8)
+
+    def source(self, origin: Value, row: Value) -> Value:
+        return origin + self.k.load_index(self._pixels + row * 16)
 
     def places(self, rows: list[Value]) -> list[Value]:
         return [self.c + self.k.load_index(self._pixels + row * 16 + 8) for row in rows]

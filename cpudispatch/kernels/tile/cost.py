@@ -13,6 +13,12 @@ def tile_step(costs: Costs, dot: Dot, rows: float, vectors: int) -> float:
     return max(arithmetic, (rows + vectors) / costs.loads, costs.fma_latency)
 
 
+def nonzero(costs: Costs, dot: Dot, vectors: int) -> float:
+    """Adding one word in the tile that skips zeros, which loads a vector for each product."""
+    arithmetic = vectors / (costs.fmas * costs.rates[dot.name])
+    return max(arithmetic, (vectors + 1) / costs.scattered_loads, costs.fma_latency)
+
+
 @lru_cache(maxsize=4096)
 def _panel(costs: Costs, dot: Dot, rows: int, vectors: int, count: int) -> tuple[float, float]:
     """For all tiles of one panel: one word of the reduction, and beginning and ending their sums."""

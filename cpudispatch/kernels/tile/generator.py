@@ -20,6 +20,7 @@ from .dots import Dot
 from .epilogue import USUAL, Epilogue, Finisher, Region, Sums
 
 UNROLL = 4
+MIN_SLICE = 32  # words; `nonzeros` takes no shorter run
 BAND = 8  # rows of an unpacked B that are read side by side: as many as a hardware prefetcher follows
 
 
@@ -112,6 +113,10 @@ class ByRows(_Emitter):
         state: list[Any] = [tile.dot.arranged(k, self._start(region)), weights, ahead]
         with self.walk.runs(rows, state) as sources:
             self._add_run(state, sources)
+        if tile.panel_width and tile.dot.group == 1 and state[0][0][0].is_float:
+            # A sum that underflows to -0 becomes 0 if a zero is added to it, which `nonzeros` leaves out.
+            with k.when(self.walk.depth >= MIN_SLICE, carry=state[0]):
+                state[0][:] = [[x + 0 for x in row] for row in state[0]]
         # The places are worked out again, so that they hold no registers meanwhile.
         self.finisher.store(tile.dot.arranged(k, state[0])[: len(rows)], self.region(rows, column))
         return state[2]

@@ -2,7 +2,8 @@
 
 A word holds as many neighbouring inputs as the dot takes in a lane. A tap begins with a new word, unless
 several make one *run*. Zeros fill up the last word and a group's last panel. 8-bit panels are followed by the
-sum of each column, which an input's zero point is multiplied by.
+sum of each column, which an input's zero point is multiplied by. Float panels that are *checked* are followed
+by an int64 for each, which tells whether it is finite, so that zeros may be skipped.
 """
 
 import math
@@ -14,7 +15,7 @@ import numpy as np
 
 from ...base.dtypes import storage_type
 from ...base.symbols import example, upper
-from ...compile.drivers import Record, call, ceil_div, fields, helper, task
+from ...compile.drivers import Record, call, ceil_div, fields, helper, pointer, task
 from ...machine.costs import ZEN
 from ...machine.isa import Isa
 from ...problem import ConvNode
@@ -23,7 +24,7 @@ from ...runtime.program import Step, resolve
 from ..copying import moves
 from ..extents import balanced
 from ..operands import Ref, after
-from . import packing
+from . import nonzeros, packing
 from .dots import Dot
 from .generator import BAND
 
@@ -112,6 +113,12 @@ def _sum_columns(args: Record, frame: int, item: int, scratch: int) -> None:
     call(args.kernel, source, sums, columns, args.words, args.row_bytes, args.start)
 
 
+@task(fields("kernel panels flags panel_bytes"))
+def _check(args: Record, frame: int, item: int, scratch: int) -> None:
+    panel = resolve(frame, args.panels) + item * args.panel_bytes
+    pointer(resolve(frame, args.flags), np.int64)[item] = call(args.kernel, panel, args.panel_bytes)
+
+
 @dataclass(frozen=True)
 class Panels:
     """A `WeightFormat`."""
@@ -129,6 +136,7 @@ class Panels:
     groups: int = 1
     taps: int = 1
     run: int = 1  # taps
+    is_checked: bool = False
 
     @staticmethod
     def of(
@@ -189,15 +197,18 @@ class Panels:
         return self.dot.group > 1 and self.stored_dtype.kind in "iu"
 
     @cached_property
-    def _sums_offset(self) -> int:
+    def _trailer_offset(self) -> int:
         return aligned(self.groups * self.per_group * self.panel_bytes)
 
     @property
     def nbytes(self) -> int:
-        return self._sums_offset + (4 * self.groups * self.outputs if self._has_sums else 0)
+        trailer = 4 * self.outputs if self._has_sums else 8 * self.per_group if self.is_checked else 0
+        return self._trailer_offset + self.groups * trailer
 
     def column_sums(self, packed: Ref) -> Ref:
-        return after(packed, self._sums_offset)
+        return after(packed, self._trailer_offset)
+
+    flags = column_sums
 
     def packing(self, panel_bytes: int) -> dict[str, Any]:
         """The `PACKING` record, for panels that lie this far apart."""
@@ -259,6 +270,13 @@ class Panels:
         items = self.groups * ceil_div(self.outputs, columns) * ceil_div(self.inputs, max(1, part))
         seconds = ZEN.seconds(example(self.nbytes) / ZEN.packed)
         steps = [Step(_pack, args, items, seconds, part * self.taps * row if self.taps > 1 else 0)]
+        if self.is_checked:
+            args = {
+                "kernel": nonzeros.are_finite(self.isa, self.stored_dtype),
+                "panel_bytes": self.panel_bytes,
+            }
+            args |= {"panels": target, "flags": self.flags(target)}
+            return [*steps, Step(_check, args, self.groups * self.per_group, seconds / 4)]
         if not self._has_sums:
             return steps
         # The sums are of the weights as they were given.

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ....compile.drivers import ceil_div
 from ....problem import ConvNode
 from ....runtime.program import Step
 from ...extents import balanced
@@ -21,7 +20,7 @@ from ...tile.panels import Panels
 from .. import layouts, staging
 from ..direct.driver import PASS
 from ..direct.family import Direct, DirectPlan
-from ..geometry import Axis, axes_of, tap_places
+from ..geometry import Axis, axes_of, share_on_image, tap_places
 
 MAX_TAPS = 256  # each is a pass over a block's sums
 
@@ -41,12 +40,12 @@ class SparseTaps(Direct):
         )
 
     def remarks(self, node: ConvNode, plan: DirectPlan, target: Target) -> list[str]:
-        return [f"sparse taps: only the {_share_on_image(node):.0%} of products that meet the image are made"]
+        return [f"sparse taps: only the {share_on_image(node):.0%} of products that meet the image are made"]
 
     def work(self, node: ConvNode, plan: DirectPlan, target: Target) -> tuple[float, int]:
         cycles, items = super().work(layouts.channels_last(node), plan, target)
         # Each pass loads and stores the sums, and lists its pixels.
-        passes = 2 + math.prod(node.kernel_size) * _share_on_image(node)
+        passes = 2 + math.prod(node.kernel_size) * share_on_image(node)
         vectors = math.prod(node.output_shape) / target.isa.lanes(node.dtype)
         return cycles + 2 * passes * vectors * target.costs.tile_vector + layouts.cycles(node, target), items
 
@@ -58,7 +57,7 @@ class SparseTaps(Direct):
         return [*before, *super().steps(layouts.channels_last(node), plan, target, inner), *after]
 
     def _share_computed(self, node: ConvNode) -> float:
-        return _share_on_image(node)
+        return share_on_image(node)
 
     def _window_axes(self, node: ConvNode) -> Sequence[Axis]:
         return [axis._replace(kernel=1) for axis in axes_of(node)]
@@ -82,16 +81,3 @@ class SparseTaps(Direct):
         ]
         empty = (0,) * len(PASS.descr)
         return np.array([empty, *passes, empty], PASS)
-
-
-def _share_on_image(node: ConvNode) -> float:
-    """Of the products, those that read no padding."""
-    share = 1.0
-    for axis in axes_of(node):
-        shifts = range(-axis.before, axis.reach + 1 - axis.before, axis.dilation)
-        ends = [
-            (ceil_div(max(0, -shift), axis.stride), ceil_div(axis.size - shift, axis.stride))
-            for shift in shifts
-        ]
-        share *= sum(max(0, min(high, axis.out) - low) for low, high in ends) / (axis.out * axis.kernel)
-    return share

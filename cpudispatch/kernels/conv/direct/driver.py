@@ -10,7 +10,7 @@ import numpy as np
 from ....compile.drivers import Record, call, ceil_div, fields, helper, pointer, record_at, task
 from ....machine.isa import CACHE_LINE
 from ....runtime.program import is_new, resolve
-from ...tile.splitting import SPLITTING, are_few
+from ...tile.walks import WALK, are_few, are_finite, count_skipped
 from ..blocks import (
     BLOCKS,
     Box,
@@ -21,6 +21,7 @@ from ..blocks import (
     patch_address,
     patch_extents,
     stage,
+    window,
 )
 
 # One pass over part of the reduction: its taps, where it starts in a tap and in a panel, and its words.
@@ -83,17 +84,26 @@ def _sum_rows(args: Record, patch: int, part: Record, pixels: int, scratch: int)
 
 
 @helper
-def _split_outliers(args: Record, frame: int, count: Box, scratch: int) -> bool:
-    """Split the patch, a line at a time. Tells whether that has left few pairs aside."""
-    g, how, aside = args.blocks, args.splitting, 0
-    depth, height, width = patch_extents(g, count)
+def _held(g: Record, axis: Record, start: int, count: int) -> tuple[int, int]:
+    """The first of a patch's inputs along an axis, and how many there are. In place, it has no padding."""
+    _, extent, low, high = window(axis, start, count, 0)
+    return (low, high - low) if g.reads_in_place else (0, extent)
+
+
+@helper
+def _look(args: Record, frame: int, patch: int, start: Box, count: Box) -> bool:
+    """Whether the patch suits the second walk. It is looked at, and perhaps split, a line at a time."""
+    g, walk, found = args.blocks, args.walk, 0
+    front, depth = _held(g, g.d, start[1], count[1])
+    top, height = _held(g, g.h, start[2], count[2])
+    left, width = _held(g, g.w, start[3], count[3])
     lines = count[0] * depth * height
     for line in range(lines):
-        n, d, h = line // (depth * height), line // height % depth, line % height
-        source = scratch + g.patch_offset + n * g.n.patch + d * g.d.patch + h * g.h.patch
-        places = (source, source + args.to_split, resolve(frame, how.zero))
-        aside += call(how.kernel, *places, width, args.channels, g.w.patch, g.w.patch)
-        if not are_few(aside, lines * width * args.channels):
+        n, d, h = line // (depth * height), front + line // height % depth, top + line % height
+        source = patch + n * g.n.patch + d * g.d.patch + h * g.h.patch + left * g.w.patch
+        places = (source, source + args.to_split, resolve(frame, walk.zero))
+        found += call(walk.look, *places, width, args.channels, g.w.patch, g.w.patch)
+        if not are_few(walk, found, lines * width * args.channels):
             return False
     return True
 
@@ -149,30 +159,27 @@ def _first_channel(args: Record, panel: int) -> int:
     fields(
         "weights kernel last_kernel taps passes pass_count clips rows_offset spare_offset channels "
         "group_bytes outputs width per_group panels chunk panel_bytes ahead_step next_sums "
-        "sum_kernel ones sum_rows_offset row_sums_offset split_kernel last_split_kernel to_split "
-        "verdict_offset",
+        "sum_kernel ones sum_rows_offset row_sums_offset to_split verdict_offset",
         blocks=BLOCKS,
-        splitting=SPLITTING,
+        walk=WALK,
         rounding=ROUNDING,
     )
 )
 def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     """One block of pixels times one chunk of panels."""
-    g, rounding = args.blocks, args.rounding
+    g, rounding, walk = args.blocks, args.rounding, args.walk
     block, chunk = divmod(item, ceil_div(args.panels, args.chunk))
     begin, end = chunk * args.chunk, min((chunk + 1) * args.chunk, args.panels)
     start, count = locate(g, block)
     rows, pixels = scratch + args.rows_offset, count[0] * count[1] * count[2] * count[3]
     patch, weights = patch_address(g, frame, start, scratch), resolve(frame, args.weights)
-    verdict = pointer(
-        scratch + args.verdict_offset, np.int64
-    )  # what `_round` or `_split_outliers` said of the block
+    verdict = pointer(scratch + args.verdict_offset, np.int64)  # what `_round` or `_look` said of the block
     if is_new(scratch, 0, block):
         stage(g, frame, start, count, 0, args.channels, scratch)
         if rounding.kernel:
             verdict[0] = _round(args, patch, count, scratch)
         else:
-            verdict[0] = 1 if args.splitting.kernel and _split_outliers(args, frame, count, scratch) else 0
+            verdict[0] = 1 if walk.look and _look(args, frame, patch, start, count) else 0
     kernel, last_kernel, to_copy = args.kernel, args.last_kernel, 0
     n, d, h, w = g.n.patch, g.d.patch, g.h.patch, g.w.patch
     if rounding.kernel:
@@ -183,8 +190,8 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
             rounding.h,
             rounding.w,
         )
-    elif verdict[0]:
-        kernel, last_kernel, to_copy = args.split_kernel, args.last_split_kernel, args.to_split
+    elif verdict[0] and not walk.panels:
+        kernel, last_kernel, to_copy = walk.kernel, walk.tail_kernel, args.to_split
     if has_new_shape(count, scratch):
         _list_rows(g, count, (n, d, h, w), rows)
 
@@ -209,7 +216,9 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
             words = weights + begin * args.panel_bytes + part.weight_offset
             pointers = (patch + to_copy + part.input_offset, words, integers, scratch, words)
             call(rounding.chunk_kernel, *pointers, 0, rows, args.taps, 1, part.depth, args.panel_bytes, 1)
-        for panel in range(begin, end if pixels else begin):
+        skips, following = verdict[0] != 0 and 0 < walk.slice <= part.depth, begin
+        while pixels and following < end:
+            panel, following = following, following + 1
             group, place = divmod(panel, args.per_group)
             inputs = patch + in_patch + group * args.group_bytes + part.input_offset
             words = weights + panel * args.panel_bytes + part.weight_offset
@@ -222,19 +231,25 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
             if is_at_once:
                 call(rounding.finish, integers + column, sums + column, scratch, 1, args.width, 0, 0)
                 continue
+            tile, step = kernel if place + 1 < args.per_group else last_kernel, args.ahead_step
+            if skips and panel + walk.panels <= end and (place + walk.panels) * args.width <= args.outputs:
+                size = part.tap_count * part.depth * walk.row_bytes
+                if are_finite(walk, frame, panel, words, args.panel_bytes, size):
+                    tile, step, following = walk.kernel, args.panel_bytes, panel + walk.panels
             if args.next_sums:
                 ahead = sums + (args.next_sums + column) * pixels
-            elif panel + 1 < end:
-                ahead = words + args.panel_bytes
+            elif following < end:
+                ahead = words + (following - panel) * args.panel_bytes
             elif is_last:
                 ahead = weights + end % args.panels * args.panel_bytes
             else:
-                following = record_at(args.passes + (index + 1) * _PASS_BYTES, PASS)
-                ahead = weights + begin * args.panel_bytes + following.weight_offset
+                next_pass = record_at(args.passes + (index + 1) * _PASS_BYTES, PASS)
+                ahead = weights + begin * args.panel_bytes + next_pass.weight_offset
             pointers = (inputs + to_copy, words, sums + in_sums + column, scratch, ahead)
             tables = (scratch + args.spare_offset, rows, args.taps + part.tap_offset)
-            tile = kernel if place + 1 < args.per_group else last_kernel
-            call(tile, *pointers, *tables, pixels, part.depth, args.ahead_step, part.tap_count)
+            call(tile, *pointers, *tables, pixels, part.depth, step, part.tap_count)
+            if tile == walk.kernel:
+                count_skipped(walk, frame, scratch + args.spare_offset)
         epilogue.bias, epilogue.residual = 0, sums
 
     for panel in range(begin, end if rounding.kernel else begin):

@@ -9,7 +9,7 @@ input's zero point, so that padding counts as zero.
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -41,10 +41,20 @@ from ...tile.finishing import Centring, Scratch
 from ...tile.generator import UNROLL, Tile, by_rows
 from ...tile.outlier_split import by_split_rows
 from ...tile.panels import Panels
-from ...tile.splitting import may_split, splitting
+from ...tile.walks import Block, Skipping, may_skip, may_split, splitting
 from .. import staging
 from ..family import BlockFamily
-from ..geometry import Axis, BlockPlan, Extents, axes_of, count_blocks, fit_block, patch_pixels, tap_places
+from ..geometry import (
+    Axis,
+    BlockPlan,
+    Extents,
+    axes_of,
+    count_blocks,
+    fit_block,
+    patch_pixels,
+    share_on_image,
+    tap_places,
+)
 from .driver import PASS, convolve
 
 WHOLE_REDUCTION = (1 << 20) - 1
@@ -113,11 +123,16 @@ class Direct(BlockFamily):
                 panels = node.groups * ceil_div(needed, vectors)
                 is_even = blocks % threads == 0 and blocks >= 4 * threads
                 chunks = 1 if is_even or threads == 1 else ceil_div(8 * threads, blocks)
-                chunk = balanced(panels, min(panels // chunks, 256 // (vectors * how.lanes)))
+                most = min(panels // chunks, 256 // (vectors * how.lanes))
                 reduction = max(int(target.l1_bytes * l1_share) // (vectors * how.isa.vector_bytes), 128)
-                yield DirectPlan.of(
-                    block, rows, vectors, chunk, WHOLE_REDUCTION if node.is_quantized else reduction
-                )
+                reduction = WHOLE_REDUCTION if node.is_quantized else reduction
+                plan = DirectPlan.of(block, rows, vectors, balanced(panels, most), reduction)
+                # The tile that skips zeros takes several panels, which an item should not cut apart.
+                wide = replace(plan, chunk=balanced(panels, 256 // (vectors * how.lanes)))
+                skipping = self._skipping(node, wide, target, self._merged_taps(node, how))
+                if skipping and blocks * panels // skipping.panels >= (2 if node.zeros else 4) * threads:
+                    plan = replace(plan, chunk=balanced(panels, most, skipping.panels))
+                yield plan
 
     def _block(self, node: ConvNode, how: Arithmetic, target: Target, budget: int) -> Extents:
         """The patch stays in `budget` bytes of L2 while the panels pass, and beside it go the sums."""
@@ -160,6 +175,8 @@ class Direct(BlockFamily):
         vectors = ceil_div(panels.outputs, how.lanes)
         product = cost.product(costs, how.dot, (plan.rows, plan.vectors), pixels, vectors, depth, taps)
         product *= node.groups * self._share_computed(node)
+        if node.zeros and (skipping := self._skipping(node, plan, target, run)):
+            product *= skipping.cost(1 - (1 - node.zeros) * share_on_image(node) / self._share_computed(node))
         cycles = cost.overlapped(product, cost.stream(panels.nbytes, target))
         patch = self._patch_bytes(node, how, block)
         if patch > target.l2_bytes * 0.7:
@@ -175,7 +192,8 @@ class Direct(BlockFamily):
     def weight_format(self, node: ConvNode, plan: DirectPlan, target: Target) -> Panels:
         how = self._how(node, target.isa)
         run = self._merged_taps(node, how)
-        return Panels.of(node, how.isa, how.dot, plan.vectors * how.lanes, how.weight_dtype, run=run)
+        panels = Panels.of(node, how.isa, how.dot, plan.vectors * how.lanes, how.weight_dtype, run=run)
+        return replace(panels, is_checked=node.constant_weights and self._may_skip(node, how, panels))
 
     def steps(self, node: ConvNode, plan: DirectPlan, target: Target, operands: Operands) -> list[Step]:
         how, panels, views = (
@@ -214,9 +232,14 @@ class Direct(BlockFamily):
         }
         if splits:
             kernels = panel_kernels(*tile, by_split_rows, wide_dtype=wide)
-            args |= {"split_kernel": kernels["kernel"], "last_split_kernel": kernels["last_kernel"]}
+            args["walk"] = splitting(how.isa, node.dtype, how.patch_dtype, operands)
+            args["walk"] |= {"kernel": kernels["kernel"], "tail_kernel": kernels["last_kernel"]}
             args["to_split"] = around.scratch.take(patch.layout.nbytes) - args["blocks"]["patch_offset"]
-            args["splitting"] = splitting(how.isa, node.dtype, how.patch_dtype, operands)
+        elif skipping := self._skipping(node, plan, target, run):
+            types = (how.patch_dtype, how.weight_dtype)
+            plain = Tile(plan.rows, panels.width, Tabled, how.dot, around.epilogue, *types, panels.width)
+            args["walk"] = skipping.record(panels, plain, pixels, operands)
+            args["spare_offset"] = around.scratch.take(skipping.spare_bytes(panels, pixels))
         if node.is_quantized and (panels.weight_shift or is_given(operands.quantization.weight_zero_point)):
             args |= _row_sums(how, panels, pixels, around.scratch)
         if _is_bound_by_stores(node, target) and not views.y:
@@ -243,6 +266,19 @@ class Direct(BlockFamily):
     def _may_split(self, node: ConvNode, how: Arithmetic) -> bool:
         is_plain = node.groups == 1 and self._is_one_piece(node) and not self._clips
         return is_plain and may_split(how.isa, how.dot, how.weight_dtype, node.in_channels, node.out_channels)
+
+    def _may_skip(self, node: ConvNode, how: Arithmetic, panels: Panels) -> bool:
+        is_plain = self._is_one_piece(node) and how.patch_dtype == how.sum_dtype and how.dot.group == 1
+        return is_plain and node.in_channels >= how.lanes and may_skip(panels, how.patch_dtype, node.zeros)
+
+    def _skipping(self, node: ConvNode, plan: DirectPlan, target: Target, run: int) -> Skipping | None:
+        """How zeros are skipped, if they are, where `run` taps lie end to end."""
+        how, panels = self._how(node, target.isa), Direct.weight_format(self, node, plan, target)
+        if not self._may_skip(node, how, panels):
+            return None
+        pixels, whole = math.prod(plan.block(axes_of(node))), min(plan.chunk, panels.outputs // panels.width)
+        depth = balanced(run * node.weight_shape[1], plan.reduction, UNROLL)
+        return Skipping.best(panels, Block(pixels, whole, depth, (plan.rows, plan.vectors)), target)
 
     def _share_computed(self, node: ConvNode) -> float:
         return 1

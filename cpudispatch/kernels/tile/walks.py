@@ -1,0 +1,170 @@
+"""A second *walk* of the depth, which is faster than the plain tile's where the input suits it.
+
+`outlier_split` is one for 8-bit inputs, and `nonzeros` one for floats. A driver has `look` count what
+the walk is slow at in a block of the input: pairs that are set aside, or elements that are not zero. If they
+are few the block takes the walk, and otherwise the plain tile. The result has the same bits either way.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...base.symbols import surely_equal, upper
+from ...compile.drivers import Record, atomic_add, call, fields, helper, pointer
+from ...machine.isa import Isa
+from ...runtime.program import resolve
+from ..family import Target
+from ..operands import Operands, is_given
+from . import cost, nonzeros
+from .dots import Dot, Pairs, has_pmaddubsw
+from .generator import MIN_SLICE, Tile
+from .outlier_split import UNIT, split_outliers
+from .panels import Panels
+
+# `look` is 0 if there is no second walk. `limit` is a share of the elements, in units of 1 / `_WHOLE`.
+WALK = fields(
+    "look limit kernel "
+    # To split: the input's zero point, and the kernel for a last panel that is not whole.
+    "zero tail_kernel "
+    # To skip: the panels of one call and their size, the shortest run, and where skipped products add up.
+    # `flags` tell which panels are finite. Of changing weights, `check` does.
+    "panels width row_bytes slice tally flags check"
+)
+_WHOLE = 1024
+
+
+@helper
+def are_few(walk: Record, found: int, elements: int) -> bool:
+    return found * _WHOLE <= elements * walk.limit
+
+
+# Splitting
+
+_MIN_DEPTH = 64
+_MIN_COLUMNS = 64  # that share the cost of splitting
+_ELEMENTS_PER_PAIR_ASIDE = 24  # with fewer, int16 is faster
+_ZERO = np.zeros(1, np.uint8)
+
+
+def may_split(isa: Isa, dot: Dot, weight_dtype: np.dtype, depth: int, columns: int) -> bool:
+    """Whether it can pay, for runs of this depth that meet so many columns of widened panels."""
+    suits = isa.has_fma and has_pmaddubsw(isa) and dot == Pairs(False) and weight_dtype == np.int8
+    return suits and surely_equal(depth % UNIT, 0) and depth >= _MIN_DEPTH and columns >= _MIN_COLUMNS
+
+
+def splitting(isa: Isa, dtype: np.dtype, stored: np.dtype, operands: Operands) -> dict[str, Any]:
+    """The `WALK` record, less its kernels, for an input of this type, which may have been widened."""
+    zero = operands.quantization.input_zero_point
+    return {
+        "look": split_outliers(isa, np.int32, dtype, stored),
+        "limit": _WHOLE // _ELEMENTS_PER_PAIR_ASIDE,
+        "zero": zero if is_given(zero) else _ZERO,
+    }
+
+
+# Skipping zeros
+
+_MAX_PANELS = 8  # each keeps its address in a general register
+_MAX_VECTORS = 16
+_SLICES = (64, MIN_SLICE)  # a word has 64 bits
+_L1_SHARE = 0.75  # that the weights of a slice may fill
+_LIMITS = (0.15, 0.75)  # on the share that is not zero: below the first, a walk is not worth compiling
+FEW_ROWS = 4  # leave so many weights unread that none are prefetched
+
+
+def may_skip(panels: Panels, input_dtype: np.dtype, zeros: float | None) -> bool:
+    """Whether these weights could be walked by `nonzeros`. It does not depend on the number of rows."""
+    is_float = input_dtype in (np.float32, np.float64) and panels.stored_dtype == input_dtype
+    return is_float and zeros != 0 and upper(panels.words) >= MIN_SLICE
+
+
+class Block(NamedTuple):
+    """What a driver multiplies after one look, and the plain tile that it would do that with."""
+
+    rows: int
+    panels: int  # whole ones
+    depth: int  # of a run
+    tile: tuple[int, int]  # rows and vectors
+    unit: int = 1  # panels that stay together
+
+
+@dataclass(frozen=True)
+class Skipping:
+    """A shape of the tile in `nonzeros`, and its cycles as a share of the plain tile's."""
+
+    panels: int
+    slice: int
+    fixed: float
+    slope: float  # what comes on top if no input is zero
+    covered: float  # the share of the block's panels that it takes
+
+    @staticmethod
+    def best(panels: Panels, block: Block, target: Target) -> "Skipping | None":
+        """None where it is not expected to win."""
+        isa, costs = panels.isa, target.costs
+        lanes, width = isa.lanes(panels.stored_dtype), panels.row_bytes // isa.vector_bytes
+        plain = cost.tile_step(costs, panels.dot, *block.tile) / (block.tile[0] * block.tile[1])
+        # Beside the sums go the input and a few constants. Without FMA, so do copies of the weights.
+        found, most = [], min(isa.registers - (4 if isa.has_fma else 6), _MAX_VECTORS)
+        for count in range(block.unit, min(block.panels, _MAX_PANELS) + 1, block.unit):
+            vectors, room = count * width, _L1_SHARE * target.l1_bytes // (count * panels.row_bytes)
+            words = next((words for words in _SLICES if words <= min(block.depth, room)), 0)
+            if words and vectors <= most:
+                fixed = (costs.slice + vectors + words / lanes) * -(-block.depth // words) / block.depth
+                fixed += 0 if panels.is_checked else vectors / block.rows
+                shares = (
+                    fixed / (plain * vectors),
+                    cost.nonzero(costs, panels.dot, vectors) / (plain * vectors),
+                )
+                found.append(Skipping(count, words, *shares, block.panels // count * count / block.panels))
+        return min((each for each in found if each.limit >= _LIMITS[0]), key=Skipping.cost, default=None)
+
+    @property
+    def limit(self) -> float:
+        """The share of inputs that are not zero, up to which it is the faster."""
+        return min((1 - self.fixed) / self.slope, _LIMITS[1])
+
+    def cost(self, zeros: float = 0.75) -> float:
+        """Of a block with this share of zeros, as a share of the plain tile's."""
+        return 1 - self.covered * max(0, 1 - self.fixed - self.slope * (1 - zeros))
+
+    def spare_bytes(self, panels: Panels, rows: int) -> int:
+        return nonzeros.spare_bytes(rows, self.panels * panels.row_bytes)
+
+    def record(self, panels: Panels, plain: Tile, rows: int, operands: Operands) -> dict[str, Any]:
+        """The `WALK` record, for blocks of about so many rows."""
+        isa, dtype, prefetches = panels.isa, panels.stored_dtype, rows > FEW_ROWS and plain.streams == 1
+        tile = replace(plain, rows=1, columns=self.panels * panels.width, prefetch_lines=int(prefetches))
+        walk = {
+            "look": nonzeros.count_nonzeros(isa, dtype),
+            "limit": int(self.limit * _WHOLE),
+            "kernel": nonzeros.by_nonzeros(isa, dtype, tile, self.slice),
+            "panels": self.panels,
+            "width": panels.width,
+            "row_bytes": panels.row_bytes,
+            "slice": self.slice,
+            "tally": operands.tally,
+        }
+        if panels.is_checked:
+            return walk | {"flags": panels.flags(operands.weights)}
+        return walk | {"check": nonzeros.are_finite(isa, dtype)}
+
+
+@helper
+def are_finite(walk: Record, frame: int, first: int, weights: int, step: int, size: int) -> bool:
+    """Of the panels of one call, from number `first` on. It reads `size` bytes of each, `step` apart."""
+    for i in range(walk.panels):
+        if walk.check:
+            if not call(walk.check, weights + i * step, size):
+                return False
+        elif not pointer(resolve(frame, walk.flags), np.int64)[first + i]:
+            return False
+    return True
+
+
+@helper
+def count_skipped(walk: Record, frame: int, spare: int) -> None:
+    """After a call of the kernel, for a profile."""
+    if walk.tally:
+        atomic_add(resolve(frame, walk.tally), pointer(spare, np.int64)[0] * walk.panels * walk.width)
