@@ -303,7 +303,7 @@ def random_impls(node, isa, tiles, rng, numba):
     """Each family's plans. `tiles` keeps the tile that was first drawn for a family, for the next node."""
     ranking, target = Ranking(node, None), target_for(isa)
     if rng.random() < 0.3:  # with tiny caches, small nodes are cut up as large ones are
-        target = replace(target, l1_bytes=4 << 10, l2_bytes=16 << 10)
+        target = replace(target, l1_bytes=pick(rng, [4 << 10, 32 << 10]), l2_bytes=16 << 10)
     for family in ranking.families:
         if bool(family.flags & cd.ImplDescType.numba) != numba or ranking.refusal(family, target) is not None:
             continue

@@ -8,7 +8,7 @@ from .attention import Attention
 from .graph import Graph
 from .tensors import Tensor
 
-AFTER_RELU = 0.5
+AFTER_RELU = 0.6  # in the pretrained ResNet-50, most layers get 0.45 to 0.8
 _REACH = 8  # operations that are followed back
 _MOVES = (ops.Reshape, ops.Expand, ops.Transpose, ops.Slice, ops.Concat)
 # Their result is zero only by accident, unless all of their operands are.

@@ -40,7 +40,7 @@ class Costs:
     call: float = 30  # entering a kernel
     tile: float = 12  # beginning and ending a register tile,
     tile_vector: float = 1.2  # and for each of its vectors
-    slice: float = 24  # beginning and ending a row's loop over what is not zero, which is seldom predicted
+    slice: float = 36  # beginning and ending a row's loop over what is not zero, which is seldom predicted
     scaling: float = 1.5  # turning a vector of int16 products into floats
     rounding: float = 2.2  # a vector of floats to int16,
     norm: float = 9  # and for each row of them
@@ -76,7 +76,7 @@ _ZEN_4_IDS = {f"AuthenticAMD-25-{first + model}" for first in (0x10, 0x60, 0x70,
 # Three ports share `pmaddwd` and its addition, or two with 512 bits, where Zen has four.
 # Skipping zeros has not been timed there or on Arm, so its costs are set high.
 INTEL = replace(
-    ZEN, kind="Intel", rates=_RATES | {"pairs": 1.25, "nibbles": 2.2}, scattered_loads=1.6, slice=36
+    ZEN, kind="Intel", rates=_RATES | {"pairs": 1.25, "nibbles": 2.2}, scattered_loads=1.6, slice=48
 )
 # A pair is two `smlal`, each as fast as an FMA. The widest cores have three loads for four FMAs, and none has
 # an instruction that gathers a comparison's bits.

@@ -83,7 +83,7 @@ def test_blocks_with_many_zeros_skip_them_and_others_do_not(name):
     case = Case.random(impl.node, rng)
     assert share_skipped(with_zeros(case, rng, 0.05), impl) == 0
     # The last panels take the plain tile, and the taps that miss the image are not even counted.
-    assert (0.25 if name == "dilated" else 0.5) < share_skipped(with_zeros(case, rng, 0.85), impl) < 0.92
+    assert (0.25 if name == "dilated" else 0.5) < share_skipped(with_zeros(case, rng, 0.93), impl) < 0.97
     check_both_forms(with_zeros(case, rng, 0.5), impl, rng)
 
 
@@ -121,7 +121,7 @@ def test_every_instruction_set_is_right_and_keeps_its_sums_in_registers(name):
     with mock.patch.object(Generator, "__call__", autospec=True, side_effect=generate) as calls:
         for each in ("two rows", "strided"):
             impl = impl_of(*NODES[each], stand_in(name))
-            case = with_zeros(Case.random(impl.node, rng), rng, 0.85)
+            case = with_zeros(Case.random(impl.node, rng), rng, 0.93)
             assert share_skipped(case, impl) > 0.6
             check_both_forms(case, impl, rng)
     for details in {call.args[2:] for call in calls.call_args_list if call.args[0] is by_nonzeros}:
@@ -161,7 +161,7 @@ def test_a_model_looks_where_zeros_may_come_and_its_profile_shows_them(tmp_path,
     w = rng.standard_normal((256, 256), np.float32) / 16 - np.float32(0.005)
     model.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
     onnx.save(model, path)
-    assert [node.zeros for node, _ in cd.onnx.problems(path)] == [None, 0.5, 0]
+    assert [node.zeros for node, _ in cd.onnx.problems(path)] == [None, 0.6, 0]
     x = rng.random((48, 256), np.float32) + 1
     loaded = cd.load(path)
     np.testing.assert_allclose(

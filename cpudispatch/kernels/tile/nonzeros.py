@@ -20,7 +20,8 @@ from ...compile.vector import Builder
 from ...machine.isa import CACHE_LINE
 from .generator import ByRows, Tile
 
-_SAMPLED = 11  # one run in so many is counted; a prime, so that it is not always the same column of an image
+# One run in so many is counted, of a few and of many. Primes do not keep meeting one column of an image.
+_SAMPLED = (11, 47)
 _ROWS_AHEAD = 3  # whose inputs and outputs are prefetched
 
 
@@ -143,8 +144,8 @@ def count_nonzeros(k: Builder) -> None:
     source, _, _, runs, depth, pitch, _ = k.arguments(3, 4, returns=True)
     integer, whole = ir.IntType(8 * k.itemsize), depth & -k.lanes
     state = [k.splat(0).cast("bitcast", integer), k.index(0)]  # the count in each lane, and of all elements
-    middle = runs >> 1
-    with k.loop(runs, start=middle - middle // _SAMPLED * _SAMPLED, step=_SAMPLED, carry=state) as run:
+    middle, step = runs >> 1, k.select(runs < 4 * _SAMPLED[1], k.index(_SAMPLED[0]), _SAMPLED[1])
+    with k.loop(runs, start=middle - middle // step * step, step=step, carry=state) as run:
         with k.loop(whole * k.itemsize, step=k.vector_bytes, carry=state) as at:
             state[0] -= k.load(source + run * pitch + at).differs(0).cast("sext", integer)
         state[1] += whole

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...base.symbols import surely_equal, upper
+from ...base.symbols import example, surely_equal, upper
 from ...compile.drivers import Record, atomic_add, call, fields, helper, pointer
 from ...machine.isa import Isa
 from ...runtime.program import resolve
@@ -68,9 +68,14 @@ def splitting(isa: Isa, dtype: np.dtype, stored: np.dtype, operands: Operands) -
 _MAX_PANELS = 8  # each keeps its address in a general register
 _MAX_VECTORS = 16
 _SLICES = (64, MIN_SLICE)  # a word has 64 bits
-_L1_SHARE = 0.75  # that the weights of a slice may fill
-_LIMITS = (0.15, 0.75)  # on the share that is not zero: below the first, a walk is not worth compiling
-FEW_ROWS = 4  # leave so many weights unread that none are prefetched
+_PASSING_BYTES = 16 << 10  # of L1, for inputs and sums beside a slice's weights; with half, 10% slower
+# Limits on the share of inputs that are not zero.
+_MIN_LIMIT = 0.15  # a walk with a lower one is not worth compiling
+_MAX_LIMIT, _MAX_LIMIT_OF_FEW_ROWS = 0.75, 0.45
+_FEW_ROWS = 12
+# Few rows wait for weights from beyond L2, and gain only if they read this share of them or less. Single
+# lines come from memory far more slowly than streams do, prefetched or not.
+_MAX_SHARE_READ = 0.22
 
 
 def may_skip(panels: Panels, input_dtype: np.dtype, zeros: float | None) -> bool:
@@ -98,6 +103,7 @@ class Skipping:
     fixed: float
     slope: float  # what comes on top if no input is zero
     covered: float  # the share of the block's panels that it takes
+    limit: float  # the share of inputs that are not zero, up to which it is the faster
 
     @staticmethod
     def best(panels: Panels, block: Block, target: Target) -> "Skipping | None":
@@ -107,34 +113,32 @@ class Skipping:
         plain = cost.tile_step(costs, panels.dot, *block.tile) / (block.tile[0] * block.tile[1])
         # Beside the sums go the input and a few constants. Without FMA, so do copies of the weights.
         found, most = [], min(isa.registers - (4 if isa.has_fma else 6), _MAX_VECTORS)
-        for count in range(block.unit, min(block.panels, _MAX_PANELS) + 1, block.unit):
-            vectors, room = count * width, _L1_SHARE * target.l1_bytes // (count * panels.row_bytes)
-            words = next((words for words in _SLICES if words <= min(block.depth, room)), 0)
-            if words and vectors <= most:
-                fixed = (costs.slice + vectors + words / lanes) * -(-block.depth // words) / block.depth
-                fixed += 0 if panels.is_checked else vectors / block.rows
-                shares = (
-                    fixed / (plain * vectors),
-                    cost.nonzero(costs, panels.dot, vectors) / (plain * vectors),
-                )
-                found.append(Skipping(count, words, *shares, block.panels // count * count / block.panels))
-        return min((each for each in found if each.limit >= _LIMITS[0]), key=Skipping.cost, default=None)
+        highest, room = _highest_limit(panels, block.rows, target), target.l1_bytes - _PASSING_BYTES
+        for count in range(block.unit, min(block.panels, _MAX_PANELS, most // width) + 1, block.unit):
+            vectors, deepest = count * width, min(block.depth, room // (count * panels.row_bytes))
+            if words := next((words for words in _SLICES if words <= deepest), 0):
+                ends = (costs.slice + vectors + words / lanes) * -(-block.depth // words) / block.depth
+                # The rows share the weights' way into L1, and the check of those that change.
+                fetching = vectors / costs.loads / max(block.rows, _FEW_ROWS)
+                fetching += 0 if panels.is_checked else vectors / block.rows
+                fixed = (ends + fetching) / (plain * vectors)
+                slope = cost.nonzero(costs, panels.dot, vectors) / (plain * vectors)
+                if (limit := (1 - fixed) / slope) >= _MIN_LIMIT:
+                    covered = block.panels // count * count / block.panels
+                    found.append(Skipping(count, words, fixed, slope, covered, min(limit, highest)))
+        return min(found, key=lambda each: each.cost(1 - 0.9 * min(highest, 0.3)), default=None)
 
-    @property
-    def limit(self) -> float:
-        """The share of inputs that are not zero, up to which it is the faster."""
-        return min((1 - self.fixed) / self.slope, _LIMITS[1])
-
-    def cost(self, zeros: float = 0.75) -> float:
+    def cost(self, zeros: float) -> float:
         """Of a block with this share of zeros, as a share of the plain tile's."""
-        return 1 - self.covered * max(0, 1 - self.fixed - self.slope * (1 - zeros))
+        saved = 1 - self.fixed - self.slope * (1 - zeros) if 1 - zeros <= self.limit else 0
+        return 1 - self.covered * saved
 
     def spare_bytes(self, panels: Panels, rows: int) -> int:
         return nonzeros.spare_bytes(rows, self.panels * panels.row_bytes)
 
     def record(self, panels: Panels, plain: Tile, rows: int, operands: Operands) -> dict[str, Any]:
         """The `WALK` record, for blocks of about so many rows."""
-        isa, dtype, prefetches = panels.isa, panels.stored_dtype, rows > FEW_ROWS and plain.streams == 1
+        isa, dtype, prefetches = panels.isa, panels.stored_dtype, rows > _FEW_ROWS and plain.streams == 1
         tile = replace(plain, rows=1, columns=self.panels * panels.width, prefetch_lines=int(prefetches))
         walk = {
             "look": nonzeros.count_nonzeros(isa, dtype),
@@ -149,6 +153,13 @@ class Skipping:
         if panels.is_checked:
             return walk | {"flags": panels.flags(operands.weights)}
         return walk | {"check": nonzeros.are_finite(isa, dtype)}
+
+
+def _highest_limit(panels: Panels, rows: int, target: Target) -> float:
+    if rows > _FEW_ROWS:
+        return _MAX_LIMIT
+    is_in_l2 = example(panels.nbytes) <= target.l2_bytes
+    return _MAX_LIMIT_OF_FEW_ROWS if is_in_l2 else 1 - (1 - _MAX_SHARE_READ) ** (1 / rows)
 
 
 @helper
