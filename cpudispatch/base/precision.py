@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..errors import ArgumentError, ArgumentTypeError
+from .remembered import announce_change
 from .settings import variable
 
 HIGHEST, HIGH, MEDIUM = PRECISIONS = ("highest", "high", "medium")
@@ -22,6 +23,7 @@ def set_precision(precision: str) -> None:
     """
     global chosen
     chosen = _checked(precision, "precision")
+    announce_change()
 
 
 def get_precision() -> str:
@@ -52,6 +54,7 @@ def using(precision: str) -> Iterator[None]:
         yield
     finally:
         chosen = before
+        announce_change()
 
 
 def _checked(precision: Any, name: str) -> str:

@@ -1,7 +1,9 @@
 """`cpudispatch cache warm`: plans models and runs problems once, for what this leaves in the cache."""
 
+import click
 import numpy as np
 
+from ..base.settings import plan_cache_bytes
 from ..dispatch.runner import Runner
 from ..dispatch.selection import select_impl
 from ..dispatch.workload import Workload, fits_in_memory
@@ -37,6 +39,13 @@ def _warm_model(path: str, options: ProblemOptions) -> None:
     model.get_outputs()
     model._slow_operators()
     disk.finish_writing()
+    if plan_cache_bytes() and not model._contents.is_stored:
+        click.echo(
+            f"Only the code of {path!r} was kept. Plans need a private, writable {str(disk.root())!r} "
+            "and twice the model's size in CPUDISPATCH_PLAN_CACHE_MIB. They are not stored with --kernels "
+            "or CPUDISPATCH_TUNING=tune.",
+            err=True,
+        )
 
 
 def _run_node(node: Node, max_isa: str | None) -> None:

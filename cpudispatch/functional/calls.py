@@ -24,6 +24,12 @@ _MAX_ISA, _TUNING, _VERBOSE, _PRECISION = (
 )
 
 
+def current_settings() -> tuple[Any, ...]:
+    """All that decides a call's program, beside its arguments."""
+    variables = _variable(_MAX_ISA), _variable(_TUNING), _variable(_VERBOSE), _variable(_PRECISION)
+    return get_num_threads(), remembered.generation, precision.chosen, variables
+
+
 def remember(make: Callable[..., _Prepared]) -> Callable[..., _Prepared]:
     """Cache `make(*described, *options)` as `find(described, options)`, while the settings stay the same.
 
@@ -35,12 +41,10 @@ def remember(make: Callable[..., _Prepared]) -> Callable[..., _Prepared]:
         return make(*described, *pickle.loads(options))
 
     def find(described: tuple[Any, ...], options: tuple[Any, ...]) -> _Prepared:
-        variables = _variable(_MAX_ISA), _variable(_TUNING), _variable(_VERBOSE), _variable(_PRECISION)
-        settings = get_num_threads(), remembered.generation, precision.chosen, variables
         try:
             key = pickle.dumps(options)  # takes lists and arrays, and tells 1 from 1.0 and True
         except (pickle.PicklingError, TypeError, AttributeError):
             return make(*described, *options)
-        return cached(settings, described, key)
+        return cached(current_settings(), described, key)
 
     return find

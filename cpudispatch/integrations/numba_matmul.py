@@ -1,7 +1,8 @@
 """`matmul` in `@njit` code, where shapes are known only at run time.
 
 The first call with given types, shapes and strides goes through Python, which selects and generates as
-usual and enters the program in a hash table. Later calls find it there without the GIL.
+usual and enters the program in a hash table. Later calls find it there without the GIL. The table is only
+an index of `matmul`'s own programs, and is emptied when the settings change.
 """
 
 # Numba wants an overload and its implementation to have the same parameters, annotations included.
@@ -15,9 +16,11 @@ from numba.core import errors, types
 from numba.extending import intrinsic, overload, register_jitable
 from numba.np.numpy_support import as_dtype
 
+from ..base import remembered
 from ..base.dtypes import result_dtype
 from ..functional import products
-from ..machine.threads import get_num_threads, on_thread_change
+from ..functional.calls import current_settings
+from ..machine.threads import on_thread_change
 from ..runtime.system import keep_for_ever
 from .numba_launch import (
     Handle,
@@ -42,9 +45,10 @@ _SMALL_PRODUCT = 20**3  # multiplications that a plain loop does in the time of 
 _OWN_PROGRAM = (None, None, None, False, (), True)  # options of `products._call`: a handle passes no sizes
 
 _table = np.zeros(_SLOTS, np.int64)  # of handles, by open addressing
-_handles: dict[tuple[int, ...], Handle] = {}  # by thread count and key
+_handles: dict[tuple[Any, ...], Handle] = {}  # by settings and key
 keep_for_ever((_table, _handles))
 on_thread_change(lambda threads: _table.fill(0))
+remembered.listeners.append(lambda: _table.fill(0))
 
 
 @intrinsic
@@ -78,7 +82,7 @@ def _find(key: tuple[int, ...]) -> int:
 
 def _multiply_and_enter(a: np.ndarray, b: np.ndarray, out: Any, key: tuple[int, ...]) -> np.ndarray:
     y = products.matmul(a, b, out=out)
-    name = (get_num_threads(), *key)
+    name = (current_settings(), key)
     if name not in _handles and len(_handles) < MAX_PROGRAMS:
         # By the key's strides: on the way to Python, NumPy may have changed those of axes of extent 1.
         a_strides, b_strides = key[-a.ndim - b.ndim : -b.ndim], key[-b.ndim :]

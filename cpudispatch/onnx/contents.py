@@ -55,6 +55,11 @@ class Contents:
         with locks.planning:
             return self._get_source()
 
+    @property
+    def is_stored(self) -> bool:
+        """Whether the cache has taken the model, so far."""
+        return self._facts is not None and source_name(self._facts[1]) in self._facts[0].names()
+
     def trace(self, given: Sequence[str], variant: Variant | None, signature: Any, scope: Scope) -> Traced:
         """A `Tracer`, for calls that feed the values with these names."""
         if self._network is None:

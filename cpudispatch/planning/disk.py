@@ -5,6 +5,7 @@ it stays valid. Whatever goes wrong here costs only the time to plan again.
 """
 
 import os
+import re
 import shutil
 import threading
 import time
@@ -20,6 +21,7 @@ MAX_FILES = 4096  # for one model
 # A cache leaves at least this much of the disk to others.
 _RESERVE_BYTES = 1 << 30
 _UNFINISHED = ".part"
+_MODEL = re.compile("[0-9a-f]{32}")  # nothing else is ever deleted, since the folder may be somebody's own
 _ABANDONED_SECONDS = 3600
 # A model's own files make way for new ones only after this long without use, or two would evict each other.
 _IDLE_SECONDS = 24 * 3600
@@ -131,7 +133,8 @@ def clear() -> int:
 
 def _models(folder: Path) -> list[File]:
     """Each one's folder, with the bytes in it. It is touched when it is used."""
-    return [item._replace(nbytes=sum(file.nbytes for file in _files(item.path))) for item in _files(folder)]
+    ours = [item for item in _files(folder) if _MODEL.fullmatch(os.path.basename(item.path))]
+    return [item._replace(nbytes=sum(file.nbytes for file in _files(item.path))) for item in ours]
 
 
 def _files(folder: str | Path) -> list[File]:

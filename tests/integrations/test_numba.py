@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import cpudispatch as cd
+from cpudispatch.base.precision import using
 from cpudispatch.dispatch.primitive import Primitive
 
 ROOT = Path(__file__).parents[2]
@@ -141,6 +142,14 @@ def test_matmul_needs_python_only_once_for_a_shape(forbid_python):
     for a, b in pairs:
         a += 1
         np.testing.assert_array_equal(multiply(a, b), np.asarray(a @ b), strict=True)
+
+
+def test_matmul_follows_a_change_of_precision():
+    a, b = np.random.default_rng(0).standard_normal((2, 384, 384), np.float32)
+    for precision in ("medium", "highest"):
+        with using(precision):
+            for _ in range(2):
+                np.testing.assert_array_equal(multiply(a, b), cd.matmul(a, b))
 
 
 def test_matmul_with_out_empty_operands_and_wrong_shapes():

@@ -51,6 +51,22 @@ def files(plans):
     return sorted(plans.glob("*/*"))
 
 
+LATER = """
+import pickle, sys, cpudispatch as cd
+path, threads, feeds = pickle.load(sys.stdin.buffer)
+cd.set_num_threads(threads)
+model = cd.load(path)
+bits = [model.run(None, feed)[0].tobytes() for feed in feeds]
+pickle.dump((bits, "onnx" in sys.modules), sys.stdout.buffer)
+"""
+
+
+def in_a_later_process(path, feeds):
+    """The bits, and whether it had to read the graph. Only there would an address in a plan show."""
+    given = pickle.dumps((path, cd.get_num_threads(), feeds))
+    return pickle.loads(subprocess.check_output([sys.executable, "-c", LATER], input=given))
+
+
 @pytest.mark.parametrize("seed", range(len(STEPS)))
 def test_random_graphs_give_the_same_bits(seed, path, work):
     """On the graphs of the test of buckets, whose code is then in the cache."""
@@ -65,6 +81,7 @@ def test_random_graphs_give_the_same_bits(seed, path, work):
     expected = [plain.run(None, feed)[0].tobytes() for feed in feeds]
     assert [writer.run(None, feed)[0].tobytes() for feed in feeds[:3]] == expected[:3]
     disk.finish_writing()
+    assert in_a_later_process(path, feeds[:3]) == (expected[:3], False)
     work.clear()
     model = cd.load(path)
     assert [model.run(None, feed)[0].tobytes() for feed in feeds[2::-1]] == expected[2::-1]
@@ -214,6 +231,27 @@ def test_what_shapes_a_plan_is_part_of_the_key(path, work, monkeypatch, tmp_path
     assert is_planned()
 
 
+def test_a_keyword_counts_by_its_value_and_not_by_its_text(path):
+    class Named:
+        def __init__(self, name):
+            self.name = name
+
+        def __repr__(self):
+            return "a name"
+
+    for name in ("jit_uni_dw", "ref_any"):
+        answer(path, priority=[Named(name)])
+        assert pickle.dumps(cd.load(path, priority=[Named(name)])).count(name.encode()) == 1
+
+
+def test_another_cpu_finds_no_plan(path, work, monkeypatch):
+    answer(path)
+    work.clear()
+    monkeypatch.setattr("cpudispatch.planning.stored.cpu_identity", lambda: "another")
+    answer(path)
+    assert work
+
+
 def test_a_model_that_outlives_its_settings_stores_nothing_more(path, plans, monkeypatch):
     model = cd.load(path)
     model.run(None, rows())
@@ -359,6 +397,43 @@ def test_the_models_that_were_used_longest_ago_go(tmp_path, plans, work, monkeyp
     onnx.save(product(0, 1024), paths[1])
     answer(paths[1], rows(5, 1024))
     assert disk.usage()[1] <= 2 << 20
+
+
+def test_a_model_without_room_for_its_plans_evicts_no_other(path, tmp_path, plans, monkeypatch, capsys):
+    monkeypatch.setenv("CPUDISPATCH_PLAN_CACHE_MIB", "1")
+    answer(path)
+    before = files(plans)
+    onnx.save(product(0, 448), large := tmp_path / "large.onnx")
+    with pytest.raises(SystemExit) as end:
+        sys.exit(main(["cache", "warm", str(large)]))
+    assert not end.value.code and files(plans) == before
+    assert "Only the code" in capsys.readouterr().err
+
+
+def test_a_models_idle_plans_make_way_for_its_new_ones(tmp_path, plans, work, monkeypatch):
+    monkeypatch.setenv("CPUDISPATCH_PLAN_CACHE_MIB", "1")
+    onnx.save(product(0, 352), path := tmp_path / "model.onnx")
+
+    def is_planned(**options):
+        work.clear()
+        answer(path, rows(5, 352), **options)
+        return "plan" in work
+
+    assert is_planned() and not is_planned()
+    assert is_planned(weight_bits=8) and is_planned(weight_bits=8)  # the others have just been used
+    for file in files(plans):
+        os.utime(file, (0, 0))
+    assert is_planned(weight_bits=8) and not is_planned(weight_bits=8)
+    assert disk.usage()[1] <= 1 << 20
+
+
+def test_a_folder_of_the_user_that_is_named_plans_keeps_what_it_holds(path, plans, monkeypatch):
+    plans.mkdir(0o700)
+    (plans / "holiday").mkdir()
+    (note := plans / "holiday" / "june.txt").write_bytes(bytes(2 << 20))
+    monkeypatch.setenv("CPUDISPATCH_PLAN_CACHE_MIB", "1")
+    answer(path)
+    assert disk.clear() == 1 and files(plans) == [note]
 
 
 def test_a_bucket_that_comes_later_shares_the_stored_weights(tmp_path):

@@ -5,10 +5,13 @@ import sys
 import threading
 
 import numpy as np
+import onnx
 import pytest
 from onnx_support import Sketch, assert_close, parse, peer
 
 import cpudispatch as cd
+from cpudispatch.base import capacity
+from cpudispatch.base.locking import LOCK
 from cpudispatch.graph.session import TracedGraph
 from cpudispatch.planning import resources
 
@@ -34,13 +37,19 @@ def step(tokens, past):
     }
 
 
-def test_no_size_in_the_ranges_plans_afterwards(work, monkeypatch):
+@pytest.mark.parametrize("is_partly_stored", [False, True])
+def test_no_size_in_the_ranges_plans_afterwards(is_partly_stored, work, monkeypatch, tmp_path):
     """The guards depend on the sizes' parity, and the budget would not hold the plans."""
     monkeypatch.setattr(resources, "SPARE_PLANS", 1)
     text = """(float[1, 2, h, w] x, float[1, 1, h, w] mask) => (y) {
         a = Mul(x, mask)  y = MaxPool <kernel_shape = [3, 3], strides = [2, 2], auto_pad = "SAME_UPPER"> (a)
     }"""
-    model, heights, widths = cd.load(parse(text)), range(3, 11), range(76, 59, -3)
+    source, heights, widths = parse(text), range(3, 11), range(76, 59, -3)
+    if is_partly_stored:
+        onnx.save(source, source := tmp_path / "model.onnx")
+        cd.load(source).warm({"x": (1, 2, heights[:2], widths)})
+        work.clear()
+    model = cd.load(source)
     model.warm({"x": (1, 2, heights, widths)})
     assert work
     for h, w in [(20, 20), (1, 1), (2, 2), *itertools.product(heights, widths)]:
@@ -100,10 +109,13 @@ def test_a_call_that_plans_holds_up_no_other(monkeypatch):
     model.warm({"x": (1, 1, 16), "cache": (1, 9, 16), "mask": (1, 1, 10)})
 
     def slowly(*arguments, **keywords):
-        has_begun.set()
-        assert may_end.wait(60)
+        with LOCK:  # as while it compiles
+            has_begun.set()
+            assert may_end.wait(60)
         return plan(*arguments, **keywords)
 
+    monkeypatch.setattr(capacity, "CHECKED_BYTES", 1)  # as for large outputs
+    model.run(None, step(1, 9))
     monkeypatch.setattr(TracedGraph, "plan", slowly)
     (thread := threading.Thread(target=model.run, args=(None, step(5, 0)))).start()
     try:
