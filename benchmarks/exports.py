@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+T5 = "google-t5/t5-small"
 
 
 def _export(
@@ -80,6 +81,27 @@ def vit(path: Path, **options: Any) -> None:
     _export(path, model, lambda x: model(x).logits, {"x": torch.zeros(1, 3, 224, 224)}, **options)
 
 
+def resnet50_pretrained(path: Path) -> None:
+    import onnx
+    from huggingface_hub import hf_hub_download
+    from safetensors.numpy import load_file
+
+    from benchmarks.model_builders import resnet50
+
+    checkpoint = load_file(hf_hub_download("microsoft/resnet-50", "model.safetensors"))
+    onnx.save(resnet50(checkpoint=checkpoint), path)
+
+
+def t5_encoder(path: Path) -> None:
+    """T5-small's, whose feed-forward layers use ReLU."""
+    import torch
+    from transformers import T5EncoderModel
+
+    model = T5EncoderModel.from_pretrained(T5).eval()
+    inputs, axes = {"input_ids": torch.ones(1, 8, dtype=torch.int64)}, {"input_ids": {1: "tokens"}}
+    _export(path, model, lambda tokens: model(tokens)[0], inputs, dynamic_axes=axes)
+
+
 def ssdlite(path: Path) -> None:
     """With its post-processing. Its weights are random, and its statistics those of noise."""
     import torch
@@ -120,5 +142,8 @@ def decoder_feed(
     return feed | {"position_ids": np.arange(start, stop)[None]}
 
 
-EXPORTS = {export.__name__: export for export in (smollm2, whisper_encoder, vit, ssdlite)}
+EXPORTS = {
+    export.__name__: export
+    for export in (smollm2, whisper_encoder, vit, resnet50_pretrained, t5_encoder, ssdlite)
+}
 DERIVED = {"_4bit": in_4_bits, "_optimized": optimized}

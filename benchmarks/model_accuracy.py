@@ -10,51 +10,22 @@ import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import click
 import numpy as np
 
-from benchmarks import model_builders
 from benchmarks.exports import SMOLLM2, decoder_feed
 from benchmarks.models import HUB, Feed, model_file, quantize_statically
+from benchmarks.real_inputs import crops, paragraphs
 
 Run = Callable[[Feed], np.ndarray]
 Case = tuple[Path, Path, list[Feed]]  # the float model, its quantized form, and inputs
 
 
-def crops(photographs: list[str], each: int) -> list[Feed]:
-    from skimage import data
-
-    random, feeds = np.random.default_rng(0), []
-    for name in photographs:
-        photo = (getattr(data, name)() / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
-        for top, left in random.integers(0, np.array(photo.shape[:2]) - 224, (each, 2)):
-            crop = photo[top : top + 224, left : left + 224].transpose(2, 0, 1)
-            feeds.append({"x": np.ascontiguousarray(crop[None], np.float32)})
-    return feeds
-
-
-def paragraphs(repository: str, count: int) -> list[np.ndarray]:
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
-    tokenizer.no_padding()
-    texts = [" ".join(text.split("\n\n")[1].split()) for _, text in sorted(topics.items())[:count]]
-    return [np.array(tokenizer.encode(text).ids[:64]) for text in texts]
-
-
 def resnet50(folder: Path) -> Case:
     """Calibrated on other photographs than it is judged by."""
-    import onnx
-    from huggingface_hub import hf_hub_download
-    from safetensors.numpy import load_file
-
-    exact, quantized = folder / "resnet50_pretrained.onnx", folder / "resnet50_pretrained_int8.onnx"
-    checkpoint = load_file(hf_hub_download("microsoft/resnet-50", "model.safetensors"))
-    onnx.save(model_builders.resnet50(checkpoint=checkpoint), exact)
+    exact, quantized = model_file("resnet50_pretrained", folder), folder / "resnet50_calibrated.onnx"
     quantize_statically(exact, quantized, crops(["astronaut", "coffee", "immunohistochemistry"], 4))
     return exact, quantized, crops(["chelsea", "rocket", "hubble_deep_field"], 8)
 

@@ -1,6 +1,7 @@
 """Well-known networks as ONNX models, spelt as PyTorch's exporter spells them.
 
-The weights are random unless a checkpoint is given. Time does not depend on their values.
+The weights are random unless a checkpoint is given. Time depends on them only through the zeros after a
+ReLU, of which random weights leave about half.
 """
 
 from __future__ import annotations

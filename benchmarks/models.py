@@ -10,6 +10,7 @@ ONNX Runtime on the same file.
 
 from __future__ import annotations
 
+import itertools
 import json
 import multiprocessing
 import os
@@ -28,7 +29,8 @@ import click
 import numpy as np
 import psutil
 
-from benchmarks.exports import DERIVED, EXPORTS
+from benchmarks.exports import DERIVED, EXPORTS, T5
+from benchmarks.real_inputs import PHOTOGRAPHS, Feed, crops, passages
 
 HUB = {
     "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
@@ -45,9 +47,9 @@ FLOAT_TOLERANCE = 1e-4  # of an output's norm
 # Of the largest output, for any one element. On Whisper's encoder, every library is some 1e-4 from float64.
 ELEMENT_TOLERANCE = 1e-3
 QUANTIZED_MARGIN = 1.1
-QUANTIZED_INPUTS = 12  # that a mean error is taken over
+ON_REAL_INPUTS = ("resnet50_pretrained", "t5_encoder")  # whose time depends on the zeros that those lead to
+INPUTS = 12  # of these and of quantized models, whose mean error is taken over them; each call gets the next
 
-Feed = dict[str, np.ndarray]
 Run = Callable[[], list[np.ndarray]]
 
 
@@ -78,12 +80,16 @@ def open_openvino(library: Any, path: str, feed: Feed, threads: int) -> Run:
 LIBRARIES = {"cpudispatch": open_cpudispatch, "onnxruntime": open_onnxruntime, "openvino": open_openvino}
 
 
+def _refill(feed: Feed, other: Feed) -> None:
+    for name, array in other.items():
+        feed[name][...] = array
+
+
 def _outputs(run: Run, feed: Feed, feeds: list[Feed]) -> list[np.ndarray]:
     """Of all `feeds` in turn, each copied into the arrays that `run` reads."""
     outputs = []
     for other in feeds:
-        for name, array in other.items():
-            feed[name][...] = array
+        _refill(feed, other)
         outputs += map(np.array, run())
     return outputs
 
@@ -97,10 +103,12 @@ def _serve(connection: Connection, name: str, path: str, feeds: list[Feed], thre
     run = LIBRARIES[name](library, path, feed, threads)
     run()
     connection.send((perf_counter() - start, _outputs(run, feed, feeds)))
+    coming = itertools.cycle(feeds)
     while connection.recv():
         run()  # brings the weights back into the cache, and wakes the pool
         samples = []
         while sum(samples) < BURST_SECONDS:
+            _refill(feed, next(coming))
             start = perf_counter()
             run()
             samples.append(perf_counter() - start)
@@ -194,6 +202,10 @@ def make_feeds(name: str, path: Path, count: int) -> list[Feed]:
     from cpudispatch.onnx.model import inspect
 
     random = np.random.default_rng(0)
+    if name.startswith("resnet50_pretrained"):
+        return crops(PHOTOGRAPHS * count, 1)[:count]
+    if name.startswith("t5_encoder"):
+        return [{"input_ids": ids[None]} for ids in passages(T5, count, TOKENS)]
     if name.startswith("minilm"):
         ones = np.ones((1, TOKENS), np.int64)
         texts = random.integers(1000, 30000, (count, *ones.shape))
@@ -233,7 +245,7 @@ def check(
 
 def compare(name: str, path: Path, float_path: Path | None, threads: int, rounds: int) -> dict[str, Any]:
     """`float_path` is the model that `path` was quantized from, if it was."""
-    feeds = make_feeds(name, path, QUANTIZED_INPUTS if float_path else 1)
+    feeds = make_feeds(name, path, INPUTS if float_path or name.startswith(ON_REAL_INPUTS) else 1)
     with ExitStack() as stack:
 
         def start(library: str, model: Path) -> Contender:
