@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 
+from ..base import remembered
 from ..errors import ArgumentTypeError
 from ..impl_type import ImplDescType
 from ..kernels.candidates import by_estimate, ranked, refusal, revived
@@ -81,7 +82,9 @@ class Ranking:
             return best
         channels = node.in_channels
         shape = (1, _USUAL_LENGTH, channels) if node.channels_last else (1, channels, _USUAL_LENGTH)
-        usual = next(Ranking(node.with_options(input_shape=shape), self._max_isa).in_order(None))
+        ranking = Ranking(node.with_options(input_shape=shape), self._max_isa)
+        settings = (*ranking.targets, *ranking.families, remembered.generation)
+        usual = next(iter(ranking.stored()), None) or _best_estimated(ranking.node, self._max_isa, settings)
         if (wanted := usual.weight_format) in (None, best.weight_format):
             return best
         impls = (Impl(node, *each) for each in ranked([usual.family], node, usual.target))
@@ -167,6 +170,12 @@ class Ranking:
                 found = revived(family, self.node, target, choice.plan)
                 return found if isinstance(found, str) else Impl(self.node, *found, choice.source)
         return f"no family {choice.family!r} runs this node under that name"
+
+
+@lru_cache(maxsize=256)
+def _best_estimated(node: Node, max_isa: str | None, settings: tuple[object, ...]) -> Impl:
+    """For a node with no stored choice, which every bucket of a model asks about."""
+    return next(Ranking(node, max_isa).in_order(None))
 
 
 def _order(impl: Impl) -> tuple[float, int]:

@@ -7,7 +7,7 @@ from ..base.locking import LOCK
 from ..errors import UnsupportedError
 from ..kernels.candidates import refusal
 from ..problem import Node
-from ..problem.sizes import example_of, pinned_if_needed
+from ..problem.sizes import with_example
 from ..tuning.lookup import needs_tuning
 from .impl import Impl
 from .names import Name, Priority, as_name
@@ -38,8 +38,7 @@ def rank_impls(node: Node, *, priority: Priority = None, max_isa: str | None = N
 
 def select_for_bucket(node: Node, priority: Priority = None, max_isa: str | None = None) -> Impl:
     """A symbolic node gets the best implementation for its example that also takes all of its sizes."""
-    node = pinned_if_needed(node)
-    example = example_of(node)
+    node, example = with_example(node)
     ranking = ranking_for(example, max_isa)
     best = next(impls := ranking.in_order(priority))
     if example is node:

@@ -25,11 +25,11 @@ from ..base.symbols import (
     symbol,
     upper,
 )
+from ..planning.signature import MAX_SIZE_LIST
 from . import ops
 from . import shape_arithmetic as arithmetic
 from .limits import check_fits_memory
 from .problems import conv_problem
-from .shape_arithmetic import MAX_SIZE_LIST
 from .tensors import Shape, Tensor, constant, derived, is_one, is_zero, literal, resized
 
 BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
@@ -68,7 +68,6 @@ class GraphBuilder:
         self.ops: list[ops.Op] = []
         self.origin = ops.Origin("", "")
         self._fractions: dict[Tensor, arithmetic.Fraction] = {}
-        self._tables: dict[Any, Tensor] = {}
         self._reshaped: dict[Tensor, Tensor] = {}
         self._widened: dict[Tensor, Tensor] = {}
         self._made: dict[Any, Any] = {}
@@ -119,10 +118,10 @@ class GraphBuilder:
         check_fits_memory(shape, dtype)
         if not is_symbolic((shape, arguments)):
             return derived(function, shape, dtype, *arguments)
-        key = function, shape, dtype, arguments
-        if key not in self._tables:
-            self._tables[key] = self.add(ops.Table, shape, dtype, function=function, arguments=arguments)
-        return self._tables[key]
+        return self.once(GraphBuilder._new_table, function, shape, dtype, arguments)
+
+    def _new_table(self, function: Any, shape: Shape, dtype: np.dtype, arguments: Any) -> Tensor:
+        return self.add(ops.Table, shape, dtype, function=function, arguments=arguments)
 
     def zeros(self, shape: Shape, dtype: np.dtype) -> Tensor:
         return self.expand(literal(0, dtype), shape)

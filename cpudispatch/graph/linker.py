@@ -62,17 +62,17 @@ class Linker:
                 refs += source(self, renaming)
             elif (buffer := renaming[source]).constant is not None:
                 refs.append(ConstantRef(self._contents(buffer.constant)))
+            elif buffer.argument is None:
+                refs.append(_ARENA + self._offsets[buffer])
             else:
-                refs.append(
-                    _ARENA + self._offsets[buffer] if buffer.argument is None else slot(1 + buffer.argument)
-                )
+                refs.append(slot(1 + buffer.argument) + buffer.start)
         return refs
 
     def array(self, view: View) -> ArrayAt:
         """How to get the view as an ndarray in a call."""
         constant, argument = view.buffer.constant, view.buffer.argument
         memory = self._contents(constant) if constant else 0 if argument is None else 1 + argument
-        offset = view.offset + self._offsets.get(view.buffer, 0)
+        offset = view.offset + self._offsets.get(view.buffer, view.buffer.start)
         return ArrayAt(memory, view.dtype, (view.shape, offset, view.strides))
 
     def _contents(self, tensor: Tensor) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..base.symbols import Undecided, larger, lower, smaller, upper
-from ..planning.signature import MAX_SIZE_LIST as MAX_SIZE_LIST
+from ..planning.signature import MAX_SIZE_LIST
 from .tensors import Tensor
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from ..base.symbols import Size
-from ..planning.signature import is_plain as is_plain
 from .builder import GraphBuilder
 from .shape_arithmetic import objects
 from .tensors import Tensor, constant

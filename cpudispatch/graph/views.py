@@ -33,6 +33,7 @@ class Buffer:
     nbytes: int
     argument: int | None = None
     constant: Tensor | None = None
+    start: int = 0  # in that array
 
     @property
     def in_arena(self) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..base.dtypes import sum_dtype
+from ..base.dtypes import dtype_name, sum_dtype
 from ..base.symbols import upper
 from ..machine.isa import Isa
 from ..problem import Convolution, Node
@@ -38,7 +38,7 @@ class Key:
             uses["dilation"] = max(node.dilation) > 1
             uses["padding"] = any(upper(side) for sides in node.padding for side in sides)
             uses["groups"] = node.groups > 1
-        summed = str(sum_dtype(node.dtype, node.weight_dtype))
+        summed = dtype_name(sum_dtype(node.dtype, node.weight_dtype))
         return Key(
             nodes=frozenset({type(node).__name__}),
             types=frozenset({"blocks" if node.blocks else "q8" if node.is_quantized else summed}),

@@ -14,8 +14,8 @@ from onnx import helper, numpy_helper, shape_inference
 from ..base.locking import LOCK
 from ..base.symbols import is_symbolic
 from ..errors import UnsupportedError
-from ..graph.shape_arithmetic import MAX_SIZE_LIST
 from ..graph.tensors import Tensor, is_zero
+from ..planning.signature import MAX_SIZE_LIST
 from .noise import draw
 from .operators import OPERATORS
 from .operators.registry import Call

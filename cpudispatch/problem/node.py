@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 import numpy as np
 
 from ..base.arguments import Shape, as_bool, as_share, check_elements
-from ..base.dtypes import as_dtype, is_8bit, result_dtype, sum_dtype
+from ..base.dtypes import as_dtype, dtype_name, is_8bit, result_dtype, sum_dtype
 from ..base.pickles import remake
 from ..base.precision import HIGHEST, as_precision
 from ..errors import ArgumentError
@@ -141,7 +141,10 @@ class Node:
         """The keywords that make this node, as plain data."""
         values = {name: getattr(self, name) for name in self._argument_names()}
         values |= self._optional_arguments
-        return {name: value.name if isinstance(value, np.dtype) else value for name, value in values.items()}
+        return {
+            name: dtype_name(value) if isinstance(value, np.dtype) else value
+            for name, value in values.items()
+        }
 
     @property
     def _optional_arguments(self) -> dict[str, Any]:

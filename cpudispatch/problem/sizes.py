@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from ..base.symbols import current_scope, example, is_symbolic
+from ..base.symbols import current_scope, example, is_symbolic, sizes_in
 from ..errors import ArgumentError
 from .node import Node
 
@@ -19,17 +19,23 @@ def with_sizes(node: Node, value: Callable[[Any], Any]) -> Node:
 
 def _mapped(value: Callable[[Any], Any], given: Any) -> Any:
     if isinstance(given, tuple):
-        return tuple(_mapped(value, item) for item in given)
+        return tuple([item if type(item) is int else _mapped(value, item) for item in given])
     return value(given) if is_symbolic(given) else given
 
 
-def pinned_if_needed(node: Node) -> Node:
-    """The node, or where its example makes no layer, the plain node for the sizes at hand."""
+def with_example(node: Node) -> tuple[Node, Node]:
+    """The node and its example. Where that makes no layer, both are the plain node for the sizes at hand."""
     with suppress(ArgumentError):
-        found = example_of(node)
-        if found is node or (with_sizes(node, example) and 0 not in found.output_shape + found.input_shape):
-            return node
-    return with_sizes(node, int)
+        if (found := example_of(node)) is node:
+            return node, node
+        # Estimates in steps go by the ranges' examples, which the guards may have ruled out.
+        is_same = all(
+            example(size) == _example_within_guards(size) for size in sizes_in([*node.arguments.values()])
+        )
+        if (is_same or with_sizes(node, example)) and 0 not in found.output_shape + found.input_shape:
+            return node, found
+    pinned = with_sizes(node, int)
+    return pinned, pinned
 
 
 def example_of(node: Node) -> Node:

@@ -74,7 +74,7 @@ class Assembler:
 
     def add(self, draft: Draft, memory: Sequence[Any] = ()) -> Fixed | PerCall:
         """`memory` is as in `PlacedStep`."""
-        shapes, is_per_call = self.shapes, draft.is_per_call
+        shapes, is_per_call = self.shapes, draft.is_per_call or (draft.is_open and Size in map(type, memory))
         words = shapes.words if is_per_call else self._words
         relocations = self._shape_relocations if is_per_call else self._relocations
         start = len(words)

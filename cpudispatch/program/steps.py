@@ -98,4 +98,4 @@ class PlacedStep(NamedTuple):
     """A step with the refs that its open ones stand for. One that is placed many times is laid out once."""
 
     step: Step
-    memory: Sequence[int | ConstantRef]
+    memory: Sequence[int | ConstantRef]  # only the ints may be symbolic

@@ -5,6 +5,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from decoders import Loop, decoder
 from onnx import numpy_helper
 from onnx_support import Sketch, assert_close, parse, peer
 from shape_steps import CHANNELS, STEPS, with_axes
@@ -53,6 +54,16 @@ def bound_launches(blocks):
 
 def test_further_blocks_bind_no_launch():
     assert bound_launches(12) == bound_launches(3) > (0, 0)
+
+
+def test_further_layers_of_a_stateful_decoder_bind_no_launch():
+    counts, ids = [], np.arange(9)[None]
+    for layers in (3, 6):
+        proto = decoder("decomposed", layers)
+        with mock.patch.object(Dispatch, "bind", autospec=True, side_effect=Dispatch.bind) as bind:
+            assert_close(cd.load(proto).stateful().run(None, {"input_ids": ids}), [Loop(peer(proto))(ids)])
+        counts.append(bind.call_count)
+    assert counts[0] == counts[1] > 0
 
 
 def test_each_repeat_has_its_own_row_in_a_profile():

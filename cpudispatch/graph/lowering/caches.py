@@ -13,7 +13,8 @@ from .context import Lowering, lowers
 def _banked(lowering: Lowering, op: Banked) -> View:
     bank = lowering.view(op.x)
     strides = (*bank.strides[1:-2], op.y.dtype.itemsize)
-    return View(bank.buffer, op.y.dtype, op.y.shape, strides, op.number * bank.strides[0] + op.offset)
+    cache = lowering.region(bank, op.number * bank.strides[0], bank.strides[0])
+    return View(cache, op.y.dtype, op.y.shape, strides, op.offset)
 
 
 @lowers(Append)

@@ -139,17 +139,16 @@ class Lowering:
         self._now.answers.append((question, self._now.tensors.index(tensor), answer))
         return answer
 
-    @property
-    def graph(self) -> Graph:
-        """For a rule that `ask` does not serve. Its work is not repeated."""
-        self._now.can_repeat = False
-        return self._graph
-
     def view(self, tensor: Tensor) -> View:
         if tensor not in self._views:
             assert tensor.constant is not None
             self._views[tensor] = _whole(Buffer(tensor.nbytes, constant=tensor), tensor)
         return self._views[tensor]
+
+    def region(self, argument: View, start: int, nbytes: int) -> Buffer:
+        """Some bytes of an input as a buffer of their own, so that work on the next region is a repeat."""
+        self._now.can_repeat = False
+        return Buffer(nbytes, argument.buffer.argument, start=argument.buffer.start + argument.offset + start)
 
     def allocate(self, tensor: Tensor, order: Order) -> View:
         """Where to compute a tensor: dense in this order, or as some channels of the join that follows."""

@@ -120,7 +120,7 @@ def _pick(lowering: Lowering, op: ops.Op, views: list[View], length: int, stride
 @lowers(ops.Scatter)
 def _scatter(lowering: Lowering, op: ops.Scatter) -> View:
     y = lowering.view(op.x)
-    if not (y.is_dense() and _was_made_for(lowering.graph, op.x, op)):
+    if not (y.is_dense() and lowering.ask(_is_disposable, op.x)):
         y = View.allocate(op.y.shape, op.y.dtype)
         lowering.copy(lowering.view(op.x), y)
     if op.rows.is_empty:
@@ -138,12 +138,12 @@ def _scatter(lowering: Lowering, op: ops.Scatter) -> View:
     return y
 
 
-def _was_made_for(graph: Graph, x: Tensor, reader: ops.Op) -> bool:
-    """Whether the tensor has memory of its own that nothing else reads, so that it may be changed there."""
-    while graph.only_user(x) is reader and reader.inputs.count(x) == 1:
+def _is_disposable(graph: Graph, x: Tensor) -> bool:
+    """Whether the tensor has memory of its own and only one reader, so that it may be changed there."""
+    while (reader := graph.only_user(x)) and reader.inputs.count(x) == 1:
         if not (reshape := graph.producer(x, ops.Reshape)):
             return isinstance(graph.producer(x, ops.Op), ops.Pad | ops.Elementwise)
-        x, reader = reshape.x, reshape
+        x = reshape.x
     return False
 
 

@@ -42,6 +42,8 @@ class Axis(NamedTuple):
     @property
     def overhang(self) -> int:
         """The most padding that the last window may reach into."""
+        if upper(self.after) <= 0:
+            return 0
         last = (self.out - 1) * self.stride + self.reach - self.before
         return max(0, min(upper(self.after), upper(last + 1 - self.size)))
 

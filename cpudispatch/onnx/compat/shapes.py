@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx
 from onnx import helper, numpy_helper, shape_inference
 
-from ...graph.shape_arithmetic import MAX_SIZE_LIST
+from ...planning.signature import MAX_SIZE_LIST
 from ..source import Source, ValueInfo, describe
 
 

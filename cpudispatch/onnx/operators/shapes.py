@@ -12,8 +12,8 @@ import numpy as np
 from ...base.symbols import is_symbolic, larger, smaller
 from ...graph.builder import GraphBuilder
 from ...graph.shape_arithmetic import elements, mapped, objects, truncated_quotient
-from ...graph.signature import is_plain
 from ...graph.tensors import Tensor, constant
+from ...planning.signature import is_plain
 from .registry import NUMBERS, STORABLE, Call, Declined, on_sizes, operator, same_type
 
 _REDUCTIONS: dict[str, Callable[[list[Any]], Any]] = {
