@@ -58,7 +58,7 @@ def multiply(a: Array, panels: Array, y: Array, bias: Array, bounds: tuple[Any, 
 
 
 def estimate(node: GemmNode, dtype: np.dtype, lanes: int, registers: int, vectors: int) -> float:
-    return node.batch_size * tile_seconds(node.m, node.k, node.n, dtype, lanes, registers, vectors)
+    return max(1, node.batch_size) * tile_seconds(node.m, node.k, node.n, dtype, lanes, registers, vectors)
 
 
 @kernel(

@@ -26,7 +26,7 @@ def _estimate(node: ConvNode, dtype: np.dtype, lanes: int, registers: int, vecto
     )
 
 
-@kernel(ConvNode, flags="gemm", scratch=_rows_for, estimate=_estimate, **ON_PANELS)
+@kernel(ConvNode, flags="gemm", min_columns=128, scratch=_rows_for, estimate=_estimate, **ON_PANELS)
 def im2col(
     x: Array,
     panels: Array,
@@ -41,19 +41,18 @@ def im2col(
     (depth, height, width, outputs), channels, real = y.shape, panels.shape[4], panels.dtype
     image, sums = x.view(real), y.reshape(depth * height * width, outputs).view(real)
     weights = panels.reshape(len(panels), scratch.shape[1], panels.shape[5])
+    deep, high, wide, run = panels.shape[1:5]
+    if dilation[2] == 1:  # the taps of a line lie end to end
+        wide, run = 1, wide * run
+    lines = image.reshape(x.shape[0], x.shape[1], x.shape[2] * channels)
     for first in range(0, len(sums), _GATHERED):
         count = min(_GATHERED, len(sums) - first)
         for row in range(count):
             line, w = divmod(first + row, width)
             d, h = divmod(line, height)
-            for tap, (i, j, k) in enumerate(np.ndindex(panels.shape[1:4])):
-                pixel = image[
-                    d * stride[0] + i * dilation[0],
-                    h * stride[1] + j * dilation[1],
-                    w * stride[2] + k * dilation[2],
-                ]
-                for c in range(0, channels, simd.lanes(image)):
-                    simd.store(
-                        scratch, (row, tap * channels + c), simd.load(pixel, c, channels - c), channels - c
-                    )
+            for tap, (i, j, k) in enumerate(np.ndindex(deep, high, wide)):
+                source = lines[d * stride[0] + i * dilation[0], h * stride[1] + j * dilation[1]]
+                start = (w * stride[2] + k * dilation[2]) * channels
+                for c in range(0, run, simd.lanes(image)):
+                    simd.store(scratch, (row, tap * run + c), simd.load(source, start + c, run - c), run - c)
         multiply(scratch[:count], weights, sums[first : first + count], bias.view(real), bounds, vectors)

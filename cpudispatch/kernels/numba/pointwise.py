@@ -23,7 +23,9 @@ def estimate(node: ConvNode, dtype: np.dtype, lanes: int, registers: int, vector
     """For any convolution, as a product for each image and group."""
     pixels, outputs = math.prod(node.output_size), node.out_channels // node.groups
     return (
-        node.batch * node.groups * tile_seconds(pixels, node.depth, outputs, dtype, lanes, registers, vectors)
+        max(1, node.batch)
+        * node.groups
+        * tile_seconds(pixels, node.depth, outputs, dtype, lanes, registers, vectors)
     )
 
 

@@ -187,7 +187,7 @@ def _estimate(node: ConvNode, dtype: np.dtype, lanes: int, registers: int, vecto
     transforms = tiles * (600 + 150 * (-(-inputs // lanes) + -(-outputs // lanes)))
     streaming = 36 * inputs * outputs * dtype.itemsize / 20
     products = 36 * tile_seconds(tiles, inputs, outputs, dtype, lanes, registers, vectors)
-    return node.batch * node.groups * (products + seconds(transforms + streaming))
+    return max(1, node.batch) * node.groups * (products + seconds(transforms + streaming))
 
 
 @kernel(
@@ -198,6 +198,7 @@ def _estimate(node: ConvNode, dtype: np.dtype, lanes: int, registers: int, vecto
     each_group=True,
     variants=TILES,
     unit=4,
+    min_columns=256,
     pack=pack,
     packed=_packed_for,
     scratch=_scratch_for,

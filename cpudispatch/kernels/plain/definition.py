@@ -37,6 +37,7 @@ class Definition:
         self.function, self.pack = function, given["pack"]
         self.is_ours = is_ours(function)
         self.unit = as_int(given["unit"], "unit", 1, 1024)
+        self.min_columns = as_int(given["min_columns"], "min_columns", 1, 2**31)
         self.rank = None if given["rank"] is None else as_int(given["rank"], "rank", 1, 3)
         self.each_group = as_bool(given["each_group"], "each_group")
         self.named_by_flags = as_bool(given["named_by_flags"], "named_by_flags")

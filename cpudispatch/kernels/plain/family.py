@@ -208,11 +208,13 @@ class PlainFamily(Family):
         if self.pack_code:
             panel = self._panel_columns(node, constants, target, columns)
             weights = self._packed_bytes(node, columns, constants, target)
-            chunks = -(-weights // max(1, budget))
+            chunks = min(-(-weights // max(1, budget)), columns // self.definition.min_columns)
             # Threads share out what is larger, the rows or the weights, and each reads all of the other.
             if weights > rows * self.row_elements(node) * size or rows < wanted * self.definition.unit:
                 chunks = -(-max(chunks, wanted) // target.threads) * target.threads
             chunk = balanced(columns, -(-columns // (max(1, chunks) * panel)) * panel, panel)
+            # A chunk that outgrows L2 is read anew for each block, so there should be few of those.
+            budget *= 4 if weights * chunk > target.l2_bytes * columns else 1
         most = max(48, budget // max(1, (self.row_elements(node) + chunk) * size))
         blocks = max(-(-rows // most), -(-wanted // -(-columns // chunk)))
         blocks += -blocks % target.threads if blocks > 1 else 0

@@ -57,6 +57,7 @@ def kernel(
     packed: Callback | None = None,
     scratch: Callback | None = None,
     unit: int = 1,
+    min_columns: int = 1,
     rank: int | None = None,
     each_group: bool = False,
     flags: ImplDescType | str = "jit",

@@ -133,6 +133,13 @@ def test_large_convolutions_of_other_types_default_to_numba(dtype, activation):
             np.testing.assert_array_equal(each(x, residual=residual), node.reference(x, w, bias, residual))
 
 
+@pytest.mark.parametrize("name", NODES)
+def test_an_empty_batch_can_be_ranked(name):
+    node = NODES[name]
+    empty = {"batch": (0,)} if "gemm" in name else {"input_shape": (0, *node.input_shape[1:])}
+    assert any(impl.type & cd.ImplDescType.numba for impl in cd.rank_impls(node.with_options(**empty)))
+
+
 def test_winograd_confines_an_outlier_to_its_windows():
     node = LAYER.with_options(activation=None)
     (x, w), bias = testing.operands(node), np.arange(37, dtype="float32")
