@@ -12,6 +12,7 @@ from ..tile.addressing import STRIDES
 from ..tile.choice import TILE_BOUNDS
 from ..tile.finishing import EPILOGUE, open_epilogue
 from .softmax import FLOORS, LIMITS, SUMS, TOP
+from .streaming import STREAMS
 
 Box = tuple[int, int, int]
 # Of one matrix: how many keys it has, and how many of them its first query would see without that end.
@@ -39,9 +40,8 @@ ATTENTION = fields(
     "heads group queries keys first_limit limit_step"  # the first query sees so many keys, and each one more
     " window is_shifted rows_per_item row_parts key_parts block itemsize lanes width"
     " states state_bytes sum_lines query_lines scores scores_bytes partial_states"
-    " numbers begin sees_any weigh end"
-    # For `by_keys`: each product's tile, its width, and the tile for the rest.
-    " score_tile score_width score_tail value_tile value_width value_tail ahead_step",
+    " numbers begin sees_any weigh end ahead_step"
+    " score add_values score_step value_step",  # for `by_keys`; `streaming.py` describes them
     tiles=(np.int64, MAX_VECTORS),  # for `by_queries`, by their vectors
     q=SIDE,
     k=SIDE,
@@ -310,7 +310,7 @@ def by_queries(args: Record, frame: int, item: int, scratch: int) -> None:
 
 @task(ATTENTION)
 def by_keys(args: Record, frame: int, item: int, scratch: int) -> None:
-    """For a few queries, each with a state of its own. Keys and values are the right sides, as they lie."""
+    """For a few queries, each with a state of its own. Keys and values are read once, as they lie."""
     matrix, part = divmod(item // args.key_parts, args.row_parts)
     top, key_part = part * args.rows_per_item, item % args.key_parts
     rows = min(args.rows_per_item, args.group * args.queries - top)
@@ -324,8 +324,6 @@ def by_keys(args: Record, frame: int, item: int, scratch: int) -> None:
     seen, scales = _seen(args, frame, matrix), (scratch + args.k_scales.place, scratch + args.v_scales.place)
     if args.key_parts > 1:
         states = resolve(frame, args.partial_states) + item * args.rows_per_item * args.state_bytes
-    epilogue = open_epilogue(address_of(args, "epilogue"), frame, scratch)
-    score_strides, value_strides = address_of(args, "score_strides"), address_of(args, "value_strides")
 
     for row in range(rows):
         state, source = states + row * args.state_bytes, _row(args, args.q, q, top + row)
@@ -342,7 +340,7 @@ def by_keys(args: Record, frame: int, item: int, scratch: int) -> None:
             limits[lane], floors[lane] = limit - lane, floor - lane
 
     lowest_floor, highest_floor, lowest, highest = _bounds(args, seen, top, rows)
-    share = ceil_div(highest - lowest_floor, args.key_parts * args.block) * args.block
+    share = ceil_div(highest - lowest_floor, args.key_parts * args.lanes) * args.lanes
     start = lowest_floor + key_part * share
     back = min(highest, start + share)
     for front in range(start, back, args.block):
@@ -358,11 +356,10 @@ def by_keys(args: Record, frame: int, item: int, scratch: int) -> None:
         if not is_seen:
             continue
 
-        own_k, whole = _block_of(args, args.k, k, front, keys, scratch), keys - keys % args.score_width
-        epilogue.residual = 0
-        for tile, done, count in ((args.score_tile, 0, whole), (args.score_tail, whole, keys - whole)):
-            pointers = (states + queries, own_k + done * args.k.pitch, scores + done * size, scratch, 0, 0)
-            call(tile, *pointers, score_strides, rows, args.q.size, 0, count)
+        sizes, part = (rows, keys, args.state_bytes, args.scores_bytes), ceil_div(keys, STREAMS)
+        own_k, ahead = _block_of(args, args.k, k, front, keys, scratch), v + front * args.v.token
+        pointers = (states + queries, scores, own_k, ahead)
+        call(args.score, *pointers, *sizes, args.k.pitch, part * args.v.token, args.score_step)
         _stage_scales(args, args.k_scales, frame, (matrix, front, keys), scratch)
         _stage_scales(args, args.v_scales, frame, (matrix, front, keys), scratch)
         is_cut = lowest < front + lines * args.lanes or highest_floor > front
@@ -382,14 +379,11 @@ def by_keys(args: Record, frame: int, item: int, scratch: int) -> None:
                 is_cut,
             )
 
-        own_v, ahead = _block_of(args, args.v, v, front, keys, scratch), own_k + keys * args.k.pitch
-        whole = args.v.size - args.v.size % args.value_width
-        epilogue.residual = epilogue.target = states + sums
-        for tile, done, count in ((args.value_tile, 0, whole), (args.value_tail, whole, args.v.size - whole)):
-            if count:
-                weights = own_v + done // args.value_width * args.value_strides.b_panel
-                pointers = (scores, weights, states + sums + done * size, scratch, ahead, 0)
-                call(tile, *pointers, value_strides, rows, keys, args.ahead_step, count)
+        own_v, ahead = _block_of(args, args.v, v, front, keys, scratch), k + (front + keys) * args.k.token
+        if front + keys == highest:
+            ahead = _origin(args, args.k, frame, matrix + 1) + lowest_floor * args.k.token
+        pointers = (states + sums, scores, own_v, ahead)
+        call(args.add_values, *pointers, *sizes, args.v.pitch, part * args.k.token, args.value_step)
 
     if args.key_parts == 1:
         y = _origin(args, args.y, frame, matrix)

@@ -1,6 +1,7 @@
 """The two forms of attention: `brgemm_<isa>` for many queries, and `jit_<isa>` for a few."""
 
 import itertools
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,14 +19,15 @@ from ..operands import Operands
 from ..tile import cost
 from ..tile.choice import TILE_BOUNDS, best_tile, register_tiles, validate_tile
 from ..tile.dots import Dot
-from ..tile.generator import UNROLL, by_columns, by_rows
-from . import drivers, softmax
+from ..tile.generator import by_rows
+from . import drivers, softmax, streaming
 from .record import AttentionRecord, matrices_of, work_dtype
 
 _MAX_KEYS = 2**30  # kernels count them in int32
 _MAX_SIZE = 1 << 14  # of a head, which bounds the scratch
 _WEIGHING = 9  # cycles for a vector of scores: some eighteen operations on two ports
 _LINES_AHEAD = 2  # for every few words of a tile; 1 and 4 were up to 10% slower on 128 tokens
+_MAX_LINES_AHEAD = 16  # of a token
 # Keys with other heads between them crowd into a few cache sets. Enough panels share gathering a block.
 _QUERIES_TO_GATHER, _PANELS_TO_GATHER = 256, 8
 _ITEMS_PER_THREAD = 6  # so that a thread that is held up, or has the longer causal rows, can be relieved
@@ -186,13 +188,15 @@ class ByKeys(_Attention):
     plan_type = KeysPlan
 
     _MAX_ROWS = 12  # in an item
+    _BLOCK_BYTES = 128 << 10  # of keys and values, so that each stream is some pages long
     _MIN_PART_BYTES = 128 << 10  # of keys and values: some 10 µs, beside which merging costs little
     # Matrices are cut until there are so many, whatever the thread count, on which no bit may depend.
     _ITEMS = 32
 
     def plans(self, node: AttentionNode, target: Target) -> list[KeysPlan]:
         rows = balanced(node.group * node.queries, 4 if target.isa.registers > 16 else 3)
-        return [KeysPlan(rows, 64, self._usual_parts(node))]
+        block = min(max(self._BLOCK_BYTES // max(_kv_bytes(node), 1), 64), 512) // 16 * 16
+        return [KeysPlan(rows, block, self._usual_parts(node))]
 
     def _usual_parts(self, node: AttentionNode) -> int:
         typical = sample(node)
@@ -207,7 +211,7 @@ class ByKeys(_Attention):
 
     def variants(self, node: AttentionNode, target: Target) -> list[KeysPlan]:
         (plan,) = self.plans(node, target)
-        choices = itertools.product({plan.rows, ceil_div(plan.rows, 2)}, (32, 64, 128, 256), {1, plan.parts})
+        choices = itertools.product({plan.rows, ceil_div(plan.rows, 2)}, (64, 128, 256, 512), {1, plan.parts})
         return [KeysPlan(*choice) for choice in choices]
 
     def _row_parts(self, node: AttentionNode) -> int:
@@ -217,23 +221,24 @@ class ByKeys(_Attention):
         return balanced(upper(node.group * node.queries), self._MAX_ROWS)
 
     @staticmethod
-    def _widths(plan: KeysPlan, target: Target) -> tuple[int, int]:
-        """The keys in a tile of scores, and the most vectors in a tile of sums."""
+    def _vectors(plan: KeysPlan, target: Target) -> int:
+        """The most in a tile of sums."""
         room = (target.isa.registers - 1 - (not target.isa.has_fma)) // plan.rows - 1
-        return 8 if room >= 8 else 4 if room >= 4 else 2, 4 if room >= 5 else 2
+        return 8 if room >= 8 else 4 if room >= 4 else 2
 
     def _cycles(self, node: AttentionNode, plan: KeysPlan, target: Target) -> tuple[float, int]:
         costs, lanes, dot = target.costs, target.isa.lanes(work_dtype(node)), Dot(target.isa.has_fma)
         rows, parts = self._rows_per_item(node), matrices_of(node) * self._row_parts(node)
         size, value_vectors = node.q_shape[-1], ceil_div(node.v_shape[-1], lanes)
-        keys, (columns, vectors) = keys_seen(node, rows), self._widths(plan, target)
-        # Adding up the lanes of a score takes two shuffles, for which there is one port.
-        scoring = (size // lanes + size % lanes) * cost.tile_step(costs, dot, plan.rows, columns)
-        scoring = (scoring + costs.tile) / (plan.rows * columns) + 3
-        per_block = rows * (plan.block * (scoring + _WEIGHING / lanes) + 3 * costs.call)
-        per_block += cost.product(costs, dot, (plan.rows, vectors), rows, value_vectors, plan.block, 1)
+        keys, vectors, block = keys_seen(node, rows), self._vectors(plan, target), plan.block
+        # Adding up the lanes of a score takes two shuffles and an addition.
+        scoring = ceil_div(size, lanes) * cost.tile_step(costs, dot, plan.rows, streaming.KEYS)
+        scoring = scoring / (plan.rows * streaming.KEYS) + 2
+        per_block = rows * block * (scoring + _WEIGHING / lanes)
+        per_block += cost.product(costs, dot, (plan.rows, vectors), rows, value_vectors, block, 1)
         reading = cost.stream(keys * _kv_bytes(node), target)
-        each = cost.overlapped(per_block * keys / plan.block, reading) + rows * plan.parts * 5 * costs.call
+        calls = rows * (5 * plan.parts + 3 * math.ceil(keys / block))
+        each = cost.overlapped(per_block * keys / block, reading) + calls * costs.call
         return parts * each, parts * plan.parts
 
     def workspace_bytes(self, node: AttentionNode, plan: KeysPlan, target: Target) -> int:
@@ -254,41 +259,19 @@ class ByKeys(_Attention):
             if args[name]["element"] != node.kv_dtype.itemsize:
                 record.stage(name)
         k, v = args["k"], args["v"]
-        k_type, v_type = (work if "copy" in side else node.kv_dtype for side in (k, v))
-        keys, vectors = self._widths(plan, target)
-        size = int(node.v_shape[-1])
-        columns = min(size, vectors * args["lanes"])
-        scoring = record.tile(plan.rows, keys, k_type)
-        # Meanwhile the next block of keys is fetched.
-        ahead_step = UNROLL * columns * v_type.itemsize
-        adding = record.tile(plan.rows, columns, v_type, prefetch_lines=ceil_div(ahead_step, CACHE_LINE))
-        state, scores = args["state_bytes"], args["scores_bytes"]
+        passes, columns = ceil_div(rows, plan.rows), self._vectors(plan, target) * args["lanes"]
+        scoring, score_step = _streaming(node, plan, k, v, int(k["size"]), passes)
+        adding, value_step = _streaming(node, plan, v, k, columns, passes)
         args |= {
             "rows_per_item": rows,
             "row_parts": self._row_parts(node),
             "key_parts": parts,
             "partial_states": operands.workspace if upper(parts) > 1 else 0,
-            "score_tile": by_columns(isa, work, scoring),
-            "score_tail": by_columns(isa, work, replace(scoring, is_small=True, is_masked=True)),
-            "score_width": keys,
-            "value_tile": by_rows(isa, work, adding),
-            "value_tail": size % columns and by_rows(isa, work, replace(adding, columns=size % columns)),
-            "value_width": columns,
-            "ahead_step": ahead_step,
+            "score": streaming.score(isa, work, scoring),
+            "add_values": streaming.add_values(isa, work, adding),
+            "score_step": score_step,
+            "value_step": value_step,
             "end": softmax.merge(isa, work, node.output_dtype),
-            "score_strides": {
-                "a_row": state,
-                "b_column": k["pitch"],
-                "b_panel": keys * k["pitch"],
-                "c_row": scores,
-            },
-            "value_strides": {
-                "a_row": scores,
-                "a_step": work.itemsize,
-                "b_step": v["pitch"],
-                "b_panel": columns * v_type.itemsize,
-                "c_row": state,
-            },
         }
         count, costs = matrices_of(node) * args["row_parts"], target.costs
         seconds = costs.seconds(self._cycles(sample(node), plan, target)[0])
@@ -297,3 +280,14 @@ class ByKeys(_Attention):
             merging = costs.seconds(example(count) * rows * plan.parts * costs.call)
             steps.append(Step(drivers.merge_parts, args, count * least(parts - 1, 1), merging))
         return steps
+
+
+def _streaming(
+    node: AttentionNode, plan: KeysPlan, own: dict[str, Any], ahead: dict[str, Any], columns: int, passes: int
+) -> tuple[streaming.Streaming, int]:
+    """The kernel that reads one side, and the step that spreads prefetching the other over its passes."""
+    size, token_bytes = int(own["size"]), int(ahead["size"]) * node.kv_dtype.itemsize
+    passes = 1 if _lies_apart(ahead) else max(passes * ceil_div(size, max(columns, 1)), 1)
+    lines = min(ceil_div(token_bytes, passes * CACHE_LINE), _MAX_LINES_AHEAD)
+    dtype = work_dtype(node) if "copy" in own else node.kv_dtype
+    return streaming.Streaming(plan.rows, size, columns, dtype, lines), ceil_div(ahead["token"], passes)
