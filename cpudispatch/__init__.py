@@ -16,7 +16,7 @@ from .base.version import __version__ as __version__
 from .errors import Error, UnsupportedError
 from .impl_type import ImplDescType, format_impl_name, parse_impl_name
 from .machine.threads import get_num_threads, set_num_threads
-from .problem import AttentionNode, ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode
+from .problem import AttentionNode, ChainNode, ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode
 
 if TYPE_CHECKING:
     from . import logs as logs
@@ -68,12 +68,12 @@ _LAZY = {
 _SUBPACKAGES = ("logs", "onnx", "signal", "simd", "testing", "torch")
 
 __all__ = [
-    "AttentionNode", "ConvNode", "ConvTransposeNode", "Error", "FullyConnectedNode", "GemmNode", "Impl",
-    "ImplDescType", "Kernel", "Primitive", "QuantizedWeights", "UnsupportedError", "attention", "conv",
-    "conv_transpose", "detect_cpu", "explain", "format_impl_name", "get_flush_subnormals", "get_num_threads",
-    "get_precision", "kernel", "linear", "load", "matmul", "parse_impl_name", "patch_onnxruntime",
-    "quantize_weights", "quantized_matmul", "rank_impls", "select_impl", "set_flush_subnormals",
-    "set_num_threads", "set_precision", "show_config", "tune",
+    "AttentionNode", "ChainNode", "ConvNode", "ConvTransposeNode", "Error", "FullyConnectedNode", "GemmNode",
+    "Impl", "ImplDescType", "Kernel", "Primitive", "QuantizedWeights", "UnsupportedError", "attention",
+    "conv", "conv_transpose", "detect_cpu", "explain", "format_impl_name", "get_flush_subnormals",
+    "get_num_threads", "get_precision", "kernel", "linear", "load", "matmul", "parse_impl_name",
+    "patch_onnxruntime", "quantize_weights", "quantized_matmul", "rank_impls", "select_impl",
+    "set_flush_subnormals", "set_num_threads", "set_precision", "show_config", "tune",
 ]  # fmt: skip
 
 

@@ -34,6 +34,7 @@ NODES = [
     cd.FullyConnectedNode((1, 96), (70, 96), weight_blocks=_BLOCKS),
     cd.ConvTransposeNode((1, 9, 20), (9, 8, 4), stride=2),
     cd.ConvNode((1, 9, 9, 35), (37, 35, 3, 3), channels_last=True, precision="high"),
+    cd.ChainNode((1, 7, 9, 35), [((35, 35, 1, 1),), ((35, 1, 3, 3), 1, 1, 1, 35)]),
     cd.GemmNode(20, 70, 37, precision="high"),
     cd.GemmNode(50, 130, 70),
     cd.GemmNode(50, 130, 70, is_rhs_constant=True, dtype="float64"),
@@ -55,6 +56,10 @@ def _draw(rng, shape, dtype):
 def _answer(node, x, w, residual):
     if isinstance(node, cd.ConvNode):
         return oracle.convolve(node, x, w, None, residual)
+    if isinstance(node, cd.ChainNode):
+        for layer, own in zip(node.layers, np.split(w, node.starts("weights")[1:-1]), strict=True):
+            x = oracle.convolve(layer, x, own.reshape(layer.weight_shape), None, None)
+        return x
     x, w = x.astype("float64"), w.astype("float64")
     if isinstance(node, cd.ConvTransposeNode):  # each window overlaps half of the next
         halves = [np.einsum("nix,iot->noxt", x, half).reshape(1, 8, -1) for half in np.split(w, 2, axis=2)]

@@ -46,6 +46,7 @@ WITH_BLOCKS = [
     cd.GemmNode(13, 19, 70, is_rhs_constant=True, transpose_b=True, weight_blocks=BLOCKS),
     cd.FullyConnectedNode((2, 70), (19, 70), weight_blocks=BLOCKS),
 ]
+CHAIN = cd.ChainNode((2, 9, 9, 8), [((16, 8, 1, 1), 1, 0, 1, 1, "relu"), ((16, 1, 3, 3), 1, 1, 1, 16)])
 ATTENTION = cd.AttentionNode((2, 4, 19, 9), (2, 2, 23, 9), (2, 2, 23, 7), causal=True, precision="high")
 each_sample = pytest.mark.parametrize("name", NODES)
 each_float_sample = pytest.mark.parametrize("name", [name for name in NODES if "8-bit" not in name])

@@ -118,7 +118,7 @@ def is_model(text: str) -> bool:
 
 def is_descriptor(text: str) -> bool:
     """Tell whether a PROBLEM is meant as one node. A descriptor has no dot or slash, except in its name."""
-    is_file = text == "-" or os.path.exists(text) or re.match(r'(?!attention:)[^"]*[./\\]', text)
+    is_file = text == "-" or os.path.exists(text) or re.match(r'(?!attention:|chain:)[^"]*[./\\]', text)
     return not (is_file or text in networks.NAMES)
 
 

@@ -140,9 +140,8 @@ class Impl:
 
     def dense_bias(self, bias: Any, *, is_scaled: bool = False) -> np.ndarray:
         """A checked bias in the type that is summed in, or in float32 if it is added after a scale."""
-        node = self.node
-        dtype = np.dtype(np.float32) if is_scaled else node.operands["bias"].dtype
-        return arrays.converted(bias, "bias", (node.out_channels,), dtype)
+        shape, dtype, *_ = self.node.operands["bias"]
+        return arrays.converted(bias, "bias", shape, np.dtype(np.float32) if is_scaled else dtype)
 
     def pack(self, weights: Any, bias: Any = None, *, is_scaled: bool = False) -> Packed:
         """Copy constants into this plan's format."""

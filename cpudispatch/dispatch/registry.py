@@ -3,6 +3,7 @@
 from ..kernels.attention.families import ByKeys, ByQueries
 from ..kernels.attention.rounded import RoundedByQueries
 from ..kernels.blas import Blas
+from ..kernels.conv.chain.family import ByLines, InTurn
 from ..kernels.conv.decomposed.dilated_depthwise import DilatedDepthwise
 from ..kernels.conv.decomposed.input_phases import InputPhases
 from ..kernels.conv.decomposed.merged_phases import MergedPhases, MergedWinograd
@@ -43,6 +44,8 @@ BUILT_IN: list[Family] = [
     ConvTranspose(),
     MergedPhases(),
     MergedWinograd(),
+    InTurn(),
+    ByLines(),
     Gemm(),
     FullyConnected(),
     RoundedProduct(),

@@ -58,7 +58,7 @@ class Log:
     def __init__(self, *, is_timed: bool) -> None:
         self.is_timed = is_timed
         self.rows: dict[Hashable, Row] = {}
-        self.problems: list[Node] = []
+        self.problems: Counter[Node] = Counter()
 
     def add(self, key: Hashable, row: Row) -> None:
         """What runs again under the same key, as a loop's body does, adds up in one row."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ..base.symbols import Size, Valuation
 from ..impl_type import ImplDescType, format_impl_name
 from ..machine.isa import Isa
+from ..problem import Node
 from ..problem.sizes import with_sizes
 from .launches import Dispatch, Launch, PythonCall
 from .ops import Op, Slice, Table
@@ -55,6 +56,8 @@ class Schedule:
     tables: list[Table] = field(default_factory=list)
     # For each flag, the error that it stands for: words and sizes.
     failures: list[tuple[str | int, ...]] = field(default_factory=list)
+    # Nodes that do not run, since the ranking prefers their parts. Tuning them may change that.
+    alternatives: Sequence[Node] = ()
 
     @property
     def launches(self) -> list[Launch]:
@@ -78,7 +81,8 @@ class Schedule:
         for number, row in enumerate(rows):
             timed = replace(row, seconds=seconds[number], skipped_flops=skipped[number])
             log.add((self, number), row if spent is None else timed)
-        log.problems += [with_sizes(i.impl.node, value) for i in self.launches if isinstance(i, Dispatch)]
+        log.problems.update(with_sizes(i.impl.node, value) for i in self.launches if isinstance(i, Dispatch))
+        log.problems.update({with_sizes(node, value): 0 for node in self.alternatives})
 
     def _rows(self, value: Valuation) -> tuple[list[Row], list[int]]:
         """The report's rows for these sizes, and the row of each launch. Reorders get rows of their own.

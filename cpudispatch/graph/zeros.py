@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from ..problem.activation import clip_bounds
+from ..problem.activation import AFTER_RELU, zeros_after
 from . import ops
 from .attention import Attention
 from .graph import Graph
 from .tensors import Tensor
 
-AFTER_RELU = 0.6  # in the pretrained ResNet-50, most layers get 0.45 to 0.8
 _REACH = 8  # operations that are followed back
 _MOVES = (ops.Reshape, ops.Expand, ops.Transpose, ops.Slice, ops.Concat)
 # Their result is zero only by accident, unless all of their operands are.
@@ -21,8 +20,7 @@ def expected_zeros(graph: Graph, tensor: Tensor, reach: int = _REACH) -> float |
     if op is None or not reach or tensor.dtype.kind != "f":
         return None
     if isinstance(op, ops.Layer):
-        bounds = clip_bounds(op.activation)
-        return AFTER_RELU if bounds and 0 in bounds else None if op.activation == "hardswish" else 0
+        return zeros_after(op.activation)
     if isinstance(op, ops.LayerNorm | Attention):
         return 0
     if isinstance(op, _MOVES):

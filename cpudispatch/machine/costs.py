@@ -36,6 +36,9 @@ class Costs:
 
     step: float = 3000  # waking other threads and waiting for the last
     item: float = 250  # claiming an item and finding its block
+    chained_line: float = (
+        400  # a layer's line in a chain, which starts with cold loops; fitted on MobileNetV2
+    )
     matrix: float = 120  # finding one matrix of a batch
     call: float = 30  # entering a kernel
     tile: float = 12  # beginning and ending a register tile,

@@ -6,7 +6,6 @@ import copy
 import os
 import sys
 import weakref
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -173,7 +172,7 @@ class Model:
 
     def problems(self, shapes: Mapping[str, Sequence[int]] | None = None) -> list[tuple[Node, int]]:
         """The distinct convolutions and products, each with how often it occurs. `shapes` as in `explain`."""
-        return list(Counter(self._dry_run(shapes).problems).items())
+        return list(self._dry_run(shapes).problems.items())
 
     def _checked_outputs(self, names: Sequence[str] | None) -> Sequence[str]:
         if names is None:

@@ -1,6 +1,7 @@
 """What is to be computed: a file for each kind of node, activations, and nodes as text."""
 
 from .attention import AttentionNode
+from .chain import ChainNode
 from .conv import ConvNode
 from .conv_transpose import ConvTransposeNode
 from .convolution import Convolution
@@ -11,6 +12,7 @@ from .node import KINDS, Node
 __all__ = [
     "KINDS",
     "AttentionNode",
+    "ChainNode",
     "ConvNode",
     "ConvTransposeNode",
     "Convolution",

@@ -17,6 +17,8 @@ _CHOICES = ", ".join(map(repr, NAMES)) + ", ('leaky_relu', slope) or ('clip', lo
 _NAMED_CLIPS = {(0.0, math.inf): "relu", (0.0, 6.0): "relu6", (-math.inf, math.inf): None}
 _erfc: Any = np.frompyfunc(math.erfc, 1, 1)
 
+AFTER_RELU = 0.6  # the share of zeros; in the pretrained ResNet-50, most layers get 0.45 to 0.8
+
 
 def as_activation(value: Any) -> Activation:
     """Check an `activation` argument and return its normal form."""
@@ -111,3 +113,9 @@ def _clip(low: float, high: float) -> Activation:
     if low > high:
         raise ArgumentError(f"activation 'clip' needs low <= high, got {low} and {high}")
     return _NAMED_CLIPS.get((low, high), ("clip", low, high))
+
+
+def zeros_after(activation: Activation) -> float | None:
+    """The share of zeros to expect in a layer's result, or None if there is no telling."""
+    bounds = clip_bounds(activation)
+    return AFTER_RELU if bounds and 0 in bounds else None if activation == "hardswish" else 0

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..base.symbols import Size
 from .shapes import ShapeProgram
-from .steps import ConstantRef, OpenRef
+from .steps import ConstantRef, OpenRef, Step
 
 # The record through which native code finds an image's shape program.
 HEADER_FIELDS = "template words symbols code instructions"
@@ -149,6 +149,8 @@ class Assembler:
         if kind.subdtype and isinstance(value, tuple | list):
             inner = np.dtype((kind.base, kind.shape[1:]))
             return [self._field(inner, v, at + i * inner.itemsize, open_words) for i, v in enumerate(value)]
+        if type(value) is Step:
+            value = self.draft(np.dtype(value.task.parameters[0]), value.args)
         if isinstance(value, np.ndarray) and value.dtype == object:
             value = table if (table := _draft(value.ravel().tolist())).is_open else self.add(table)
         if (isinstance(value, _NO_NUMBERS) or hasattr(value, "address")) and kind == np.int64:

@@ -80,7 +80,8 @@ class Step:
     """`items` independent calls of a task. The next step begins when all of them are done.
 
     `args` is the task's record by field. A nested record is a dict, and a missing field is 0. Code, or a
-    dense ndarray, stands for its address. An array of objects is a table of int64. Sizes may be symbolic.
+    dense ndarray, stands for its address, and another step for that of its record. An array of objects is a
+    table of int64. Sizes may be symbolic.
 
     Where one item may outlast a launch, the step `resumes`: an item notes how far it is, and calls `suspend`.
     """

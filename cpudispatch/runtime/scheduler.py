@@ -103,7 +103,8 @@ def _claim(pool: Record, owner: int, me: int) -> int:
 
 
 @helper
-def _forget(scratch: int) -> None:
+def forget(scratch: int) -> None:
+    """Begin a step in this scratch, for `program.is_new`."""
     memo = pointer(scratch - MEMO_BYTES, np.int64)
     for i in range(MEMO_BYTES // 8):
         memo[i] = -1
@@ -131,7 +132,7 @@ def _work(pool: Record, me: int, threads: int) -> None:
             step = record_at(pool.current.step, STEP)
             scratch = pool.current.scratch + me * pool.current.scratch_stride
             if done == 0:
-                _forget(scratch)
+                forget(scratch)
                 swap_float_mode(pool.float_mode)
             call(step.task, step.args, pool.current.frame, step.first + item, scratch)
             done, last_find = done + 1, turn
@@ -263,7 +264,7 @@ def _launch(program: Record, memory: int, threads: int, arrays: int, array_count
         if has_pool and sharers > 1:
             _share(pool, address, sharers)
         else:
-            _forget(scratch)
+            forget(scratch)
             for item in range(step.count):
                 call(step.task, step.args, memory, step.first + item, scratch)
     if has_pool:

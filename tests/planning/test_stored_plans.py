@@ -67,6 +67,21 @@ def in_a_later_process(path, feeds):
     return pickle.loads(subprocess.check_output([sys.executable, "-c", LATER], input=given))
 
 
+def test_a_chain_keeps_the_steps_of_its_layers(path, work):
+    s = Sketch()
+    x = s.input(s.normal(1, 8, 1, 1))
+    y = s.node(
+        "Conv", s.node("Conv", x, s.normal(96, 8, 1, 1)), s.normal(96, 1, 3, 3), group=96, strides=[2, 2]
+    )
+    onnx.save(with_axes(s.model(y), 1, 8, "h", 256), path)
+    feed, name = {x: s.normal(1, 8, 250, 256)}, f"jit_{usable_isas()[0]}_1x1_dw"
+    first = answer(path, feed, priority=name)
+    work.clear()
+    np.testing.assert_array_equal(answer(path, feed, priority=name), first)
+    assert work == []
+    assert name in {row.impl for row in cd.load(path, priority=name).explain({x: feed[x].shape})}
+
+
 @pytest.mark.parametrize("seed", range(len(STEPS)))
 def test_random_graphs_give_the_same_bits(seed, path, work):
     """On the graphs of the test of buckets, whose code is then in the cache."""

@@ -12,6 +12,7 @@ import pytest
 from cases import Case
 from samples import (
     ATTENTION,
+    CHAIN,
     NODES,
     WITH_BLOCKS,
     best_impls,
@@ -35,9 +36,8 @@ def conv_node(shape, weight_shape, channels_last, kind=cd.ConvNode, **options):
 
 
 def test_the_samples_reach_every_family():
-    reached = {
-        impl.family.name for node in [*NODES.values(), *WITH_BLOCKS, ATTENTION] for impl in best_impls(node)
-    }
+    nodes = [*NODES.values(), *WITH_BLOCKS, ATTENTION, CHAIN]
+    reached = {impl.family.name for node in nodes for impl in best_impls(node)}
     assert reached >= {family.name for family in families() if family.is_trusted}
 
 

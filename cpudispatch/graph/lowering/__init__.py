@@ -14,9 +14,13 @@ from ..ops import Op
 from ..options import Options
 from ..schedule import Schedule
 from . import attention, caches, choosing, experts, layers, movement, recurrence, sampling, sizes, vector  # noqa: F401
+from .chains import chained
 from .context import Lowering
 
 
 def lower(graph: Graph, forms: Mapping[Op, int], options: Options, symbols: Sequence[Size]) -> Schedule:
     """This generates no code and packs no weights, so it also serves `explain`."""
-    return Lowering(graph, forms, options, symbols).finish()
+    forms, alternatives = chained(graph, forms, options)
+    schedule = Lowering(graph, forms, options, symbols).finish()
+    schedule.alternatives = alternatives
+    return schedule

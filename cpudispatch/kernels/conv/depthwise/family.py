@@ -15,7 +15,7 @@ from ....problem import ConvNode
 from ....runtime.program import Step, is_new, resolve
 from ...family import Target
 from ...key import ALL_TYPES, Key
-from ...operands import Operands, Strides, is_given
+from ...operands import Operands, Ref, Strides, is_given
 from ...tile import cost, dots
 from ...tile.panels import Panels
 from .. import staging
@@ -45,7 +45,7 @@ _MAX_FLOAT_TAPS = (1 << 24) // 255**2  # so many products of bytes add up exactl
 @task(
     fields(
         "weights kernel runs run_count zeros_offset table_offset inputs outputs panel_bytes pixels "
-        "edges edge_count reach zero_pixels lists_padding",
+        "edges edge_count reach zero_pixels lists_padding ring_lines ring_start",
         blocks=BLOCKS,
     )
 )
@@ -83,6 +83,8 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
             for run in range(args.run_count):
                 layer, row = d * g.d.jump + runs[4 * run], h * g.h.jump + runs[4 * run + 1]
                 if front <= layer < back and top <= row < bottom:
+                    if args.ring_lines:
+                        row = (row + resolve(frame, args.ring_start)) % args.ring_lines
                     source, first = image + layer * g.d.patch + row * g.h.patch, column + runs[4 * run + 2]
                     table[at] = per_strip * g.w.patch if args.lists_padding else runs[4 * run + 3]
                     table[at + 1] = source + first * g.w.patch
@@ -108,6 +110,12 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
             )
             w += strips * args.pixels
     close_output(g, frame, start, count, 0, args.outputs, sums)
+
+
+def on_ring(step: Step, lines: int, start: Ref) -> Step:
+    """The step of one line of output, for an input whose first line is number `start` in a ring."""
+    assert step.task is convolve and step.args["blocks"]["reads_in_place"]
+    return replace(step, args=step.args | {"ring_lines": lines, "ring_start": start})
 
 
 def not_depthwise(node: ConvNode) -> str | None:
