@@ -70,3 +70,9 @@ def test_a_long_scatter_keeps_its_order_and_can_be_ended_within(monkeypatch):
     np.testing.assert_array_equal(model.run(None, s.feed)[0], expected)
     with pytest.raises(cd.Error, match="terminate"):
         model.run(None, s.feed, Counted(12))
+
+
+def test_a_recurrent_layer_in_numpy_takes_its_input_in_parts():
+    s = Sketch()
+    x, weights = s.input(s.normal(150, 4, 3)), (s.normal(2, 32, width) / 4 for width in (3, 8))
+    s.check(s.node("LSTM", x, *weights, hidden_size=8, direction="bidirectional", clip=2.0), native=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,6 +13,8 @@ from ..operators.registry import Call, check_shape
 from .registry import replaces
 
 Activation = Callable[[np.ndarray], np.ndarray]
+
+_ROWS_AT_ONCE = 256  # enough for BLAS to reach its speed
 
 # Each function, with the defaults of the parameters that it takes: alpha, and then beta.
 _ACTIVATIONS: dict[str, tuple[Callable[..., np.ndarray], tuple[float, ...]]] = {
@@ -117,19 +119,28 @@ def recurrent(
     is_padding = np.arange(steps)[:, None] >= lengths
     for side, is_backwards in enumerate(backwards):
         input_bias, state_bias = bias[side].reshape(2, gates, 1, hidden)
-        shares = (x.reshape(steps * batch, width) @ w[side].T).reshape(steps, batch, gates, hidden)
-        shares = shares.swapaxes(1, 2) + input_bias
         weights = r[side].reshape(gates, hidden, hidden).swapaxes(1, 2)
         own_peepholes = None if peepholes is None else peepholes[side].reshape(3, hidden)
         cell = _Cell(call, weights, state_bias, own_peepholes, activations[side])
-        for time in range(steps)[:: -1 if is_backwards else 1]:
+        for time, share in _input_shares(x, w[side], is_backwards):
             stop_if_asked()
-            after = step(cell, shares[time], *states[:, side])
+            share = share.reshape(batch, gates, hidden).swapaxes(0, 1) + input_bias
+            after = step(cell, share, *states[:, side])
             np.copyto(states[:, side], after, where=~is_padding[time, :, None])
             y[time, side] = after[0]
     y.swapaxes(1, 2)[is_padding] = 0
     states[:, :, lengths == 0] = 0  # as in ONNX Runtime, whatever the initial state
     return (y if batch_axis else np.moveaxis(y, 2, 0), *np.moveaxis(states, 2, 1 + batch_axis))
+
+
+def _input_shares(x: np.ndarray, w: np.ndarray, is_backwards: bool) -> Iterator[tuple[int, np.ndarray]]:
+    """Each time with `x[time] @ w.T`. A product for all times at once could not be interrupted."""
+    steps, batch, width = x.shape
+    count, way = max(_ROWS_AT_ONCE // max(batch, 1), 1), -1 if is_backwards else 1
+    for start in range(0, steps, count)[::way]:
+        part = x[start : start + count]
+        shares = (part.reshape(len(part) * batch, width) @ w.T).reshape(len(part), batch, len(w))
+        yield from list(enumerate(shares, start))[::way]
 
 
 def _activations(call: Call, defaults: list[str], sides: int) -> list[list[Activation]]:
