@@ -66,6 +66,7 @@ class Costs:
 
     # Times a depthwise layer's cycles.
     scattered_taps: float = 1.6  # when every tap loads lines of its own; 1.3 to 2.1 were measured
+    half_lines: float = 1.25  # when a strip reads part of each cache line, from beyond L2
     choppy: float = 1.6  # for pixels of under 1 kB with gaps between them, from beyond L2
 
     def seconds(self, cycles: float) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 from ....base.symbols import example, upper
 from ....compile.drivers import Record, call, ceil_div, fields, pointer, task
 from ....impl_type import ImplDescType
-from ....machine.isa import Isa
+from ....machine.isa import CACHE_LINE, Isa
 from ....problem import ConvNode
 from ....runtime.program import Step, is_new, resolve
 from ...family import Target
@@ -198,6 +198,8 @@ class Depthwise(BlockFamily):
             per_run = max(per_tap * strip.taps, (strip.columns + strip.taps) * strip.vectors / 1.5)
             if node.dilation[-1] > 1 and strip.taps == 1:
                 per_run *= costs.scattered_taps
+            if strip.vectors * target.isa.vector_bytes < CACHE_LINE and _input_bytes(node) > target.l2_bytes:
+                per_run *= costs.half_lines
             per_strip = runs * per_run + costs.strip + 1.5 * outputs
         per_line = ceil_div(block[3], strip.pixels) * ceil_div(channels, lanes * strip.vectors) * per_strip
         cycles = costs.item + math.prod(block[:3]) * (per_line + 2 * (costs.call + 8 * runs))
@@ -240,7 +242,9 @@ class Depthwise(BlockFamily):
         runs = np.column_stack([places, np.arange(len(taps)) * panels.row_bytes])[:: strip.taps]
         spacing = 1 if strip.taps > 1 else axes[3].stride // axes[3].step
         edges = _edges(axes[3], strip, spacing) if patch.is_in_place else ()
-        is_far = patch.is_in_place and example(math.prod(node.input_shape)) * dtype.itemsize > target.l2_bytes
+        # With a stride, prefetching from L3 costs a fifth more than it saves.
+        near_bytes = target.l2_bytes if strip.jump == 1 else target.l3_bytes // 4
+        is_far = patch.is_in_place and _input_bytes(node) > near_bytes
         pitches = int(spacing * patch.strides[3]), int(sums.strides[3])
         zero_points = (
             node.dtype if is_given(given.input_zero_point) else None,
@@ -279,6 +283,10 @@ class Depthwise(BlockFamily):
 
 def _isa(node: ConvNode, isa: Isa) -> Isa:
     return dots.for_integers(isa) if node.is_quantized else isa
+
+
+def _input_bytes(node: ConvNode) -> int:
+    return example(math.prod(node.input_shape)) * node.dtype.itemsize
 
 
 def _lanes(node: ConvNode, isa: Isa) -> int:
