@@ -96,11 +96,8 @@ def _outputs(run: Run, feed: Feed, feeds: list[Feed]) -> list[np.ndarray]:
 
 def _serve(connection: Connection, name: str, path: str, feeds: list[Feed], threads: int) -> None:
     feed = {key: array.copy() for key, array in feeds[0].items()}
-    library = import_module(name)
-    if name == "cpudispatch":
-        import_module("cpudispatch.onnx.model")  # it is imported lazily, and nobody's imports are timed
     start = perf_counter()
-    run = LIBRARIES[name](library, path, feed, threads)
+    run = LIBRARIES[name](import_module(name), path, feed, threads)
     run()
     connection.send((perf_counter() - start, _outputs(run, feed, feeds)))
     coming = itertools.cycle(feeds)
@@ -325,7 +322,7 @@ def main(
         click.echo(f"{cpu_brand()} ({detect_cpu().hw_id}, {detect_cpu().isa})\n")
         times = " | ".join(f"{library} ms" for library in LIBRARIES)
         click.echo(
-            f"| Model | Threads | {times} | Ratio | Error | Load and first run, s | Peak memory, MiB |"
+            f"| Model | Threads | {times} | Ratio | Error | Import to first answer, s | Peak memory, MiB |"
         )
         click.echo("|---" * 9 + "|")
     with tempfile.TemporaryDirectory() as scratch:

@@ -21,6 +21,7 @@ from .trace import Outline, Traced, Tracer
 # Calls whose exact shapes are remembered, and the most that the tables of one may take.
 MAX_REMEMBERED = 128
 MAX_REMEMBERED_BYTES = 64 << 10
+MAX_SEEN = 512  # shapes that have come once
 
 
 class Trace:
@@ -67,6 +68,7 @@ class Planner:
         self._traces: dict[Hashable, tuple[Trace, ...]] = {}
         self._plans: Plans[Plan] = Plans(resources, self._dropped)
         self._remembered: dict[Hashable, tuple[Trace, Plan, Call]] = {}
+        self._seen: set[int] = set()  # by hash
 
     def run(self, values: Sequence[Any], log: Any = None, targets: Targets = ()) -> list[Any]:
         """The outputs, which are the caller's. Arrays among the inputs are dense and in native byte order."""
@@ -110,11 +112,19 @@ class Planner:
             signature, sizes = signature_of(self.ports, values)
             trace, plan = self.plan_for(signature, sizes, can_report=can_report)
             found = trace, plan, plan.call_for(sizes)
-            if sum([table.nbytes for table in found[2].tables]) <= MAX_REMEMBERED_BYTES:
-                if len(self._remembered) >= MAX_REMEMBERED:
-                    self._remembered.clear()
-                self._remembered[key] = found
+            self._remember(key, found)
         return found
+
+    def _remember(self, key: Hashable, found: tuple[Trace, Plan, Call]) -> None:
+        """Only shapes that come again. Keeping each of a decoder's would set off the cycle collector."""
+        if (mark := hash(key)) not in self._seen:
+            if len(self._seen) >= MAX_SEEN:
+                self._seen.clear()
+            self._seen.add(mark)
+        elif sum([table.nbytes for table in found[2].tables]) <= MAX_REMEMBERED_BYTES:
+            if len(self._remembered) >= MAX_REMEMBERED:
+                self._remembered.clear()
+            self._remembered[key] = found
 
     def plan_for(self, signature: Any, sizes: list[int], *, can_report: bool = False) -> tuple[Trace, Plan]:
         """Only a plan that has to be made waits for the planning of another."""

@@ -1,5 +1,6 @@
 """Planning ahead, and planning beside calls that are ready."""
 
+import gc
 import itertools
 import sys
 import threading
@@ -85,6 +86,20 @@ def test_a_reply_needs_one_plan_however_long_it_grows(work):
     for past in (40, 2, 63, 64, 65, 511, 512, 513, 3000):
         assert_close(model.run(None, step(1, past)), judge.run(None, step(1, past)))
     assert work == ["trace", "plan"]
+
+
+def test_a_reply_leaves_no_objects_that_would_set_off_the_collector():
+    model, feeds = cd.load(decoder()), [step(1, past) for past in range(2, 110)]
+    gc.disable()
+    try:
+        for feed in feeds[:8]:
+            model.run(None, feed)
+        before = len(gc.get_objects())
+        for feed in feeds[8:]:
+            model.run(None, feed)
+        assert len(gc.get_objects()) - before < 50
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(
