@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from .dispatch.tuner import tune
     from .functional.attention import attention
     from .functional.config import show_config
+    from .functional.contractions import einsum, tensordot
     from .functional.convolution import conv, conv_transpose
     from .functional.products import linear, matmul, quantized_matmul
     from .kernels.plain.kernel import Kernel, kernel
@@ -52,6 +53,8 @@ _LAZY = {
     "attention": "functional.attention",
     "conv": "functional.convolution",
     "conv_transpose": "functional.convolution",
+    "einsum": "functional.contractions",
+    "tensordot": "functional.contractions",
     "linear": "functional.products",
     "matmul": "functional.products",
     "quantized_matmul": "functional.products",
@@ -70,10 +73,10 @@ _SUBPACKAGES = ("logs", "onnx", "signal", "simd", "testing", "torch")
 __all__ = [
     "AttentionNode", "ChainNode", "ConvNode", "ConvTransposeNode", "Error", "FullyConnectedNode", "GemmNode",
     "Impl", "ImplDescType", "Kernel", "Primitive", "QuantizedWeights", "UnsupportedError", "attention",
-    "conv", "conv_transpose", "detect_cpu", "explain", "format_impl_name", "get_flush_subnormals",
+    "conv", "conv_transpose", "detect_cpu", "einsum", "explain", "format_impl_name", "get_flush_subnormals",
     "get_num_threads", "get_precision", "kernel", "linear", "load", "matmul", "parse_impl_name",
     "patch_onnxruntime", "quantize_weights", "quantized_matmul", "rank_impls", "select_impl",
-    "set_flush_subnormals", "set_num_threads", "set_precision", "show_config", "tune",
+    "set_flush_subnormals", "set_num_threads", "set_precision", "show_config", "tensordot", "tune",
 ]  # fmt: skip
 
 

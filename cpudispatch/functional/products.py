@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple
@@ -23,6 +24,9 @@ from ..problem.quantized_weights import QuantizedWeights
 from .buckets import Sizes, runner_for
 from .calls import remember
 
+# A smaller `a @ a.T` gains less from one triangle than finding that out takes.
+_LEAST_GRAM_ELEMENTS, _LEAST_GRAM_SIDE = 2048, 32
+
 
 def matmul(
     a: Any, b: Any, *, precision: str | None = None, impl: Name | None = None, out: Any = None
@@ -36,8 +40,18 @@ def matmul(
     array([21., 43.], dtype=float32)
     """
     a, b = arrays.as_array(a, "a"), arrays.as_array(b, "b")
-    call = _call((a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype), (impl, precision))
+    described = a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype
+    is_gram = a.size >= _LEAST_GRAM_ELEMENTS and impl is None and _is_transpose(a, b)
+    call = (_gram_call if is_gram else _call)(described, (impl, precision))
     return call.run(out, a, b)
+
+
+def _is_transpose(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether `b` is `a.T`, in the same memory."""
+    is_alike = (
+        a.ndim == 2 and a.strides == b.strides[::-1] and a.shape == b.shape[::-1] and a.dtype == b.dtype
+    )
+    return is_alike and len(a) >= _LEAST_GRAM_SIDE and a.ctypes.data == b.ctypes.data
 
 
 def linear(
@@ -182,6 +196,14 @@ class _Side(NamedTuple):
         """Whether it is the columns that are dense, rather than the rows."""
         return self.shape[-1] > 1 and self.strides[-1] != self.dtype.itemsize
 
+    @property
+    def is_turned(self) -> bool:
+        """Whether it is the transpose of one dense matrix."""
+        return self.is_transposed and self.strides == (
+            self.dtype.itemsize,
+            self.shape[0] * self.dtype.itemsize,
+        )
+
     def stacked(self) -> "_Side":
         """As one tall matrix, if all of its rows are equally far apart."""
         axes = [(n, step) for n, step in zip(self.shape[:-1], self.strides[:-1], strict=True) if n != 1]
@@ -207,11 +229,12 @@ class _Call:
     strides: Strides
     is_direct: bool  # whether the runner takes the user's arrays as they are
     shortcut: Callable[..., bool] | None
+    turns: tuple[bool, bool]  # whether the shortcut, which takes dense arrays, gets a side's transpose
 
     def run(self, out: Any, a: np.ndarray, b: np.ndarray, *others: np.ndarray) -> np.ndarray:
         if self.shortcut is not None:
             y = self.runner.new_output() if out is None else out
-            if self.shortcut(y, a, b, *others):
+            if self.shortcut(y, a.T if self.turns[0] else a, b.T if self.turns[1] else b, *others):
                 return y
         return self.runner.run(out, *((a, b) if self.is_direct else self.operands(a, b)), *others)
 
@@ -230,8 +253,7 @@ class _Call:
         return [as_strided(x.view(f"V{x.itemsize}"), shape, steps).view(x.dtype) for x, shape, steps in views]
 
 
-@remember
-def _call(
+def _new_call(
     a_shape: tuple[int, ...],
     a_strides: tuple[int, ...],
     a_type: np.dtype,
@@ -244,6 +266,8 @@ def _call(
     has_bias: bool = False,
     quantized: tuple[str, ...] = (),
     is_own: bool = False,
+    *,
+    is_gram: bool = False,
 ) -> _Call:
     shape = _result_shape(a_shape, b_shape)
     a, b = sides = _Side.of(a_shape, a_strides, a_type, "a"), _Side.of(b_shape, b_strides, b_type, "b")
@@ -267,10 +291,12 @@ def _call(
         activation=activation,
         precision=precision,
     )
+    if is_gram and node.dtype.kind in "fV" and not node.may_round:
+        node = node.with_options(symmetric=True)
     if not quantized:
         quantization.check_range(node, {})
     strides = Strides(x=a.stored_strides(batch), weights=b.stored_strides(batch))
-    changing = None if batch or a.is_transposed else Sizes("m")
+    changing = None if batch or a.is_transposed or node.symmetric else Sizes("m")
     runner = runner_for(
         node,
         impl,
@@ -282,8 +308,13 @@ def _call(
         strides=strides,
     )
     is_direct = runner.impl.is_native and not (is_mirrored or sides[0].needs_copy or sides[1].needs_copy)
-    shortcut = runner.shortcut(a_shape, b_shape) if is_direct else None
-    return _Call(runner, sides, is_mirrored, strides, is_direct, shortcut)
+    turns = len(a_shape) == 2 and sides[0].is_turned, len(b_shape) == 2 and sides[1].is_turned
+    shapes = (shape[::-1] if turn else shape for shape, turn in zip((a_shape, b_shape), turns, strict=True))
+    shortcut = runner.shortcut(*shapes) if is_direct else None
+    return _Call(runner, sides, is_mirrored, strides, is_direct, shortcut, turns)
+
+
+_call, _gram_call = remember(_new_call), remember(partial(_new_call, is_gram=True))
 
 
 def _result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:

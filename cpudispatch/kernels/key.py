@@ -29,6 +29,7 @@ class Key:
     def of(node: Node) -> "Key":
         """What `node` requires."""
         uses = {"strict": node.strict, "residual": node.residual, "activation": node.activation is not None}
+        uses["symmetric"] = node.symmetric
         ranks: set[int] = set()
         layouts: set[str] = set()
         if isinstance(node, Convolution):
@@ -69,6 +70,8 @@ class Key:
         for feature in sorted(required.features - self.features):
             if feature == "strict":
                 return "does not add up the plain products, as strict=True demands"
+            if feature == "symmetric":
+                return "cannot compute one triangle alone"
             needed = f"{feature} 1" if feature in ("stride", "dilation", "groups") else f"no {feature}"
             return f"needs {needed}, got {getattr(node, feature)}"
         return None

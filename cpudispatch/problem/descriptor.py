@@ -17,7 +17,15 @@ from .notation import EXAMPLES
 
 MAX_LENGTH = 1000  # characters in a descriptor or a key
 
-_SWITCHES = ("channels_last", "transpose_a", "transpose_b", "constant_weights", "residual", "strict")
+_SWITCHES = (
+    "channels_last",
+    "transpose_a",
+    "transpose_b",
+    "constant_weights",
+    "residual",
+    "strict",
+    "symmetric",
+)
 
 
 def parse_problem(text: str, *, transposed: bool = False, **options: Any) -> Node:

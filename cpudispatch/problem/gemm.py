@@ -33,6 +33,7 @@ class GemmNode(Node):
 
     `input_shape` and `weight_shape` are the shapes of the two sides as stored, with the transposes
     applied. A constant right side is one matrix, shared by the whole batch and packed once.
+    A `symmetric` node computes only the lower triangle, and mirrors it: that suits `a @ a.T`.
 
     >>> GemmNode(128, 3072, 768, transpose_b=True).weight_shape
     (3072, 768)
@@ -40,7 +41,7 @@ class GemmNode(Node):
 
     kind, log_kind, log_propagation = "matmul", "matmul", "undef"
     _ALIASES = {"weight_dtype": "rhs_dtype", "constant_weights": "is_rhs_constant"}
-    _OPTIONAL = ("output_dtype", "weight_blocks", "zeros")
+    _OPTIONAL = ("output_dtype", "weight_blocks", "zeros", "symmetric")
 
     m: int
     n: int
@@ -73,6 +74,7 @@ class GemmNode(Node):
         output_dtype: Any = None,
         weight_blocks: str | None = None,
         zeros: float | None = None,
+        symmetric: bool = False,
     ) -> None:
         m = as_int(m, "m", 0, MAX_ELEMENTS)
         n = as_int(n, "n", 0, MAX_ELEMENTS)
@@ -83,6 +85,10 @@ class GemmNode(Node):
         transpose_b = as_bool(transpose_b, "transpose_b")
         if weight_blocks is not None and not transpose_b:
             raise ArgumentError("quantized weights are (n, k), so they need transpose_b=True")
+        if (symmetric := as_bool(symmetric, "symmetric")) and (m != n or batch or constant or residual):
+            raise ArgumentError(
+                "a symmetric product needs m = n, and has no batch, constant right side or residual"
+            )
         left = (k, m) if transpose_a else (m, k)
         right = (n, k) if transpose_b else (k, n)
         vars(self).update(
@@ -94,11 +100,12 @@ class GemmNode(Node):
             batch=batch,
             transpose_a=transpose_a,
             transpose_b=transpose_b,
+            symmetric=symmetric,
             input_shape=check_elements(batch + left, "the left side"),
             weight_shape=check_elements(right if constant else batch + right, "the right side"),
         )
         self._finish(
-            (m, n, k, batch, transpose_a, transpose_b),
+            (m, n, k, batch, transpose_a, transpose_b, symmetric),
             (*batch, m, n),
             dtype=dtype,
             weight_dtype=rhs_dtype,
@@ -111,6 +118,10 @@ class GemmNode(Node):
             residual=residual,
         )
         vars(self)["rhs_dtype"] = self.weight_dtype
+
+    @property
+    def _optional_arguments(self) -> dict[str, Any]:
+        return super()._optional_arguments | ({"symmetric": True} if self.symmetric else {})
 
     @property
     def batch_size(self) -> int:
@@ -130,6 +141,10 @@ class GemmNode(Node):
     def matrices(self, x: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The two sides as they are multiplied."""
         return x.mT if self.transpose_a else x, weights.mT if self.transpose_b else weights
+
+    def reference(self, *operands: Any, **keywords: Any) -> np.ndarray:  # type: ignore[override]
+        y = super().reference(*operands, **keywords)
+        return np.where(np.tri(self.n, dtype=bool), y, y.T) if self.symmetric else y
 
     def _sums(
         self, x: np.ndarray, weights: np.ndarray, work: np.dtype, x_zero: Any, weight_zero: Any

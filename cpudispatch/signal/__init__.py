@@ -1,22 +1,24 @@
-"""The convolutions and correlations of `scipy.signal`, with its arguments and its results.
+"""The convolutions, correlations and resampling of `scipy.signal`, with its arguments and its results.
 
 Each result is a window of the full convolution of two arrays. This module finds the window, and `sums`
 computes it.
 """
 
-from numbers import Number
 from typing import Any
 
 import numpy as np
 
-from ..base import arrays
-from ..base.dtypes import as_dtype
 from ..errors import ArgumentError, ArgumentTypeError
+from .along_axes import fftconvolve, oaconvolve
+from .arguments import as_numbers, check_choice, window_of
+from .resampling import resample_poly, upfirdn
 from .sums import Method, Window, convolution
 
-__all__ = ["convolve", "convolve2d", "correlate", "correlate2d"]
+__all__ = [
+    "convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve", "oaconvolve", "resample_poly",
+    "upfirdn",
+]  # fmt: skip
 
-_MODES = ("full", "same", "valid")
 _METHODS = ("auto", "direct", "fft")
 # As `numpy.pad` calls them.
 _BOUNDARIES: dict[str, Any] = {
@@ -58,7 +60,7 @@ def convolve2d(
     array([[6, 6, 6]])
     """
     x, w = _operands(in1, in2, rank=2)
-    return _with_boundary(x, w, _window(x, w, mode), mode, boundary, fillvalue)
+    return _with_boundary(x, w, window_of(x.shape, w.shape, mode), mode, boundary, fillvalue)
 
 
 def correlate2d(
@@ -73,13 +75,15 @@ def correlate2d(
     array([[21, 32, 53]])
     """
     x, w = _operands(in1, in2, rank=2)
-    y = _with_boundary(x, _mirrored(w), _window(x, w, mode, is_late=True), mode, boundary, fillvalue)
+    y = _with_boundary(
+        x, _mirrored(w), window_of(x.shape, w.shape, mode, is_late=True), mode, boundary, fillvalue
+    )
     return y.conj() if mode == "valid" and x.size < w.size else y
 
 
 def _operands(in1: Any, in2: Any, rank: int | None = None) -> tuple[np.ndarray, np.ndarray]:
     """Both in the result's type."""
-    x, w = _as_array(in1, "in1"), _as_array(in2, "in2")
+    x, w = as_numbers(in1, "in1"), as_numbers(in2, "in2")
     if x.ndim != w.ndim or rank not in (None, x.ndim):
         wanted = "the same number of" if rank is None else rank
         raise ArgumentError(f"in1 and in2 must have {wanted} axes, got shapes {x.shape} and {w.shape}")
@@ -90,50 +94,14 @@ def _operands(in1: Any, in2: Any, rank: int | None = None) -> tuple[np.ndarray, 
     return x.astype(dtype, copy=False), w.astype(dtype, copy=False)
 
 
-def _as_array(value: Any, name: str) -> np.ndarray:
-    if type(value) is np.ndarray and value.dtype.kind in "fiucb":
-        return value
-    try:
-        array = arrays.as_array(value, name)
-        as_dtype(array.dtype, f"the type of {name}")
-    except ArgumentTypeError:
-        # Python's long integers and fractions are numbers too.
-        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-            raise
-        array = np.asarray(value)
-        if array.dtype.kind != "O" or not all(isinstance(item, Number) for item in array.flat):
-            raise
-    return array
-
-
 def _mirrored(w: np.ndarray) -> np.ndarray:
     reversed_ = w[(slice(None, None, -1),) * w.ndim]
     return np.conjugate(reversed_) if w.dtype.kind in "cO" else reversed_
 
 
-def _check_choice(name: str, value: Any, choices: Any) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ArgumentError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
-
-
-def _window(x: np.ndarray, w: np.ndarray, mode: str, *, is_late: bool = False) -> Window:
-    _check_choice("mode", mode, _MODES)
-    sizes = list(zip(x.shape, w.shape, strict=True))
-    if mode == "full":
-        return [(0, max(n + k - 1, 0)) for n, k in sizes]
-    if mode == "same":
-        return [((k - 1 + is_late) // 2, n) for n, k in sizes]
-    if any(n < k for n, k in sizes) and any(n > k for n, k in sizes):
-        raise ArgumentError(
-            f"in mode 'valid' one input must be at least as large as the other on every axis, "
-            f"got shapes {x.shape} and {w.shape}"
-        )
-    return [(min(n, k) - 1, abs(n - k) + 1) for n, k in sizes]
-
-
 def _of_any_rank(x: np.ndarray, w: np.ndarray, mode: str, method: Method) -> np.ndarray:
-    window = _window(x, w, mode)
-    _check_choice("method", method, _METHODS)
+    window = window_of(x.shape, w.shape, mode)
+    check_choice("method", method, _METHODS)
     if not (x.size and w.size):
         raise ArgumentError(f"in1 and in2 must not be empty, got shapes {x.shape} and {w.shape}")
     return convolution(x, w, window, method) if x.ndim else x * w
@@ -142,7 +110,7 @@ def _of_any_rank(x: np.ndarray, w: np.ndarray, mode: str, method: Method) -> np.
 def _with_boundary(
     x: np.ndarray, w: np.ndarray, window: Window, mode: str, boundary: str, fillvalue: Any
 ) -> np.ndarray:
-    _check_choice("boundary", boundary, _BOUNDARIES)
+    check_choice("boundary", boundary, _BOUNDARIES)
     kind = _BOUNDARIES[boundary]
     options = {"constant_values": _fill(fillvalue, x.dtype)} if kind == "constant" else {}
     is_zero = kind == "constant" and options["constant_values"] == 0
@@ -158,7 +126,7 @@ def _with_boundary(
 
 
 def _fill(fillvalue: Any, dtype: np.dtype) -> np.ndarray:
-    value = _as_array(fillvalue, "fillvalue")
+    value = as_numbers(fillvalue, "fillvalue")
     if value.size != 1:
         raise ArgumentError(f"fillvalue must be one number, got shape {value.shape}")
     try:

@@ -5,7 +5,7 @@ if that is to be done here, and then works down the rows a chunk at a time, pack
 Where items are cut has no effect on the order in which an element's products are added.
 """
 
-from ...compile.drivers import Record, address_of, call, ceil_div, fields, record_at, task
+from ...compile.drivers import Record, address_of, call, ceil_div, fields, helper, record_at, task
 from ...runtime.program import resolve
 from ..tile.addressing import STRIDES
 from ..tile.finishing import EPILOGUE, open_epilogue
@@ -17,7 +17,7 @@ AXIS = fields("extent a b y column_sums")
 _AXIS_BYTES = AXIS.itemsize
 
 PRODUCT = fields(
-    "kernel tail_kernel a b y m n k matrices axes axis_count"
+    "kernel tail_kernel a b y m n k is_lower matrices axes axis_count"
     " matrices_per_item rows_per_item columns_per_item row_parts column_parts"
     " row_chunk depth_chunk columns_per_call tile_rows panel_width group"
     " a_row a_step b_panel b_step y_row y_size sum_size ahead ahead_step panel_bytes"
@@ -32,6 +32,12 @@ PRODUCT = fields(
 )
 
 
+@helper
+def _end(args: Record, bottom: int) -> int:
+    """Of the columns that the rows above `bottom` need."""
+    return ceil_div(bottom, args.panel_width) * args.panel_width if args.is_lower else args.n
+
+
 @task(PRODUCT)
 def multiply(args: Record, frame: int, item: int, scratch: int) -> None:
     parts = args.row_parts * args.column_parts
@@ -39,6 +45,7 @@ def multiply(args: Record, frame: int, item: int, scratch: int) -> None:
     top = item % args.row_parts * args.rows_per_item
     left = item % parts // args.row_parts * args.columns_per_item
     bottom, right = min(top + args.rows_per_item, args.m), min(left + args.columns_per_item, args.n)
+    right = min(right, _end(args, bottom))
     if top >= bottom or left >= right:  # parts are counted for the largest of the sizes that a plan serves
         return
     row_chunk = bottom - top
@@ -94,11 +101,11 @@ def multiply(args: Record, frame: int, item: int, scratch: int) -> None:
                 whole_kernel = walk.kernel if is_split else args.kernel
                 tail_kernel = walk.tail_kernel if is_split else args.tail_kernel
 
-                panel, column = weights, left
-                while column < right:
-                    kernel, columns = tail_kernel, min(args.columns_per_call, right - column)
+                panel, column, end = weights, left, min(right, _end(args, row + rows))
+                while column < end:
+                    kernel, columns = tail_kernel, min(args.columns_per_call, end - column)
                     ahead, step = args.ahead, args.ahead_step
-                    if 0 < skipping <= right - column:
+                    if 0 < skipping <= end - column:
                         columns, size = skipping, words * walk.row_bytes
                         if are_finite(walk, frame, column // walk.width, panel, args.panel_bytes, size):
                             kernel, ahead, step = (

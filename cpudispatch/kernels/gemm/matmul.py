@@ -13,12 +13,13 @@ from ...runtime.memory import aligned
 from ...runtime.program import Step
 from ..extents import balanced
 from ..family import Family, Target
-from ..key import ALL_TYPES, Key
+from ..key import ALL_TYPES, FEATURES, Key
 from ..operands import Operands, Ref, is_given
 from ..tile.dots import Bf16Dot
 from ..tile.finishing import Centring
 from ..tile.panels import Panels
 from . import rules
+from .mirror import mirror_step
 from .product import KERNEL_TYPES, NATIVE, GemmPlan, Matrices, Product
 from .steps import Blocks
 
@@ -31,7 +32,7 @@ _MAX_SHARED_BYTES = 64 << 20  # of a changing right side that is packed whole
 class Gemm(Family):
     name = "gemm"
     flags = ImplDescType.gemm
-    key = Key(frozenset({"GemmNode"}), types=ALL_TYPES)
+    key = Key(frozenset({"GemmNode"}), types=ALL_TYPES, features=FEATURES | {"symmetric"})
     plan_type = GemmPlan
 
     def arithmetic(self, node: Any, plan: Any, target: Target) -> str:
@@ -92,6 +93,12 @@ class Gemm(Family):
         )
 
     def steps(self, node: Any, plan: GemmPlan, target: Target, operands: Operands) -> list[Step]:
+        steps = self._multiplying(node, plan, target, operands)
+        if node.symmetric:
+            steps.append(mirror_step(Product.of(node, operands.strides), target.isa, operands.y))
+        return steps
+
+    def _multiplying(self, node: Any, plan: GemmPlan, target: Target, operands: Operands) -> list[Step]:
         product, given, steps = Product.of(node, operands.strides), operands.quantization, []
         row_sums = operands.workspace
         column_sums: Ref = row_sums + _sums_bytes(product, product.m)
@@ -133,7 +140,7 @@ def _shared_panels(product: Product, plan: GemmPlan, target: Target) -> Panels |
     ):
         return None
     panels = product.panels(plan, product.kernel_isa(target.isa))
-    is_repeated = Blocks(product, plan, target).parts()[0] > 1
+    is_repeated = product.is_lower or Blocks(product, plan, target).parts()[0] > 1
     return panels if is_repeated and upper(panels.nbytes) <= _MAX_SHARED_BYTES else None
 
 

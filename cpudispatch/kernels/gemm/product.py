@@ -90,6 +90,7 @@ class Product:
     is_rhs_constant: bool = False
     activation: Activation = None
     zeros: float | None = 0
+    is_lower: bool = False  # whether only the lower triangle of y is needed
     sum_dtype: np.dtype = field(init=False)
 
     def __post_init__(self) -> None:
@@ -101,7 +102,7 @@ class Product:
         strides = strides or Strides()
         y = Matrices.of(node.output_dtype, node.output_shape, strides.y)
         b = Matrices.of(node.weight_dtype, node.weight_shape, strides.weights)
-        common = (node.constant_weights, node.activation, node.zeros)
+        common = (node.constant_weights, node.activation, node.zeros, node.symmetric)
         if isinstance(node, FullyConnectedNode):
             a = Matrices.of(node.dtype, (node.batch, node.in_features))
             return Product(node.batch, node.out_features, node.in_features, (), a, b.transposed(), y, *common)

@@ -17,6 +17,8 @@ from ..tile.generator import BAND
 from ..tile.outlier_split import UNIT
 from .product import KERNEL_TYPES, NATIVE, RESHAPED, RESHAPED_ONLY_RHS, GemmPlan, Product
 
+_NARROW = 320  # the most columns of `a` at which `a.T @ a` is faster with nothing packed
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -83,6 +85,13 @@ def choose(product: Product, isa: Isa) -> tuple[str, str]:
     rule = SELECTORS[isa.name][product.type_class]
     kernel, clause = rule(product.m, product.n, product.k, product.is_rhs_constant)
     reason = f"the {isa.name} selector's {product.type_class} rule chose {kernel}, since {clause}"
+    if (
+        product.is_lower
+        and not product.a.has_dense_rows
+        and product.b.has_dense_rows
+        and product.n <= _NARROW
+    ):
+        return NATIVE, "both sides of a narrow symmetric product are read along the same rows"
     is_small = product.m > rule.native_rows and product.n > 1
     if kernel == NATIVE and is_small and product.takes_dot_products:
         # Each dot product ends in a sum across lanes, which for more rows costs more than packing.
@@ -147,6 +156,8 @@ def plan_for(product: Product, kernel: str, target: Target, tile: tuple[int, int
     if kernel == NATIVE and product.takes_dot_products:
         depth = 32768 if m <= rows or n <= width else 4096 // size
         height = room // (min(max(k, 1), depth) * size)
+    elif kernel == NATIVE and product.is_lower:
+        depth, height = 96, 2 * rows
     elif kernel == NATIVE:
         # A large B is read along its rows, a few at a time, while the sums wait in cache.
         is_streamed = n * k * product.b.dtype.itemsize > room // 4 and n > 2 * width
@@ -173,6 +184,8 @@ def plan_for(product: Product, kernel: str, target: Target, tile: tuple[int, int
         height = room // (chunk * size)
         if product.b.dtype == product.sum_dtype:
             height = min(height, 60)  # enough to hide the weights' way from memory, and half of L2 stays free
+        if product.is_lower:  # a chunk's columns reach as far as its last row needs
+            height = min(height, max(2 * rows, m // 24))
         if chunk * size <= 256:
             # With so little depth the time goes into writing C, which is fastest along its rows.
             # Four tiles are enough to share the widening of 16-bit weights.

@@ -84,6 +84,7 @@ class Blocks:
             "m": product.m,
             "n": product.n,
             "k": product.k,
+            "is_lower": product.is_lower,
             "depth_chunk": plan.depth_chunk,
             "tile_rows": plan.tile_rows,
             "panel_width": plan.tile_columns,
@@ -123,6 +124,7 @@ class Blocks:
             return max(1, int(self.seconds / _MAX_ITEM_SECONDS))
         # Parts of one matrix each read or pack a B that is not packed already, so then fewer are better.
         each = _ITEMS_PER_THREAD if self.is_packed or matrices > threads else 1
+        each *= 2 if self.product.is_lower else 1  # the last rows take twice the mean
         affordable = max(1, int(self.seconds / _MIN_ITEM_SECONDS / threads))
         return max(threads * min(each, affordable), int(self.seconds / _MAX_SHARED_ITEM_SECONDS))
 
@@ -144,7 +146,7 @@ class Blocks:
             if (count >= wanted and is_even) or not (can_cut_rows or can_cut_columns):
                 return row_parts, column_parts
             # Cut where less is packed or read twice. Whole chunks of rows are free if B is packed already.
-            is_free = self.is_packed and row_parts < ceil_div(m, plan.row_chunk)
+            is_free = self.is_packed and (row_parts < ceil_div(m, plan.row_chunk) or self.product.is_lower)
             if can_cut_rows and (is_free or m * column_parts > n * row_parts or not can_cut_columns):
                 row_parts += 1 + row_parts // 16
             else:
