@@ -22,7 +22,7 @@ from .generator import ByRows, Tile
 
 # One run in so many is counted, of a few and of many. Primes do not keep meeting one column of an image.
 _SAMPLED = (11, 47)
-_ROWS_AHEAD = 3  # whose inputs and outputs are prefetched
+_ROWS_AHEAD = 3  # whose outputs are prefetched
 
 
 def spare_bytes(rows: int, sums_bytes: int) -> int:
@@ -77,9 +77,8 @@ class _Nonzeros(ByRows):
         state, next_bits = [count], walk.spare + 8
         k.write(self._find(walk.source(origin, k.index(0))), next_bits)
         with k.loop(walk.rows, carry=state) as row:
-            bits, later = k.load_index(next_bits) & wanted, number(row + _ROWS_AHEAD)
+            bits = k.load_index(next_bits) & wanted
             k.write(self._find(walk.source(origin, number(row + 1))), next_bits)
-            self._prefetch(walk.source(origin, later), self.words * k.itemsize)
             if self.tile.prefetch_lines:
                 with k.loop(share, step=CACHE_LINE) as at:
                     for panel in self._panels(ahead + (row * share + at)):
@@ -91,7 +90,7 @@ class _Nonzeros(ByRows):
                 for j, x in enumerate(sums):
                     k.store(x, self.first_sums + ((row + 1) * self.sums_bytes + j * k.vector_bytes))
             with k.when(is_last):
-                self._finish_row(sums, row, later)
+                self._finish_row(sums, row, number(row + _ROWS_AHEAD))
         return state[0]
 
     def _panels(self, weights: Value) -> list[Value]:

@@ -140,7 +140,10 @@ class Direct(BlockFamily):
         if _is_bound_by_stores(node, target):
             # Without taps to share, blocks are whole lines, and so follow each other in the output.
             axes = [axis._replace(kernel=1) for axis in axes]
-        pixels = min(max(budget // 2 // pixel_bytes, self._least_pixels), 1024)
+        # A tile that skips zeros is done with its weights sooner, so more pixels have to share them.
+        is_skipped = node.zeros and how.dot.group == 1 and node.out_channels >= 8 * how.lanes * node.groups
+        pace = 3 if is_skipped else 1
+        pixels = min(max(budget // 2 // pixel_bytes, pace * self._least_pixels), 1024)
         if not staging.can_write_in_place(node):  # sums that are moved again should wait in L1
             pixels = min(pixels, max(target.l1_bytes // pixel_bytes, 128))
         weight_bytes = math.prod(node.weight_shape) * how.weight_dtype.itemsize
@@ -149,9 +152,9 @@ class Direct(BlockFamily):
             pixels = min(pixels, max(math.prod(axis.out for axis in axes) // (4 * target.threads) + 1, 25))
         block = fit_block(axes, pixels)
         while (size := self._patch_bytes(node, how, block)) > budget and pixels > 1:
-            if pixels <= 48 and size <= staging.MAX_SCRATCH // 4:
+            if pixels <= 48 * pace and size <= staging.MAX_SCRATCH // 4:
                 break  # fewer pixels would not pay for streaming the weights
-            pixels = max(min(pixels * 3 // 4, max(math.prod(block) * budget // size, 48)), 1)
+            pixels = max(min(pixels * 3 // 4, max(math.prod(block) * budget // size, 48 * pace)), 1)
             block = fit_block(axes, pixels)
         return block
 
