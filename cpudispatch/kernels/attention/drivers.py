@@ -249,7 +249,7 @@ def by_queries(args: Record, frame: int, item: int, scratch: int) -> None:
 
     start, _, _, back = _bounds(args, seen, top, bottom - top)
     for front in range(start - start % args.block, back, args.block):
-        own_k = own_v = has_rounded_keys = has_rounded_values = 0
+        own_k = own_v = has_rounded_keys = has_rounded_values = masked_keys = 0
         for first in range(top, bottom, width):
             rows, panel = min(width, bottom - first), (first - top) // width
             state, vectors = scratch + args.states + panel * args.state_bytes, ceil_div(rows, args.lanes)
@@ -258,7 +258,9 @@ def by_queries(args: Record, frame: int, item: int, scratch: int) -> None:
             if keys <= 0 or front + keys <= lowest_floor:
                 continue
             if args.mask.copy:
-                _turn(args, args.mask, mask + front * args.mask.element, first, rows, masks, keys, False)
+                if args.mask.token or args.mask.head or keys > masked_keys:  # all queries may share a mask
+                    _turn(args, args.mask, mask + front * args.mask.element, first, rows, masks, keys, False)
+                    masked_keys = keys
                 if args.sees_any and not call(args.sees_any, masks, state, front, keys, vectors):
                     continue
             if not own_k:
