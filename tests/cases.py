@@ -81,10 +81,10 @@ def _draw(rng, shape, dtype):
     return (values + 1j * rng.standard_normal(shape) if dtype.kind == "c" else values).astype(dtype)
 
 
-def crowded(rng, shape, dtype, zero_point, outliers=0.01):
+def crowded(rng, shape, dtype, zero_point, outliers=0.01, spread=20):
     """8-bit activations as networks have them: near their zero point, but for a share of any value."""
     limits = np.iinfo(dtype)
-    usual = np.clip(zero_point + rng.normal(0, 20, shape), limits.min, limits.max).astype(dtype)
+    usual = np.clip(zero_point + rng.normal(0, spread, shape), limits.min, limits.max).astype(dtype)
     return np.where(rng.random(shape) < outliers, _draw(rng, shape, dtype), usual)
 
 

@@ -259,7 +259,8 @@ def random_case(node, rng):
         return attention_cases.AttentionCase.random(node, rng)
     case = Case.random(node, rng, has_bias=rng.random() < 0.7, quantization=random_quantization(node, rng))
     if is_quantized(node) and rng.random() < 0.5:
-        x = crowded(rng, node.input_shape, node.dtype, case.quantization.get("input_zero_point", 0))
+        centre = pick(rng, [case.quantization.get("input_zero_point", 0), np.iinfo(node.dtype).min])
+        x = crowded(rng, node.input_shape, node.dtype, centre, spread=pick(rng, [20, 20, 60]))
         case = replace(case, x=x, w=case.w // pick(rng, [1, 2]))  # as with a quantizer's reduced range
     if node.dtype.kind == "f" and not node.blocks and rng.random() < 0.4:
         case = skipping.with_zeros(case, rng, pick(rng, [0.3, 0.6, 0.9, 1]))

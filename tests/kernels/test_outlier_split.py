@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+from contextlib import nullcontext
 from dataclasses import replace
 from unittest import mock
 
@@ -87,6 +88,18 @@ def test_pairs_and_weights_at_the_edge_of_the_proof(weight):
     check(node, x, np.full((160, 64), weight, np.int8))
 
 
+@pytest.mark.parametrize("weight", [-128, 127, -65, -64, 64])
+@pytest.mark.parametrize("words", [2, 4])
+def test_results_are_added_in_int16_only_as_far_as_they_fit(words, weight):
+    """Each row has one kind of total, for the inputs that meet in an int16 over so many words."""
+    node = cd.GemmNode(48, 64, 176, dtype="uint8", rhs_dtype="int8", is_rhs_constant=True)
+    x = np.zeros((48, 176 // (4 * words), words, 2, 2), np.uint8)
+    for row, total in enumerate(np.repeat([255, 256, 258, 259, 510, 511, 513, 1020], 6)):
+        parts = [min(127 + i % 2, (total + i) // (2 * words)) for i in range(2 * words)]
+        x[row, row % x.shape[1], :, row % 2] = np.reshape(parts, (words, 2))
+    check(node, x.reshape(48, 176), np.full((176, 64), weight, np.int8))
+
+
 @pytest.mark.parametrize("name", NODES)
 def test_panels_of_seven_bits_mix_with_others(name):
     node, rng = NODES[name](dtype="uint8", weight_dtype="int8"), np.random.default_rng(4)
@@ -117,6 +130,13 @@ def in_halves(k, x, w):
     return k.join([multiply_bytes(half, *part) for part in parts], 16)
 
 
+WITHOUT_AVX512 = {
+    "multiply_bytes": in_halves,
+    "added_in_place": lambda k, totals, terms: [a + b for a, b in zip(totals, terms, strict=True)],
+    "settled": lambda k, x, in_order: x,
+}
+
+
 @pytest.mark.parametrize("name", ["avx2", "avx512"])
 def test_each_width_is_exact_and_keeps_its_sums_in_registers(name):
     """Two halves of AVX2 stand in for AVX-512."""
@@ -126,7 +146,7 @@ def test_each_width_is_exact_and_keeps_its_sums_in_registers(name):
     x = crowded(np.random.default_rng(3), node.input_shape, "uint8", 100)
     with (
         mock.patch("cpudispatch.kernels.tile.walks.has_pmaddubsw", return_value=True),
-        mock.patch.object(outlier_split, "multiply_bytes", in_halves if name == "avx512" else multiply_bytes),
+        mock.patch.multiple(outlier_split, **WITHOUT_AVX512) if name == "avx512" else nullcontext(),
     ):
         tile = check(node, x, isa=stand_in, input_zero_point=100)[0]
     blocks = re.split(r"\n(?=\.?LBB)", outlier_split.by_split_rows.assembly(real, "int32", tile))

@@ -155,7 +155,7 @@ class Pairs(_Packed):
         if found := _instruction(k.isa, _FUSED_PAIRS):
             return _vnni(k, found, x, w, total)
         if found := _instruction(k.isa, _PAIRS):
-            return _added_in_place(k, [total], [k.intrinsic(found, k.vector, x, w)])[0]
+            return added_in_place(k, [total], [k.intrinsic(found, k.vector, x, w)])[0]
         return _add_products(k, x, "sext", w, total)
 
     def add_row(self, k: Builder, x: Value, weights: list[Value], totals: list[Value]) -> list[Value]:
@@ -163,7 +163,7 @@ class Pairs(_Packed):
         if not found or len(totals) != 2 or _instruction(k.isa, _FUSED_PAIRS):
             return super().add_row(k, x, weights, totals)
         # Both products and then both additions keep Zen's pipes 5% busier than one after the other.
-        return _added_in_place(k, totals, [k.intrinsic(found, k.vector, x, w) for w in weights])
+        return added_in_place(k, totals, [k.intrinsic(found, k.vector, x, w) for w in weights])
 
 
 @dataclass(frozen=True)
@@ -352,17 +352,17 @@ def _add_products(k: Builder, a: Value, widen_a: str, b: Value, total: Value, wi
     return settled(k, total) if k.vector_bytes == 16 else total
 
 
-def _added_in_place(k: Builder, totals: list[Value], terms: list[Value]) -> list[Value]:
+def added_in_place(k: Builder, totals: list[Value], terms: list[Value]) -> list[Value]:
     """AVX's addition may write any register. LLVM then lets a full tile's sums wander, and spills some."""
     # SSE's is in place anyway, and LLVM assembles only for the host's architecture.
     if k.vector_bytes == 16 or not process_triple().startswith(_X86):
         return [settled(k, total + term) for total, term in zip(totals, terms, strict=True)]
-    n, each = len(totals), range(len(totals))
-    text = "\n".join(f"vpaddd ${2 * n + i}, ${i}, ${i}" for i in each)
-    constraints = ",".join([*["=&v"] * n, *map(str, each), *"v" * n])
-    signature = ir.FunctionType(
-        ir.LiteralStructType([k.vector] * n) if n > 1 else k.vector, [k.vector] * 2 * n
+    n, each, vector = len(totals), range(len(totals)), totals[0].raw.type
+    text = "\n".join(
+        f"vpadd{'w' if vector.element == _INT16 else 'd'} ${2 * n + i}, ${i}, ${i}" for i in each
     )
+    constraints = ",".join([*["=&v"] * n, *map(str, each), *"v" * n])
+    signature = ir.FunctionType(ir.LiteralStructType([vector] * n) if n > 1 else vector, [vector] * 2 * n)
     sums = k.ir.asm(signature, text, constraints, [x.raw for x in totals + terms], k.lanes == 16 or n > 1)
     return [k.wrap(k.ir.extract_value(sums, i) if n > 1 else sums) for i in each]
 
@@ -377,5 +377,7 @@ def settled(k: Builder, total: Value, *, in_order: bool = False) -> Value:
     if register is None:
         return total
     return k.wrap(
-        k.ir.asm(ir.FunctionType(k.vector, [k.vector]), "", f"={register},0", [total.raw], in_order)
+        k.ir.asm(
+            ir.FunctionType(total.raw.type, [total.raw.type]), "", f"={register},0", [total.raw], in_order
+        )
     )

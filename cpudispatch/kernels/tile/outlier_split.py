@@ -3,16 +3,19 @@
 That instruction adds two products of an unsigned byte and a signed one, and saturates. It cannot, whatever
 the weights, if the two inputs are together at most 255. Real activations crowd around their zero point, so
 nearly all pairs are like that once the zero point has been *shifted* low enough. `split_outliers` sets the
-other pairs aside, and the tile multiplies those few as int16. Where a panel's weights have seven bits, as
-quantizers make them with `reduce_range`, two results are added in int16 before they are widened, which gains
-a tenth.
+other pairs aside, and the tile multiplies those few as int16.
+
+Widening each result takes a multiplier too. But the results of two or four words can be added in int16 first,
+where all inputs that meet in it are together at most 255, as they mostly are after a ReLU. That gains 15% or
+25%. Twice as many can be added where a panel's weights have seven bits, as they do with `reduce_range`.
 
 A split run takes as much room as in int16. It has its bytes, with zeros for what was set aside; a header of
-two int32, the count and the shift; and for each pair aside, its number and its two int16.
+two int32; and for each pair aside, its number and its two int16. The first of the header is the count of
+those pairs, with a flag for each number of words that cannot be added. The second is the shift.
 """
 
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -21,14 +24,16 @@ from llvmlite import ir
 from ...compile.compiler import Generator
 from ...compile.value import INDEX, INT32, Value, element_type
 from ...compile.vector import Builder, typed
-from .dots import Pairs, Quads, multiply_bytes
+from .dots import Pairs, Quads, added_in_place, multiply_bytes, settled
 from .epilogue import Region, Sums
 from .generator import UNROLL, ByRows, Tile
 
 UNIT = 16  # a run is a multiple of so many elements
 TOO_MANY = 1 << 40  # what `split_outliers` returns at once when a run has no room for its pairs
 _MAX_PAIR = 255
-_NARROW = 64  # the largest size of weights with which two results fit in int16
+_NARROW = 64  # the largest size of weights with which twice as many results fit in int16
+_NOT_TWO, _NOT_FOUR = 1 << 29, 1 << 28
+_COUNT = _NOT_FOUR - 1
 _CENTRE = 80  # the highest zero point after the shift: 80 steps fit below it, and 95 for a pair above
 _ENTRY = 8  # bytes of the header, and of a pair that is aside
 _UINT8, _INT8, _INT16 = map(np.dtype, (np.uint8, np.int8, np.int16))
@@ -47,34 +52,59 @@ def split_outliers(k: Builder, dtype: np.dtype, stored: np.dtype) -> None:
         x = shorts.load(start + at * stored.itemsize, dtype=stored)
         return x - shorts.spread(shift.cast("trunc", element_type(_INT16)))
 
-    def some(count: int, at: Value, start: Value, place: Value, end: list[Value]) -> None:
-        half, x = k.with_lanes(count // 2), shifted(start, at, count)
+    def narrowed(x: Value) -> list[Value]:
+        """As bytes, and the sum of each pair of those."""
+        octets = k.at_most(k.at_least(x, 0), 255).cast("trunc", element_type(_UINT8))
+        pairs = k.wrap(k.ir.bitcast(octets.raw, ir.VectorType(element_type(_INT16), x.raw.type.count // 2)))
+        return [octets, (pairs & 255) + (pairs >> 8 & 255)]
+
+    def set_aside(x: Value, at: Value, start: Value, place: Value, end: Value) -> list[Value]:
+        """What is left of `x`, `narrowed`, and the new end of the entries."""
+        half = k.with_lanes(x.raw.type.count // 2)
         pairs = k.wrap(k.ir.bitcast(x.raw, half.vector))
         # As unsigned numbers, negative elements are too large.
         is_aside = (pairs & 0xFFFF) + (pairs >> 16 & 0xFFFF) > _MAX_PAIR
         kept = k.wrap(k.ir.bitcast(k.select(~is_aside, pairs, 0).raw, x.raw.type))
-        k.write(k.at_most(k.at_least(kept, 0), 255).cast("trunc", element_type(_UINT8)), place + at)
-        bits = [k.wrap(k.ir.bitcast(is_aside.raw, ir.IntType(half.lanes))).cast("zext", INDEX)]
-        with k.when(bits[0].differs(0), carry=end):
-            last = end[0] + _ENTRY * k.wrap(k.ir.ctpop(bits[0].raw))
-            with k.ir.if_then((last > 2 * depth).raw):
+        state = [end, k.wrap(k.ir.bitcast(is_aside.raw, ir.IntType(half.lanes))).cast("zext", INDEX)]
+        with k.while_nonzero(state):
+            entry, bits = state
+            with k.ir.if_then((entry + _ENTRY > 2 * depth).raw):
                 k.give(k.index(TOO_MANY))
-            with k.loop(last, start=end[0], step=_ENTRY, carry=bits) as entry:
-                number = (at >> 1) + k.wrap(k.ir.cttz(bits[0].raw, ir.IntType(1)(1)))
-                k.write(number.cast("trunc", INT32), place + entry)
-                k.write(shifted(start, 2 * number, 2), place + entry + 4)
-                bits[0] &= bits[0] - 1
-            end[0] = last
+            number = (at >> 1) + k.wrap(k.ir.cttz(bits.raw, ir.IntType(1)(1)))
+            k.write(number.cast("trunc", INT32), place + entry)
+            k.write(shifted(start, 2 * number, 2), place + entry + 4)
+            state[:] = entry + _ENTRY, bits & bits - 1
+        return [*narrowed(kept), state[0]]
+
+    def some(count: int, at: Value, start: Value, place: Value, state: list[Value]) -> None:
+        """`state` is the end of the entries, and the bits of all sums over two words and over four."""
+        half, x = k.with_lanes(count // 2), shifted(start, at, count)
+        found = [*narrowed(x), state[0]]
+        low, high = (k.shuffle(x, x, range(first, first + half.lanes)) for first in (0, half.lanes))
+        with k.when(half.any(((low | high | found[1]) & ~_MAX_PAIR).differs(0)), carry=found):
+            found[:] = set_aside(x, at, start, place, state[0])
+        octets, sums, state[0] = found
+        k.write(octets, place + at)
+        for i in (1, 2):
+            sums += k.shuffle(sums, sums, [lane ^ 1 << i for lane in range(half.lanes)])
+            state[i] |= k.shuffle(sums, sums, [lane % half.lanes for lane in range(UNIT)])
 
     with k.loop(runs, carry=total) as run:
-        start, place, end = source + run * source_pitch, target + run * pitch, [depth + _ENTRY]
+        start, place, wide = (
+            source + run * source_pitch,
+            target + run * pitch,
+            typed(k.with_lanes(UNIT), _INT16),
+        )
+        state = [depth + _ENTRY, wide.splat(0), wide.splat(0)]
         bulk = depth & -(2 * UNIT)
-        with k.loop(bulk, step=2 * UNIT, carry=end) as at:
-            some(2 * UNIT, at, start, place, end)
-        with k.when(bulk < depth, carry=end):
-            some(UNIT, bulk, start, place, end)
-        count = (end[0] - depth) // _ENTRY - 1
-        k.write(count.cast("trunc", INT32), place + depth)
+        with k.loop(bulk, step=2 * UNIT, carry=state) as at:
+            some(2 * UNIT, at, start, place, state)
+        with k.when(bulk < depth, carry=state):
+            some(UNIT, bulk, start, place, state)
+        count = header = (state[0] - depth) // _ENTRY - 1
+        for flag, bits in zip((_NOT_TWO, _NOT_FOUR), state[1:], strict=True):
+            header |= k.select(wide.any(bits > _MAX_PAIR), k.index(flag), 0)
+        k.write(header.cast("trunc", INT32), place + depth)
         k.write(shift, place + depth + 4)
         total[0] += count
     k.give(total[0])
@@ -99,12 +129,16 @@ def _widened(k: Builder, shorts: list[Value], totals: list[Value]) -> list[Value
 class _Split(ByRows):
     def __init__(self, k: Builder, tile: Tile) -> None:
         quads: dict[str, Any] = {"dot": _Bytes(False, False), "input_dtype": _UINT8, "wide_dtype": _INT8}
-        super().__init__(k, replace(tile, prefetch_lines=2 * tile.prefetch_lines, **quads))
+        # Each sum has a second in int16. Beside them go a word's weights, the input and a product.
+        vectors = len(k.counts(tile.columns))
+        rows = min(tile.rows, max(1, (k.isa.registers - vectors - 2) // (2 * vectors)))
+        super().__init__(k, replace(tile, rows=rows, prefetch_lines=2 * tile.prefetch_lines, **quads))
         self.together = 1  # words whose results are added in int16
         walk = self.walk
         walk.depth, walk.words, walk.ahead_step = walk.depth >> 1, walk.words >> 1, 2 * walk.ahead_step
         self.pair_row = 2 * tile.panel_width  # bytes
-        self.offsets = walk.spare + walk.words * (2 * self.pair_row)
+        self.ones = walk.spare + walk.words * (2 * self.pair_row)  # there is no register for them
+        self.offsets = self.ones + k.vector_bytes
 
     def _widen(self, panel: Value) -> Value:
         """Weave the rows of pairs into rows of quads, and see whether the weights are narrow."""
@@ -118,6 +152,7 @@ class _Split(ByRows):
                 ends[:] = k.at_most(ends[0], x), k.at_least(ends[1], x)
             k.write(k.shuffle(pairs.load(places[0]), pairs.load(places[1]), weave), walk.spare + at)
         self.is_narrow = ~octets.any((ends[0] < -_NARROW) | (ends[1] > _NARROW))
+        k.write(typed(k.widened(2), _INT16).splat(1), self.ones)
         self._store_offsets()
         return walk.spare
 
@@ -131,24 +166,21 @@ class _Split(ByRows):
         for j in vectors:
             k.store(sums[j] * k.spread(shift), self.offsets + j * k.vector_bytes)
 
-    def _down_panel(self, column: Value | int, weights: Value, ahead: list[Value]) -> None:
-        k, tile, vectors = self.k, self.tile, len(self.counts)
-        for together, is_chosen in ((1, ~self.is_narrow), (2, self.is_narrow)):
-            # Beside the sums go each word's weights and input, the ones, and products that replace no input.
-            room = k.isa.registers - together * (vectors + 1) - 1 - (vectors + together - 2)
-            self.tile, self.together = replace(tile, rows=min(tile.rows, max(1, room // vectors))), together
-            with k.when(is_chosen):
-                super()._down_panel(column, weights, list(ahead))
-
     def _add_words(self, sums: Sums, sources: list[Value], start: Value, weights: Value) -> None:
         k, dot, (_, b_step) = self.k, self.tile.dot, self._steps()
-        for first in range(0, UNROLL, self.together):
-            words = range(first, first + self.together)
-            columns = list(zip(*(self._load_row(weights + word * b_step) for word in words), strict=True))
-            for row, source in zip(sums, sources, strict=True):
-                xs = [dot.broadcast(k, source + (start + 4 * word), _UINT8) for word in words]
-                shorts = [reduce(Value.__add__, map(partial(multiply_bytes, k), xs, ws)) for ws in columns]
-                row[:] = _widened(k, shorts, row)
+        shorts: Sums = [[] for _ in sums]
+        for word in range(UNROLL):
+            row = list(self._load_row(weights + word * b_step))
+            for totals, so_far, source in zip(sums, shorts, sources, strict=True):
+                x = dot.broadcast(k, source + (start + 4 * word), _UINT8)
+                products = [multiply_bytes(k, x, w) for w in row]
+                so_far[:] = (
+                    added_in_place(k, so_far, products)
+                    if word % self.together
+                    else [settled(k, x, in_order=True) for x in products]
+                )
+                if (word + 1) % self.together == 0:
+                    totals[:] = _PAIRS.add_row(k, k.read(self.ones, so_far[0].raw.type), so_far, totals)
 
     def _start(self, region: Region) -> Sums:
         k = self.k
@@ -158,15 +190,26 @@ class _Split(ByRows):
         ]
 
     def _add_run(self, state: list[Any], sources: list[Value]) -> None:
+        """A run is whole groups of UNROLL words."""
         k, pairs = self.k, state[1] + self.to_pairs
-        super()._add_run(state, sources)
-        headers = [source + 4 * self.walk.depth for source in sources]
-        for sums, header in zip(state[0], headers, strict=True):
-            with k.loop(k.read(header, INT32).cast("zext", INDEX), carry=sums) as i:
-                entry = header + (i + 1) * _ENTRY
-                row = pairs + k.read(entry, INT32).cast("zext", INDEX) * self.pair_row
-                weights = [_PAIRS.load(k, row + 2 * j * k.lanes, _INT8, k.lanes) for j in range(len(sums))]
-                sums[:] = _PAIRS.add_row(k, _PAIRS.broadcast(k, entry + 4, _INT16), weights, sums)
+        places = [source + 4 * self.walk.depth for source in sources]
+        headers = reduce(Value.__or__, (k.read(place, INT32) for place in places))
+        takes_two, takes_four = ((headers & flag).equals(0) for flag in (_NOT_TWO, _NOT_FOUR))
+        takes_two, takes_four = takes_two | self.is_narrow, takes_four | takes_two & self.is_narrow
+        for self.together, is_chosen in ((1, ~takes_two), (2, takes_two & ~takes_four), (4, takes_four)):
+            with k.when(is_chosen, carry=state):
+                self._in_order(state, sources)
+        with k.when((headers & _COUNT).differs(0), carry=state[0]):
+            for sums, place in zip(state[0], places, strict=True):
+                self._add_aside(sums, place, pairs)
+
+    def _add_aside(self, sums: list[Value], header: Value, pairs: Value) -> None:
+        k = self.k
+        with k.loop((k.read(header, INT32) & _COUNT).cast("zext", INDEX), carry=sums) as i:
+            entry = header + (i + 1) * _ENTRY
+            row = pairs + k.read(entry, INT32).cast("zext", INDEX) * self.pair_row
+            weights = [_PAIRS.load(k, row + 2 * j * k.lanes, _INT8, k.lanes) for j in range(len(sums))]
+            sums[:] = _PAIRS.add_row(k, _PAIRS.broadcast(k, entry + 4, _INT16), weights, sums)
 
 
 @Generator
