@@ -42,7 +42,7 @@ def only_if_compiled() -> Iterator[None]:
 
 
 def is_ours(function: Callable[..., Any]) -> bool:
-    return str(getattr(function, "__module__", "")).startswith(f"{__name__.partition('.')[0]}.")
+    return str(getattr(function, "__module__", "")).startswith(f"{__name__.partition('.')[0]}.kernels.numba.")
 
 
 class NumbaFunction:

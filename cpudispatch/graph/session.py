@@ -52,6 +52,7 @@ Build = Callable[[GraphBuilder, list[Any]], Sequence[Tensor | Opaque] | Stage]
 class Session(Planner):
     """The planner of the network that `build` makes.
 
+    >>> import numpy as np
     >>> session = Session(lambda g, inputs: [g.apply("relu", inputs[0])], [Port()], Options(), Resources())
     >>> session.run([np.float32([-1, 2, 3])])
     [array([0., 2., 3.], dtype=float32)]
