@@ -16,7 +16,16 @@ from .base.version import __version__ as __version__
 from .errors import Error, UnsupportedError
 from .impl_type import ImplDescType, format_impl_name, parse_impl_name
 from .machine.threads import get_num_threads, set_num_threads
-from .problem import AttentionNode, ChainNode, ConvNode, ConvTransposeNode, FullyConnectedNode, GemmNode
+from .problem import (
+    AttentionNode,
+    ChainNode,
+    ConvBackwardDataNode,
+    ConvBackwardWeightsNode,
+    ConvNode,
+    ConvTransposeNode,
+    FullyConnectedNode,
+    GemmNode,
+)
 
 if TYPE_CHECKING:
     from . import logs as logs
@@ -30,6 +39,7 @@ if TYPE_CHECKING:
     from .dispatch.selection import rank_impls, select_impl
     from .dispatch.tuner import tune
     from .functional.attention import attention
+    from .functional.backward import conv_backward
     from .functional.config import show_config
     from .functional.contractions import einsum, tensordot
     from .functional.convolution import conv, conv_transpose
@@ -52,6 +62,7 @@ _LAZY = {
     "select_impl": "dispatch.selection",
     "attention": "functional.attention",
     "conv": "functional.convolution",
+    "conv_backward": "functional.backward",
     "conv_transpose": "functional.convolution",
     "einsum": "functional.contractions",
     "tensordot": "functional.contractions",
@@ -71,9 +82,10 @@ _LAZY = {
 _SUBPACKAGES = ("logs", "onnx", "signal", "simd", "testing", "torch")
 
 __all__ = [
-    "AttentionNode", "ChainNode", "ConvNode", "ConvTransposeNode", "Error", "FullyConnectedNode", "GemmNode",
-    "Impl", "ImplDescType", "Kernel", "Primitive", "QuantizedWeights", "UnsupportedError", "attention",
-    "conv", "conv_transpose", "detect_cpu", "einsum", "explain", "format_impl_name", "get_flush_subnormals",
+    "AttentionNode", "ChainNode", "ConvBackwardDataNode", "ConvBackwardWeightsNode", "ConvNode",
+    "ConvTransposeNode", "Error", "FullyConnectedNode", "GemmNode", "Impl", "ImplDescType", "Kernel",
+    "Primitive", "QuantizedWeights", "UnsupportedError", "attention", "conv", "conv_backward",
+    "conv_transpose", "detect_cpu", "einsum", "explain", "format_impl_name", "get_flush_subnormals",
     "get_num_threads", "get_precision", "kernel", "linear", "load", "matmul", "parse_impl_name",
     "patch_onnxruntime", "quantize_weights", "quantized_matmul", "rank_impls", "select_impl",
     "set_flush_subnormals", "set_num_threads", "set_precision", "show_config", "tensordot", "tune",

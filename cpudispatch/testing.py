@@ -64,7 +64,8 @@ def prepared(impl: Impl) -> Callable[[], np.ndarray]:
     given = dict(workload.operands)
     keywords = {"residual": given.pop("residual")} if node.residual else {}
     if node.has_weights:
-        return partial(impl.prepare(workload.weights), given["x"], out=workload.out, **keywords)
+        del given["weights"]
+        return partial(impl.prepare(workload.weights), *given.values(), out=workload.out, **keywords)
     return partial(impl.prepare(), *given.values(), out=workload.out, **keywords)
 
 

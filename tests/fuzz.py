@@ -25,6 +25,7 @@ from functools import partial
 from unittest import mock
 
 import attention_cases
+import backward_cases
 import fences
 import numpy as np
 import one_calls
@@ -66,6 +67,7 @@ TYPES = {
 CLAMPS = ["relu", "relu6", ("clip", -1, 2)]
 CURVES = ["sigmoid", "tanh", "silu", "gelu", "hardswish", ("leaky_relu", 0.1)]
 ATTENTION_SHARE = 0.1  # of the seeds
+BACKWARD_SHARE = 0.15
 NODES_PER_SEED = 12
 PLANS_PER_FAMILY = 8
 CALLS_PER_SEED = 2  # of one-call functions
@@ -166,12 +168,22 @@ def random_block_product(layer, rng):
     return cd.GemmNode(extent(rng, 40), extent(layer, 150), depth, batch=pick(rng, [(), (), (2,)]), **options)
 
 
+def random_gradient(layer, rng):
+    options = {"dtype": pick(layer, ["float32"] * 6 + ["float64", "float64", "float16"])}
+    options |= {"weight_dtype": options["dtype"], "constant_weights": layer.random() < 0.5}
+    options["precision"] = pick(layer, ["highest", "highest", "high"])
+    kind = pick(layer, [cd.ConvNode, cd.ConvNode, cd.ConvTransposeNode])
+    return pick(layer, backward_cases.NODES)(random_convolution(layer, rng, options, kind))
+
+
 def random_node(layer, rng):
     """`layer` draws what the nodes of one seed have in common, and `rng` the rest."""
     if layer.random() < ATTENTION_SHARE:
         return attention_cases.random_node(layer, rng, extent, pick)
     if layer.spawn(1)[0].random() < 0.08:
         return random_block_product(layer, rng)
+    if layer.spawn(1)[0].random() < BACKWARD_SHARE:
+        return random_gradient(layer, rng)
     shares = np.array(list(TYPES.values()))
     dtype, weight_dtype = list(TYPES)[layer.choice(len(TYPES), p=shares / shares.sum())]
     options = {"dtype": dtype, "weight_dtype": weight_dtype, "constant_weights": layer.random() < 0.6}
@@ -257,6 +269,9 @@ def make_uneven(case, rng):
 def random_case(node, rng):
     if isinstance(node, cd.AttentionNode):
         return attention_cases.AttentionCase.random(node, rng)
+    if isinstance(node, backward_cases.NODES):
+        case = backward_cases.BackwardCase.random(node, rng)
+        return case.with_outliers(rng) if rng.random() < 0.5 else case
     case = Case.random(node, rng, has_bias=rng.random() < 0.7, quantization=random_quantization(node, rng))
     if is_quantized(node) and rng.random() < 0.5:
         centre = pick(rng, [case.quantization.get("input_zero_point", 0), np.iinfo(node.dtype).min])
@@ -339,7 +354,11 @@ def run_case(case, impl, rng):
 
         with mock.patch.object(Skipping, "record", autospec=True, side_effect=Skipping.record) as skips:
             case.check(impl, run(case))
-        if skips.called and case.x.dtype == case.w.dtype in (np.float32, np.float64):
+        if (
+            skips.called
+            and isinstance(case, Case)
+            and case.x.dtype == case.w.dtype in (np.float32, np.float64)
+        ):
             special = skipping.with_special_values(skipping.with_zeros(case, rng, rng.random()), rng)
             skipping.assert_same_bits(*skipping.in_both_forms(partial(run, special)), impl)
 

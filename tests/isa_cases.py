@@ -9,6 +9,7 @@ import json
 import numpy as np
 import oracle
 from attention_cases import AttentionCase
+from backward_cases import BackwardCase
 from cases import Case
 
 import cpudispatch as cd
@@ -35,6 +36,9 @@ NODES = [
     cd.ConvTransposeNode((1, 9, 20), (9, 8, 4), stride=2),
     cd.ConvNode((1, 9, 9, 35), (37, 35, 3, 3), channels_last=True, precision="high"),
     cd.ChainNode((1, 7, 9, 35), [((35, 35, 1, 1),), ((35, 1, 3, 3), 1, 1, 1, 35)]),
+    cd.ConvBackwardWeightsNode(cd.ConvNode((2, 9, 11, 19), (37, 19, 3, 3), channels_last=True)),
+    cd.ConvBackwardWeightsNode(cd.ConvNode((2, 19, 30), (37, 19, 1))),
+    cd.ConvBackwardWeightsNode(cd.ConvNode((2, 19, 9, 9), (19, 1, 3, 3), 2, groups=19)),
     cd.GemmNode(20, 70, 37, precision="high"),
     cd.GemmNode(50, 130, 70),
     cd.GemmNode(50, 130, 70, is_rhs_constant=True, dtype="float64"),
@@ -72,8 +76,9 @@ def check(node, isa):
     rng = np.random.default_rng(0)
     impls = [impl for impl in oracle.every_impl(node) if impl.is_native and impl.target.isa == isa]
     impls = oracle.without_numba(impls)
-    if isinstance(node, cd.AttentionNode) or node.blocks:
-        case = (Case if node.blocks else AttentionCase).random(node, rng)
+    kind = {cd.AttentionNode: AttentionCase, cd.ConvBackwardWeightsNode: BackwardCase}.get(type(node))
+    if kind or node.blocks:
+        case = (kind or Case).random(node, rng)
         for impl in impls:
             case.check(impl, case.prepare(impl)())
         return impls

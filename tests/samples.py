@@ -12,6 +12,7 @@ import numpy as np
 import oracle
 import pytest
 from attention_cases import AttentionCase
+from backward_cases import BackwardCase
 from cases import Case
 
 import cpudispatch as cd
@@ -48,6 +49,10 @@ WITH_BLOCKS = [
 ]
 CHAIN = cd.ChainNode((2, 9, 9, 8), [((16, 8, 1, 1), 1, 0, 1, 1, "relu"), ((16, 1, 3, 3), 1, 1, 1, 16)])
 ATTENTION = cd.AttentionNode((2, 4, 19, 9), (2, 2, 23, 9), (2, 2, 23, 7), causal=True, precision="high")
+GRADIENTS = [
+    cd.ConvBackwardWeightsNode(NODES[name].with_options(activation=None))
+    for name in ("3x3 last", "1x1", "depthwise last")
+]
 each_sample = pytest.mark.parametrize("name", NODES)
 each_float_sample = pytest.mark.parametrize("name", [name for name in NODES if "8-bit" not in name])
 
@@ -89,6 +94,7 @@ def prepare_all():
         others = [
             AttentionCase.random(ATTENTION, random),
             *(Case.random(node, random) for node in WITH_BLOCKS),
+            *(BackwardCase.random(node, random) for node in GRADIENTS),
         ]
         for case in [*map(sample, NODES), *others]:
             for impl in oracle.without_numba(best_impls(case.node)) + by_numba(case.node):

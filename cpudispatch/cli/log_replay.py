@@ -45,7 +45,7 @@ def _describe_replay(result: Replay) -> Document:
 def show(document: Document) -> None:
     if not document["problems"]:
         print_text(
-            "\nNothing to replay: that needs forward convolutions or products with their shapes, "
+            "\nNothing to replay: that needs convolutions or products with their shapes, "
             "which OpenVINO's counters never have."
         )
         return

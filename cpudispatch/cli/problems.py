@@ -13,12 +13,13 @@ import click
 from ..base.precision import HIGHEST, PRECISIONS, as_precision, using
 from ..errors import ArgumentError
 from ..machine.threads import MAX_THREADS, set_num_threads
-from ..problem import Node, networks
+from ..problem import ConvBackward, Node, networks
 from ..problem.descriptor import parse_problem
 from .kernels import kernels_option
 
 HELP = f"""A PROBLEM is a oneDNN descriptor (mb1_ic64oc64_ih56oh56kh3ph1, mb8ic512oc100, 128x768:768x3072; put
-deconv: before a transposed convolution), a network ({", ".join(networks.NAMES)}), a .onnx model or a log."""
+deconv: before a transposed convolution, and backward_data: or backward_weights: before a layer for a
+gradient), a network ({", ".join(networks.NAMES)}), a .onnx model or a log."""
 
 precision_option = click.option(
     "--precision", type=click.Choice(PRECISIONS), help="The error that float32 products may have."
@@ -149,7 +150,7 @@ def _read(text: str, options: ProblemOptions) -> list[tuple[Node, int]]:
         return onnx.problems(text, options.shapes)
     from .. import logs
 
-    return logs.problems(sys.stdin.buffer if text == "-" else text)
+    return logs.problems(sys.stdin.buffer if text == "-" else text, backward=True)
 
 
 def _adjusted(node: Node, options: ProblemOptions) -> Node:
@@ -163,7 +164,8 @@ def _adjusted(node: Node, options: ProblemOptions) -> Node:
         "precision": HIGHEST if options.strict else options.precision,
         "zeros": options.zeros,
     }
-    if (is_last := node.arguments.get("channels_last")) is not None:
+    layer = node.forward if isinstance(node, ConvBackward) else node
+    if (is_last := layer.arguments.get("channels_last")) is not None:
         batch, *rest = node.input_shape
         if options.channels_last not in (None, is_last):
             rest = [*rest[1:], rest[0]] if options.channels_last else [rest[-1], *rest[:-1]]

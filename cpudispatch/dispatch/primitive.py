@@ -70,6 +70,8 @@ class Primitive:
         if "weights" not in node.operands and (weights is not None or bias is not None):
             listed = ", ".join(node.inputs)
             raise ArgumentError(f"{node.kind} has no constants: pass {listed} to what prepare() returns")
+        if bias is not None and "bias" not in node.operands:
+            raise ArgumentError(f"{node.kind} takes no bias")
         if weights is not None:
             packed = impl.pack(weights, bias, is_scaled="scale" in constants)
             if not impl.family.gives_weights_back:

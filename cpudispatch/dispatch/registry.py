@@ -3,6 +3,8 @@
 from ..kernels.attention.families import ByKeys, ByQueries
 from ..kernels.attention.rounded import RoundedByQueries
 from ..kernels.blas import Blas
+from ..kernels.conv.backward.data import Mirrored, for_backward_data
+from ..kernels.conv.backward.weights import DepthwiseWeights, DirectWeights, PointwiseWeights, WinogradWeights
 from ..kernels.conv.chain.family import ByLines, InTurn
 from ..kernels.conv.decomposed.dilated_depthwise import DilatedDepthwise
 from ..kernels.conv.decomposed.input_phases import InputPhases
@@ -41,6 +43,7 @@ BUILT_IN: list[Family] = [
     Im2col(),
     SparseTaps(),
     InputPhases(),
+    *map(Mirrored, (Pointwise(), Depthwise(), Direct(), Winograd(), RoundedDirect(), RoundedWinograd())),
     ConvTranspose(),
     MergedPhases(),
     MergedWinograd(),
@@ -56,9 +59,13 @@ BUILT_IN: list[Family] = [
     ByQueries(),
     RoundedByQueries(),
     ByKeys(),
+    PointwiseWeights(),
+    DepthwiseWeights(),
+    DirectWeights(),
+    WinogradWeights(),
     Blas(),
-    Fallback(),
 ]
+BUILT_IN += [*for_backward_data(BUILT_IN), Fallback()]
 
 
 def families(node: Node | None = None) -> list[Family]:

@@ -145,7 +145,9 @@ class Runner:
         if not any(array.size for array in written.values()):
             return
         if self.packed is not None:
-            given |= {"weights": self.packed.data, "bias": self.packed.bias}
+            given |= {"weights": self.packed.data} | (
+                {} if self.packed.bias is None else {"bias": self.packed.bias}
+            )
         read = (name for name in node.operands if name not in written and given.get(name) is not None)
         self._in_python(node, self._constants | given | {name: flushed(given[name]) for name in read})
         for array in written.values():

@@ -8,13 +8,24 @@ from typing import Any, NamedTuple
 
 from ..errors import Error
 from ..impl_type import ImplDescType, parse_impl_name
-from ..problem import KINDS, GemmNode, Node, log_line
+from ..problem import (
+    KINDS,
+    ConvBackward,
+    ConvBackwardDataNode,
+    ConvBackwardWeightsNode,
+    Convolution,
+    GemmNode,
+    Node,
+    log_line,
+)
 from ..problem.activation import Activation, as_activation
 from ..problem.convolution import TWO_AXES
 from ..problem.descriptor import parse_problem
 from .events import REMEMBERED_CALLS, Execution
 
-_NODE_TYPES = {kind.log_kind: kind for kind in KINDS.values()} | {"gemm_api": GemmNode}
+_GRADIENTS = {kind.log_propagation: kind for kind in (ConvBackwardDataNode, ConvBackwardWeightsNode)}
+_NODE_TYPES = {kind.log_kind: kind for kind in KINDS.values() if not issubclass(kind, ConvBackward)}
+_NODE_TYPES["gemm_api"] = GemmNode
 _DTYPES = {theirs: ours for ours, theirs in log_line.TYPE_NAMES.items()} | {"s16": "int16"}
 _ACTIVATIONS = {post_op: name for name, post_op in log_line.POST_OPS.items()} | {
     "eltwise_hardswish": "hardswish"
@@ -59,9 +70,9 @@ def has_shapes(call: Execution) -> bool:
     return call.kind in _NODE_TYPES
 
 
-def node_of(call: Execution) -> Node | None:
-    """The node of a forward convolution or product on the CPU; None for any other call."""
-    if not has_shapes(call) or call.is_backward or not call.on_cpu:
+def node_of(call: Execution, *, backward: bool = False) -> Node | None:
+    """The node of a convolution or product on the CPU, or None. A gradient has one only with `backward`."""
+    if not has_shapes(call) or (call.is_backward and not backward) or not call.on_cpu:
         return None
     try:
         return rebuild(call)
@@ -96,7 +107,12 @@ def rebuild(call: Execution, **overrides: Any) -> Node:
         options["channels_last"] = source.layout in _CHANNELS_LAST and not source.library_chose_layout
         options["constant_weights"] = log_line.CHANGING_WEIGHTS not in auxiliary
         options["strict"] = log_line.STRICT in auxiliary
-    return _parse(call, **(options | overrides))
+    node = _parse(call, **(options | overrides))
+    if not call.is_backward:
+        return node
+    if not isinstance(node, Convolution) or call.propagation not in _GRADIENTS:
+        raise Error(f"cpudispatch has no {call.propagation} pass for {call.kind}")
+    return _GRADIENTS[call.propagation](node.with_options(constant_weights=False))  # as in training
 
 
 def _parse(call: Execution, **options: Any) -> Node:

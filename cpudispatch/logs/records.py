@@ -68,9 +68,10 @@ def read(path: Source, *, include_gpu: bool = False) -> Records:
     return Records(path, include_gpu)
 
 
-def problems(path: Source) -> list[tuple[Node, int]]:
+def problems(path: Source, *, backward: bool = False) -> list[tuple[Node, int]]:
     """Each distinct node in a log and how often it ran, in the order of first appearance.
 
+    With `backward`, the gradients of convolutions are among them.
     A file that is no log is an error. A log without shapes, such as OpenVINO's, gives an empty list.
 
     >>> import io
@@ -86,6 +87,6 @@ def problems(path: Source) -> list[tuple[Node, int]]:
 
     counts: Counter[Node] = Counter()
     for call, tally in summary.executions():
-        if node := node_of(call):
+        if node := node_of(call, backward=backward):
             counts[node] += tally.calls
     return list(counts.items())

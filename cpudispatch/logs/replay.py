@@ -34,9 +34,9 @@ class Replay:
 
 
 def replay(summary: Summary) -> Iterator[Replay]:
-    """Each distinct forward convolution and product, the costliest first."""
-    forward = [item for item in summary.executions() if has_shapes(item[0]) and not item[0].is_backward]
-    for logged in group(forward, _identity).values():
+    """Each distinct convolution and product, forward or backward, the costliest first."""
+    known = [item for item in summary.executions() if has_shapes(item[0])]
+    for logged in group(known, _identity).values():
         try:
             node, left_out = _node_to_run(logged[0][0])
             if not fits_in_memory(node):
@@ -54,7 +54,7 @@ def _identity(call: Execution) -> tuple[object, ...]:
     try:
         return *_node_to_run(call), call.impl_name
     except Error as error:
-        return call.kind, call.problem, str(error)
+        return call.kind, call.problem, call.propagation, str(error)
 
 
 def _node_to_run(call: Execution) -> tuple[Node, tuple[str, ...]]:

@@ -3,6 +3,7 @@
 from .attention import AttentionNode
 from .chain import ChainNode
 from .conv import ConvNode
+from .conv_backward import ConvBackward, ConvBackwardDataNode, ConvBackwardWeightsNode
 from .conv_transpose import ConvTransposeNode
 from .convolution import Convolution
 from .fully_connected import FullyConnectedNode
@@ -13,6 +14,9 @@ __all__ = [
     "KINDS",
     "AttentionNode",
     "ChainNode",
+    "ConvBackward",
+    "ConvBackwardDataNode",
+    "ConvBackwardWeightsNode",
     "ConvNode",
     "ConvTransposeNode",
     "Convolution",

@@ -138,7 +138,7 @@ class Convolution(Node):
         for index in boxes((self.batch, *self.output_size), max(self.in_channels, self.out_channels)):
             images, *box = index
             total = np.zeros([part.stop - part.start for part in index] + [self.out_channels], work)
-            for overlap in itertools.product(*(self._overlaps(axis, part) for axis, part in enumerate(box))):
+            for overlap in itertools.product(*(self.overlaps(axis, part) for axis, part in enumerate(box))):
                 tap, source, target = zip(*overlap, strict=True)
                 pixels = centred(x[images, *source], work, x_zero)
                 rows = pixels.reshape(prod(pixels.shape[:-1]), groups, inputs)
@@ -149,7 +149,7 @@ class Convolution(Node):
                 total[:, *target] += products.reshape(*pixels.shape[:-1], self.out_channels)
             yield index, total
 
-    def _overlaps(self, axis: int, part: slice) -> Iterator[tuple[int, slice, slice]]:
+    def overlaps(self, axis: int, part: slice) -> Iterator[tuple[int, slice, slice]]:
         """For each tap of an axis that reaches this part of the output: (tap, inputs, places in the part).
 
         A tap ties position p of one side to `p * stride + offset` of the other: from output to input in a

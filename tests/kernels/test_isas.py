@@ -26,7 +26,7 @@ from cpudispatch.machine.cpu import usable_isas
 from cpudispatch.machine.isa import IS_X86, ISAS, extended
 
 NATIVE_FAMILIES = sorted(
-    each.name for each in families() if each.is_native and not each.flags & cd.ImplDescType.numba
+    {each.name for each in families() if each.is_native and not each.flags & cd.ImplDescType.numba}
 )
 VECTOR_ISAS = ["sse42", "avx", "avx2", "avx512", "asimd"]
 

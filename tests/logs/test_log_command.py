@@ -115,10 +115,12 @@ def test_replay(log, saved, line):
         + line(kind="matmul", problem="4x8:8x6", wei="u4::blocked:ba", ms=2)
         + line(prop="backward_data")
     )
-    conv, product, too_large, four_bits = json.loads(log(path, "--replay", "--json"))["replay"]["problems"]
+    problems = json.loads(log(path, "--replay", "--json"))["replay"]["problems"]
+    conv, product, too_large, four_bits, backward = problems
+    assert backward["node"].startswith("conv_backward_data ")
     assert conv["node"].endswith("float32 channels_last constant_weights residual relu")
     assert (conv["count"], conv["logged_ms"], conv["post_ops_left_out"]) == (2, 9, ["binary_mul:f32:2"])
-    for entry in (conv, product):
+    for entry in (conv, product, backward):
         assert entry["ms"] > 0 and entry["impl"] != "ref_any" and not entry["skipped"]
     assert "too large for memory" in too_large["skipped"] and "u4" in four_bits["skipped"]
 

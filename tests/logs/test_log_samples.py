@@ -56,6 +56,15 @@ def test_every_forward_convolution_and_product_has_a_node(name):
         assert (record.node is not None) == (multiplies and "backward" not in record.propagation)
 
 
+@pytest.mark.parametrize("name", [name for name in EXPECTED if "dnn" in name])
+def test_every_backward_convolution_is_a_problem(name):
+    records = [record for record in logs.read(SAMPLES / name) if record.kind.endswith("convolution")]
+    for direction in ("backward_data", "backward_weights"):
+        found = logs.problems(SAMPLES / name, backward=True)
+        counts = [count for node, count in found if node.log_propagation == direction]
+        assert sum(counts) == sum(record.propagation == direction for record in records)
+
+
 @pytest.mark.parametrize("layer", ZOO, ids=[layer["layer"] for layer in ZOO])
 @pytest.mark.parametrize("run", ["avx2", "channels_last"])
 def test_zoo_layers_are_rebuilt_exactly(run, layer):

@@ -13,6 +13,7 @@ from cases import Case
 from samples import (
     ATTENTION,
     CHAIN,
+    GRADIENTS,
     NODES,
     WITH_BLOCKS,
     best_impls,
@@ -36,7 +37,7 @@ def conv_node(shape, weight_shape, channels_last, kind=cd.ConvNode, **options):
 
 
 def test_the_samples_reach_every_family():
-    nodes = [*NODES.values(), *WITH_BLOCKS, ATTENTION, CHAIN]
+    nodes = [*NODES.values(), *WITH_BLOCKS, *GRADIENTS, ATTENTION, CHAIN]
     reached = {impl.family.name for node in nodes for impl in best_impls(node)}
     assert reached >= {family.name for family in families() if family.is_trusted}
 

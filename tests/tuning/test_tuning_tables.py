@@ -64,7 +64,7 @@ def test_a_table_loads_once_under_threads(table):
 def test_the_tables_in_the_package_are_valid():
     aliases = json.loads((PACKAGE_FOLDER / "aliases.json").read_text())
     assert all(alias["measured"] is False and alias["table"] not in aliases for alias in aliases.values())
-    by_name = {family.name: family for family in families()}
+    by_name = {family.name: family for family in reversed(families())}  # the first of a name
     for path in set(PACKAGE_FOLDER.glob("*.json")) - {PACKAGE_FOLDER / "aliases.json"}:
         assert path.stem not in aliases
         for key, entry in files.read(path).entries.items():
