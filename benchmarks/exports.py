@@ -13,6 +13,7 @@ import numpy as np
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 T5 = "google-t5/t5-small"
+SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def _export(
@@ -33,12 +34,12 @@ def _export(
         torch.onnx.export(Wrapped().eval(), tuple(inputs.values()), path, input_names=list(inputs), **options)
 
 
-def smollm2(path: Path) -> None:
+def smollm2(path: Path, repository: str = SMOLLM2) -> None:
     """With a key-value cache, and the names that optimum gives its inputs and outputs."""
     import torch
     from transformers import AutoModelForCausalLM, DynamicCache
 
-    model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32).eval()
+    model = AutoModelForCausalLM.from_pretrained(repository, dtype=torch.float32).eval()
     config = model.config
     parts = [f"{layer}.{part}" for layer in range(config.num_hidden_layers) for part in ("key", "value")]
 
@@ -63,6 +64,10 @@ def smollm2(path: Path) -> None:
         axes[f"past_key_values.{part}"] = {0: "batch", 2: "past"}
     names = ["logits", *(f"present.{part}" for part in parts)]
     _export(path, model, forward, inputs, output_names=names, dynamic_axes=axes)
+
+
+def smollm2_360m(path: Path) -> None:
+    smollm2(path, SMOLLM2_360M)
 
 
 def whisper_encoder(path: Path, **options: Any) -> None:
@@ -144,6 +149,6 @@ def decoder_feed(
 
 EXPORTS = {
     export.__name__: export
-    for export in (smollm2, whisper_encoder, vit, resnet50_pretrained, t5_encoder, ssdlite)
+    for export in (smollm2, smollm2_360m, whisper_encoder, vit, resnet50_pretrained, t5_encoder, ssdlite)
 }
 DERIVED = {"_4bit": in_4_bits, "_optimized": optimized}

@@ -204,10 +204,10 @@ def _tile(dot: BlockDot, isa: Isa, rows: int, outputs: int) -> tuple[str, int, i
     """Where weights are decoded, and the tile's rows and columns. Measured on Ice Lake and Zen 3."""
     lanes, is_float, is_roomy = isa.lanes(_FLOAT32), dot.arithmetic == "float32", isa.registers >= 32
     is_few = rows <= (4 if not is_roomy else 10 if is_float else 6)
-    if is_few:  # each 16 outputs are a stream from memory, and four of those draw the most
+    if is_few:  # each 16 outputs are a stream from memory, and three or four of those draw the most
         vectors, sums = 8 if rows == 1 and not is_float else 4 if rows <= 1 + is_roomy else 2, 12
         if not (is_float or is_roomy):  # sums that wait in L1 cost less than a single stream does
-            vectors, sums = max(vectors, 4), 16
+            vectors, sums = 3 * PANEL // lanes if rows == 1 else 4, 16
     else:  # an integer dot holds a span's sums beside the tile's, unless those wait in L1
         vectors, sums = (2, 12) if not is_roomy else (4, 24) if is_float else (3, 12)
     columns = balanced(outputs, min(max(PANEL, vectors * lanes), 4 * PANEL), PANEL)
