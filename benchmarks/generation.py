@@ -43,11 +43,11 @@ PASSAGES, PASSAGE = 8, 128  # on which the divergence is taken
 class _Worker:
     """What a contender's process can be asked."""
 
-    def start(self, name: str, path: Path, tokens: np.ndarray) -> float:
+    def start(self, name: str, path: Path, tokens: np.ndarray, threads: int) -> float:
         """Seconds from before the library's import to the first token, after a prompt of 8."""
         start = perf_counter()
         self.decoder, self.tokens = CONTENDERS[name][1](path), tokens
-        self.decoder.set_threads(psutil.cpu_count(logical=False))
+        self.decoder.set_threads(threads)
         self.decoder.logits(tokens[:8])
         return perf_counter() - start
 
@@ -136,7 +136,7 @@ def divergences(model: str, paths: dict[str, Path], tokens: np.ndarray) -> dict[
     cells = {}
     for name, path in paths.items():
         with _process() as ask:
-            ask("start", name, path, tokens)
+            ask("start", name, path, tokens, 1)
             found = torch.from_numpy(np.stack([ask("passage", each) for each in passages])).log_softmax(-1)
         cells[name] = [f"{(truth.exp() * (truth - found)).sum(-1).mean():.3f}"]
     return {"": ["Divergence"]} | cells
@@ -159,7 +159,7 @@ def speeds(
 
     with ExitStack() as stack:
         asks = {name: stack.enter_context(_process()) for name in paths}
-        starts = {name: ask("start", name, paths[name], tokens) for name, ask in asks.items()}
+        starts = {name: ask("start", name, paths[name], tokens, max(threads)) for name, ask in asks.items()}
 
         def race(*request: Any) -> dict[str, np.ndarray]:
             rates = {name: np.empty((len(threads), rounds)) for name in asks}
