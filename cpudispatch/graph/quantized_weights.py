@@ -115,8 +115,8 @@ def keep_weights_quantized(graph: Graph, options: Options) -> None:
         for product, weights in products.items():
             if found := _in_blocks(weights, options, gains):
                 is_balanced = gains is not None and weights in floats
-                fields = vars(product) | {"x": balanced if is_balanced else x, "weights": found[0]}
-                changes[product] = [BlockProduct(**fields, blocks=found[1])]
+                kept = BlockProduct(**vars(product), blocks=found[1])
+                changes[product] = [replace(kept, x=balanced if is_balanced else x, weights=found[0])]
                 if gains and weights is floats[0]:
                     inverses = derived(np.reciprocal, gains.shape, _FLOAT32, gains)
                     changes[product].insert(

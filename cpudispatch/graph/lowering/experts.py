@@ -57,7 +57,7 @@ def _expert_product(lowering: Lowering, op: ExpertProduct) -> View:
             op.x.shape[1],
             transpose_b=True,
             is_rhs_constant=op.blocks is not None,
-            weight_blocks=op.blocks and str(op.blocks),
+            weight_blocks=str(op.blocks) if op.blocks else None,
             precision=lowering.options.precision,
         )
 

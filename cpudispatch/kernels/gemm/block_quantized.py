@@ -94,7 +94,7 @@ class BlockGemm(Gemm):
                 heights = {balanced(rows, limit) for limit in (3, 4, 6)}
                 plans += [replace(plan, tile_rows=height, tile_columns=columns) for height in sorted(heights)]
             if rows <= plan.tile_rows:
-                plans += [replace(plan, prefetch=distance) for distance in (512, 2048)]
+                plans += [replace(plan, prefetch=distance) for distance in (512, 1024, 4096)]
         return [plan for plan in dict.fromkeys(plans) if not self.validate_plan(node, plan, target)]
 
     def validate_plan(self, node: Any, plan: Any, target: Target) -> str | None:
@@ -219,7 +219,7 @@ def _plan_for(node: Any, dot: BlockDot, target: Target) -> QuantizedPlan:
     rows = max(1, _rows(node))
     decode, height, columns = _tile(dot, dots.for_integers(target.isa), rows, node.out_channels)
     is_one_stream = target.costs.streams == 1 and rows <= 2 and dot.arithmetic != "float32"
-    columns, prefetch = (PANEL, 4096) if is_one_stream else (columns, 1024)
+    columns, prefetch = (PANEL, 4096) if is_one_stream else (columns, 2048)
     is_cut = dot.arithmetic == "float32" and decode == "panel"
     depth = balanced(_spans(node), _WIDE_DEPTH // dot.blocks.span if is_cut else MAX_SPANS, 4)
     room = min(target.l2_bytes // 2, 512 << 10) // row_bytes(dot, depth)

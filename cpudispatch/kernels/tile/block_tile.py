@@ -147,7 +147,7 @@ class _ByBlocks(ByRows):
         for row, own, at in zip(sums, parts, inputs, strict=True):
             if isinstance(dot, NibbleBlocks) and is_one_run:
                 own = [dot.fold(k, run, dot.begin(k, at)) for run in own]
-            row[:] = [dot.end(k, part, at, *rest) for part, *rest in zip(own, factors, row, strict=True)]
+            row[:] = [dot.end(k, own[j], at, factors[j], total) for j, total in enumerate(row)]
 
     def _add_operands(self, sums: Sums, inputs: list[Value], read: _Operands, first: Value | int) -> None:
         """Up to `RUN` of them, from pack `first` on."""

@@ -65,6 +65,13 @@ def test_searched_scales_beat_those_from_the_largest_weight(size):
     assert np.mean((searched - w) ** 2) < 0.94 * np.mean((plain - blocks) ** 2)
 
 
+def test_the_search_finds_the_same_scales_without_wide_vectors(monkeypatch):
+    w = normal(20, 64)
+    stored = cd.quantize_weights(w).stored
+    monkeypatch.setenv("CPUDISPATCH_MAX_ISA", "any")
+    np.testing.assert_array_equal(cd.quantize_weights(w).stored, stored)
+
+
 def test_the_search_favours_a_column_that_stands_out():
     w = normal(400, 64)
     w[:, 5] *= 4

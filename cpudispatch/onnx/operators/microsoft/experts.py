@@ -150,8 +150,7 @@ def _quantized_weights(g: GraphBuilder, call: Call, name: str, shape: tuple[int,
         check_shape(f"the scales of {name}", scales, experts, outputs)
         check_shape(f"the zero points of {name}", zeros, experts, -(-outputs * bits // 8))
         zeros = zeros and unpacked_codes(g, zeros, bits, outputs)
-    scales, zeros = (
-        item and _stacked(g, g.reshape(item, (experts, outputs, count))) for item in (scales, zeros)
-    )
+    scales = _stacked(g, g.reshape(scales, (experts, outputs, count)))
+    zeros = zeros and _stacked(g, g.reshape(zeros, (experts, outputs, count)))
     level = call.attribute("accuracy_level", 0)
     return block_weights(g, _stacked(g, data), scales, zeros, depth, bits, block, 4 if level == 4 else 0)
