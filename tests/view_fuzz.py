@@ -279,7 +279,8 @@ def fault_of(seed, counts, most_runs=128):
         theirs = peer(proto)
     except Exception:
         return None
-    ours = cd.load(proto)
+    # Winograd rounds sums of whole numbers, and NonZero would count one that should be 0.
+    ours = cd.load(proto, strict=any(node.op_type == "NonZero" for node in proto.graph.node))
     sizes = list(itertools.product(r.choice(SIZE_RUNS), r.choice(SIZE_RUNS)))
     counts["graphs"] += 1
     for n, m in r.sample(sizes, min(len(sizes), most_runs)):
