@@ -17,6 +17,16 @@ from ...compile.vector import Builder, Words
 STRIDES = "a_row a_step b_step b_column b_panel c_row"
 
 
+class _Below(Value):
+    """The number of a row that is a constant `distance` below `top`. LLVM forgets that between blocks."""
+
+    __slots__ = ("distance", "top")
+
+    def __init__(self, top: Value, distance: int) -> None:
+        super().__init__(top.ir, (top + distance).raw)
+        self.top, self.distance = top, distance
+
+
 class Addressing:
     """Begins a kernel, and holds its arguments."""
 
@@ -69,7 +79,7 @@ class Addressing:
         if low < tall:
             done = k.at_least(self.rows - (self.rows + low) // tall * low, 0) * tall
             with k.loop(done, step=tall, carry=carry) as top:
-                one_tile([top + row for row in range(tall)])
+                one_tile([_Below(top, row) for row in range(tall)])
         with k.loop(self.rows, start=done, step=low, carry=carry) as top:
             one_tile([top, *(k.at_most(top + row, self.rows - 1) for row in range(1, low))])
 
@@ -120,7 +130,11 @@ class Tabled(Addressing):
             yield self.a + self.k.load_index(self._taps + tap * 8)
 
     def source(self, origin: Value, row: Value) -> Value:
-        return origin + self.k.load_index(self._pixels + row * 16)
+        return origin + self.k.load_index(self._entry(row))
 
     def places(self, rows: list[Value]) -> list[Value]:
-        return [self.c + self.k.load_index(self._pixels + row * 16 + 8) for row in rows]
+        return [self.c + self.k.load_index(self._entry(row) + 8) for row in rows]
+
+    def _entry(self, row: Value) -> Value:
+        top, distance = (row.top, row.distance) if isinstance(row, _Below) else (row, 0)
+        return self._pixels + top * 16 + distance * 16
