@@ -13,7 +13,7 @@ import click
 from ..base.precision import HIGHEST, PRECISIONS, as_precision, using
 from ..errors import ArgumentError
 from ..machine.threads import MAX_THREADS, set_num_threads
-from ..problem import ConvBackward, Node, networks
+from ..problem import ChainNode, ConvBackward, Node, networks
 from ..problem.descriptor import parse_problem
 from .kernels import kernels_option
 
@@ -165,7 +165,9 @@ def _adjusted(node: Node, options: ProblemOptions) -> Node:
         "zeros": options.zeros,
     }
     layer = node.forward if isinstance(node, ConvBackward) else node
-    if (is_last := layer.arguments.get("channels_last")) is not None:
+    if isinstance(node, ChainNode) and options.batch:
+        node = node.with_batch_size(options.batch)
+    elif (is_last := layer.arguments.get("channels_last")) is not None:
         batch, *rest = node.input_shape
         if options.channels_last not in (None, is_last):
             rest = [*rest[1:], rest[0]] if options.channels_last else [rest[-1], *rest[:-1]]

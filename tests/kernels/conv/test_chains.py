@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from contextlib import suppress
 
 import fences
 import numpy as np
@@ -11,6 +12,7 @@ from onnx_support import Sketch, assert_close, peer
 from shape_steps import with_axes
 
 import cpudispatch as cd
+from cpudispatch.cli import main
 from cpudispatch.graph.lowering import chains
 from cpudispatch.kernels.conv.chain.family import InTurn
 from cpudispatch.machine.cpu import usable_isas
@@ -111,6 +113,13 @@ def test_it_pickles_has_a_key_and_is_tuned(tmp_path, monkeypatch):
 def test_a_bad_chain_is_refused(shape, links, words):
     with pytest.raises(cd.Error, match=words):
         cd.ChainNode(shape, links)
+
+
+def test_commands_read_a_descriptor_at_another_batch_size(capsys):
+    text = "chain:mb1_ic16oc16_ih8kh1@leaky_relu:0.1/g16mb1_ic16oc16_ih8kh3ph1"
+    with suppress(SystemExit):
+        main(["explain", text, "--batch", "3"])
+    assert "ChainNode(input_shape=(3, 8, 8, 16)" in capsys.readouterr().out
 
 
 def test_the_estimate_chains_only_what_leaves_the_cache():
