@@ -23,12 +23,14 @@ from .problem import (
     ConvBackwardWeightsNode,
     ConvNode,
     ConvTransposeNode,
+    FilterNode,
     FullyConnectedNode,
     GemmNode,
 )
 
 if TYPE_CHECKING:
     from . import logs as logs
+    from . import ndimage as ndimage
     from . import onnx as onnx
     from . import signal as signal
     from . import simd as simd
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
     from .functional.contractions import einsum, tensordot
     from .functional.convolution import conv, conv_transpose
     from .functional.products import linear, matmul, quantized_matmul
+    from .integrations.scipy_patch import patch_scipy
     from .kernels.plain.kernel import Kernel, kernel
     from .kernels.quantizer.weights import quantize_weights
     from .machine.cpu import detect_cpu
@@ -75,19 +78,20 @@ _LAZY = {
     "Kernel": "kernels.plain.kernel",
     "load": "onnx",
     "patch_onnxruntime": "onnx",
+    "patch_scipy": "integrations.scipy_patch",
     "get_flush_subnormals": "runtime.pool",
     "set_flush_subnormals": "runtime.pool",
     "tune": "dispatch.tuner",
 }
-_SUBPACKAGES = ("logs", "onnx", "signal", "simd", "testing", "torch")
+_SUBPACKAGES = ("logs", "ndimage", "onnx", "signal", "simd", "testing", "torch")
 
 __all__ = [
     "AttentionNode", "ChainNode", "ConvBackwardDataNode", "ConvBackwardWeightsNode", "ConvNode",
-    "ConvTransposeNode", "Error", "FullyConnectedNode", "GemmNode", "Impl", "ImplDescType", "Kernel",
-    "Primitive", "QuantizedWeights", "UnsupportedError", "attention", "conv", "conv_backward",
+    "ConvTransposeNode", "Error", "FilterNode", "FullyConnectedNode", "GemmNode", "Impl", "ImplDescType",
+    "Kernel", "Primitive", "QuantizedWeights", "UnsupportedError", "attention", "conv", "conv_backward",
     "conv_transpose", "detect_cpu", "einsum", "explain", "format_impl_name", "get_flush_subnormals",
     "get_num_threads", "get_precision", "kernel", "linear", "load", "matmul", "parse_impl_name",
-    "patch_onnxruntime", "quantize_weights", "quantized_matmul", "rank_impls", "select_impl",
+    "patch_onnxruntime", "patch_scipy", "quantize_weights", "quantized_matmul", "rank_impls", "select_impl",
     "set_flush_subnormals", "set_num_threads", "set_precision", "show_config", "tensordot", "tune",
 ]  # fmt: skip
 

@@ -60,7 +60,9 @@ def test_docstrings(name, tmp_path, monkeypatch):
     assert results.attempted and not results.failed
 
 
-@pytest.mark.parametrize("package", [cd, cd.logs, cd.onnx, cd.signal], ids=lambda package: package.__name__)
+@pytest.mark.parametrize(
+    "package", [cd, cd.logs, cd.ndimage, cd.onnx, cd.signal], ids=lambda package: package.__name__
+)
 def test_public_functions_have_examples(package):
     public = {name: getattr(package, name) for name in package.__all__}
     assert not [name for name, value in public.items() if not value.__doc__]

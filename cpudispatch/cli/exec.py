@@ -1,4 +1,4 @@
-"""`cpudispatch exec`: a Python program, with our sessions in place of ONNX Runtime's."""
+"""`cpudispatch exec`: a Python program, with ONNX Runtime and SciPy patched."""
 
 import os
 import runpy
@@ -30,18 +30,27 @@ from .problems import precision_option
 def command(
     script: str, arguments: tuple[str, ...], is_module: bool, threads: int | None, **keywords: Any
 ) -> Callable[[], object]:
-    """Run a Python script with its ONNX Runtime sessions on our kernels.
+    """Run a Python script with its ONNX Runtime sessions and SciPy filters on our kernels.
 
     All that follows SCRIPT is the script's, and so is the exit status.
     """
-    from ..onnx import patch_onnxruntime
-
     sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(script)))
     if not (find_spec(script.partition(".")[0] or "?") if is_module else os.path.exists(script)):
         raise click.UsageError(f"there is no {'module' if is_module else 'file'} {script!r}")
     if threads is not None:
         set_num_threads(threads)
-    patch_onnxruntime(**{name: value for name, value in keywords.items() if value is not None})
+    given, has_scipy = (
+        {name: value for name, value in keywords.items() if value is not None},
+        find_spec("scipy"),
+    )
+    if has_scipy:
+        from ..integrations.scipy_patch import patch_scipy
+
+        patch_scipy()
+    if given or not has_scipy or (find_spec("onnxruntime") and find_spec("onnx")):
+        from ..onnx import patch_onnxruntime
+
+        patch_onnxruntime(**given)
     sys.argv = [script, *arguments]
     if is_module:
         return partial(runpy.run_module, script, run_name="__main__", alter_sys=True)

@@ -20,6 +20,7 @@ from ..kernels.conv.winograd.family import Winograd
 from ..kernels.conv.winograd.integer import ExactWinograd, RoundedWinograd
 from ..kernels.fallback import Fallback
 from ..kernels.family import Family
+from ..kernels.filter.family import Filter
 from ..kernels.gemm.block_quantized import BlockFullyConnected, BlockGemm
 from ..kernels.gemm.fully_connected import FullyConnected
 from ..kernels.gemm.matmul import Gemm
@@ -55,6 +56,7 @@ BUILT_IN: list[Family] = [
     BlockGemm(),
     BlockFullyConnected(),
     Fft(),
+    Filter(),
     NumbaTranspose(),
     ByQueries(),
     RoundedByQueries(),

@@ -17,10 +17,10 @@ from ..errors import ModelError
 from ..problem import Node
 
 if TYPE_CHECKING:
+    from ..base.patches import Patch
     from . import backend as backend
     from .compat.binding import IOBinding
     from .compat.options import RunOptions, SessionOptions
-    from .compat.patch import Patch
     from .compat.session import InferenceSession
     from .model import Model
     from .state.stateful import StatefulModel

@@ -6,6 +6,7 @@ from .conv import ConvNode
 from .conv_backward import ConvBackward, ConvBackwardDataNode, ConvBackwardWeightsNode
 from .conv_transpose import ConvTransposeNode
 from .convolution import Convolution
+from .filter import FilterNode
 from .fully_connected import FullyConnectedNode
 from .gemm import GemmNode
 from .node import KINDS, Node
@@ -20,6 +21,7 @@ __all__ = [
     "ConvNode",
     "ConvTransposeNode",
     "Convolution",
+    "FilterNode",
     "FullyConnectedNode",
     "GemmNode",
     "Node",

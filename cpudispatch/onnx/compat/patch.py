@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
+from ...base.patches import Patch
 from ...base.text import one_line
 from ..contents import reading
 from .fallback import PatchedBinding, PatchedSession, check_providers, onnxruntime, warn
@@ -69,25 +70,12 @@ def patch(keywords: Mapping[str, Any]) -> Patch:
         self.__class__ = _with_ours(self.__class__, PatchedBinding)
         PatchedBinding.__init__(self, session)
 
-    return Patch({onnxruntime.InferenceSession: new_session, onnxruntime.IOBinding: new_binding})
+    owners = onnxruntime.InferenceSession, onnxruntime.IOBinding
+    undo = partial(_install, {owner: owner.__init__ for owner in owners})
+    _install(dict(zip(owners, (new_session, new_binding), strict=True)))
+    return Patch(undo)
 
 
-class Patch:
-    """In force from its making, until `undo` or the end of a `with` block."""
-
-    def __init__(self, initializers: Mapping[Any, Any]) -> None:
-        self._before = {owner: owner.__init__ for owner in initializers}
-        for owner, function in initializers.items():
-            owner.__init__ = function
-
-    def undo(self) -> None:
-        """Sessions that were made meanwhile stay ours."""
-        while self._before:
-            owner, function = self._before.popitem()
-            owner.__init__ = function
-
-    def __enter__(self) -> Patch:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.undo()
+def _install(initializers: Mapping[Any, Any]) -> None:
+    for owner, function in initializers.items():
+        owner.__init__ = function

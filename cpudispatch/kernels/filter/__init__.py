@@ -1,0 +1,1 @@
+"""Linear filters of images and volumes, a line at a time."""
