@@ -84,7 +84,8 @@ class _Linker:
             if name not in self._loaded:
                 if len(self._loaded) == _KERNELS_PER_ENGINE:
                     self._engine, self._loaded = None, {}
-                self._loaded[name] = Code(*(loader.load(code, name) or self._by_llvm(code, name)), name)
+                address, owner = loader.load(code, name) or self._by_llvm(code, name)
+                self._loaded[name] = Code(address, owner, name)
             return self._loaded[name]
 
     def _by_llvm(self, code: bytes, name: str) -> tuple[int, Any]:
