@@ -61,10 +61,12 @@ def expected(node, x, weights, bias, residual=None):
     return x
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def threads(monkeypatch):
+    """Selection sees one thread, on any machine."""
     monkeypatch.setattr(program, "_SECONDS_PER_THREAD", 1e-30)
     usual = cd.get_num_threads()
+    cd.set_num_threads(1)
     yield cd.set_num_threads
     cd.set_num_threads(usual)
 
