@@ -110,7 +110,7 @@ def _totals(g: GraphBuilder) -> dict[Tensor, int]:
 def _quantized(g: GraphBuilder, rows: Tensor) -> list[Tensor]:
     """A row with a NaN or an infinity gets such a scale, so that it is not passed over in silence."""
     scales = g.apply("div", g.reduce(g.apply("abs", rows), "max", [rows.ndim - 1]), 127)
-    steps = g.apply("div", rows, g.apply("max", scales, np.finfo(_FLOAT32).smallest_normal))
+    steps = g.apply("div", rows, g.apply("max", scales, float(np.finfo(_FLOAT32).smallest_normal)))
     return [g.cast(g.apply("round", steps), _INT8), scales]
 
 

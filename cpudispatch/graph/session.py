@@ -144,4 +144,8 @@ def _growing(graph: Graph, guards: Sequence[Guard]) -> set[Atom]:
     for _ in equations:
         fixed = fixed.union(*(symbols for symbols in equations if len(symbols - fixed) == 1 < len(symbols)))
     seen = symbols_in([tensor.shape for op in attending for tensor in op.inputs])
-    return seen.union(*(symbols for symbols in equations if symbols & seen)) - fixed if weighed else set()
+    if not weighed or seen <= fixed:
+        return set()
+    # A mask that is only gathered from is as long as the cache, though no guard says so.
+    seen |= symbols_in([x.shape for x in graph.inputs if x.dtype.kind in "bi"])
+    return seen.union(*(symbols for symbols in equations if symbols & seen)) - fixed

@@ -2,10 +2,14 @@
 
 import copy
 import pickle
+import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 from decoders import (
     FORMS,
@@ -20,7 +24,7 @@ from decoders import (
     finished,
     merged_decoder,
 )
-from onnx_support import Sketch, assert_close, parse, peer
+from onnx_support import Sketch, assert_close, onnxruntime, parse, peer
 
 import cpudispatch as cd
 from cpudispatch.graph import session
@@ -256,6 +260,34 @@ def test_a_cache_that_drops_its_oldest_part_and_a_first_value():
     for initial, sums in ((None, [2, 4, 5, 5]), ({"cache": np.float32([[9]])}, [11, 13, 5, 5])):
         stream = model.stateful(initial=initial)
         assert [stream.run(None, {"x": np.ones((1, 2), np.float32)})[0].item() for _ in sums] == sums
+
+
+def test_padding_is_refused_where_it_would_enter_a_recurrence():
+    proto = decoder(GQA, 1)
+    proto.graph.input.append(declared("past.sum", "batch", 1, dtype="int64"))
+    proto.graph.node.append(onnx.helper.make_node("Add", ["past.sum", "input_ids"], ["present.sum"]))
+    proto.graph.output.append(declared("present.sum", "batch", 1, dtype="int64"))
+    with pytest.raises(cd.UnsupportedError, match="'past.sum' would take in their padding"):
+        step(cd.load(proto).stateful(), IDS[:2, :1], attention_mask=[[1], [0]])
+
+
+def test_a_session_under_the_patch_has_states_too():
+    with cd.patch_onnxruntime():
+        patched = onnxruntime.InferenceSession(decoder(GQA).SerializeToString())
+    assert_close([step(patched.stateful(), IDS[:1, :7])], [Loop(loaded(GQA)[1])(IDS[:1, :7])])
+
+
+def test_the_manuals_example(tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
+    example = re.search(r"## Generating text\n.*?```py\n(.*?)```", page, re.DOTALL)[1]
+    monkeypatch.chdir(tmp_path)
+    onnx.save(decoder("decomposed"), "smollm2.onnx")
+    loop, tokens = Loop(peer("smollm2.onnx")), [3, 1, 4]
+    tokenizer = SimpleNamespace(encode=lambda text: SimpleNamespace(ids=tokens[:3]), decode=str)
+    exec(example, {"cd": cd, "tokenizer": tokenizer})
+    while len(tokens) < 27:
+        tokens.append(int(loop([tokens[-1:] if loop.past else tokens])[0, -1].argmax()))
+    assert capsys.readouterr().out == f"{tokens}\n"
 
 
 def test_mistakes_are_named():

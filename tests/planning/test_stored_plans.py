@@ -11,6 +11,7 @@ import weakref
 import numpy as np
 import onnx
 import pytest
+from decoders import decoder
 from onnx_support import Sketch, onnxruntime, parse
 from shape_steps import CHANNELS, STEPS, with_axes
 
@@ -535,3 +536,19 @@ def test_the_command_warms_shows_and_clears(path, work, capsys):
         model.run(None, rows(count))
     assert not work and command("show")[0] == shown
     assert command("clear")[0] == shown | {"models": 0, "bytes": 0, "removed": 1}
+
+
+def test_a_model_with_state_starts_from_stored_plans(tmp_path):
+    onnx.save(decoder("GroupQueryAttention"), path := tmp_path / "decoder.onnx")
+    talk = f"""
+import cpudispatch as cd
+cd.set_num_threads({cd.get_num_threads()})
+chat = cd.load({str(path)!r}).stateful(cache_dtype="int8")
+bits = [chat.run(None, dict(input_ids=[ids]), last=True)[0].tobytes() for ids in ([3, 1, 4], [1], [5])]
+"""
+    exec(talk, here := {})
+    disk.finish_writing()
+    later = subprocess.check_output(
+        [sys.executable, "-c", f"{talk}import sys; print(bits, 'onnx' in sys.modules)"]
+    )
+    assert later.decode().strip() == f"{here['bits']} False"

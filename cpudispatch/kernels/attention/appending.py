@@ -33,7 +33,7 @@ def append_rows_arguments(
     """All but the refs, and the step's items and seconds. `shape` is the rows', and `x` has `held` tokens."""
     batch, heads, count, size = shape
     kind = storage_type(dtype.itemsize)
-    args = {"heads": heads, "count": count, "size": size, "held": held, "room": room}
+    args: dict[str, Any] = {"heads": heads, "count": count, "size": size, "held": held, "room": room}
     args |= {
         f"{name}_strides": dict(zip(_STRIDES.names or (), own, strict=True)) for name, own in strides.items()
     }

@@ -11,6 +11,7 @@ streams, and how far each goes on for every `KEYS` keys of a pass.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -120,7 +121,7 @@ def add_values(k: Builder, form: Streaming) -> None:
                 for row, x in zip(sums, xs, strict=True):
                     row[j] = k.fma(x, w, row[j])
 
-        state: list = [sums, walk.ahead[0]]
+        state: list[Any] = [sums, walk.ahead[0]]
         with k.loop(bulk, step=KEYS, carry=state) as first:
             state[1] = walk.prefetch(state[1])
             for j in range(KEYS):

@@ -94,8 +94,9 @@ class IOBinding:
         targets = {name: array for name, array in self._targets.items() if array is not None}
         values = self._session._inputs.checked(self._feed)
         # A cache whose past and present are one array is appended to there.
-        shared = {y: x for y, x in self._session._shareable() if _is_same(targets.get(y), values.get(x))}
-        others = [value for name, value in values.items() if name not in shared.values()]
+        pairs = self._session._shareable() if targets else ()
+        shared = {x for y, x in pairs if _is_same(targets.get(y), values.get(x))}
+        others = [value for name, value in values.items() if name not in shared]
         names, apart = self._session._outputs, _apart(targets, others)
         into = [apart.pop(name, None) for name in names]
         results = dict(zip(names, self._session._compute(values, run_options, into), strict=True))

@@ -21,6 +21,7 @@ from ...base.text import one_line
 from ...errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
 from ...planning.plan import Targets
 from ..extra import MissingExtraError
+from ..state.layout import Variant
 from .binding import IOBinding
 from .options import CPU, RefusedOptionError, check_provider_options, provider_names
 from .probes import NO_FILES, changed, real_session
@@ -154,13 +155,15 @@ class PatchedSession(InferenceSession, onnxruntime.InferenceSession):  # type: i
             warn(self._model_path, reason, "" if is_lasting else "a call of ", stacklevel=4)
         return results
 
-    def _compute(self, values: dict[str, Any], run_options: Any, targets: Targets = ()) -> list[Any]:
+    def _compute(
+        self, values: dict[str, Any], run_options: Any, targets: Targets = (), variant: Variant | None = None
+    ) -> list[Any]:
         if (watch := self._watch) is None:
-            return super()._compute(values, run_options, targets)
+            return super()._compute(values, run_options, targets, variant)
         resources = self._resources
         planned, start = resources.planning_seconds, time.perf_counter()
         with python_seconds() as spent:
-            results = super()._compute(values, run_options, targets)
+            results = super()._compute(values, run_options, targets, variant)
         is_warm = resources.planning_seconds == planned
         if is_warm and (is_slow := watch.add(time.perf_counter() - start, spent[0])) is not None:
             self._watch = None

@@ -73,7 +73,7 @@ class StatefulModel:
     def nbytes(self) -> int:
         """The size of what is carried."""
         state = self._state
-        return sum(item.nbytes for item in (*state.arrays.values(), *state.banks))
+        return sum(x.nbytes for x in state.arrays.values()) + sum(bank.nbytes for bank in state.banks)
 
     def get_inputs(self) -> list[Any]:
         """The model's inputs, without those that are carried."""
@@ -101,6 +101,10 @@ class StatefulModel:
             state = self._state
             turn = self._tokens.completed(feed, state.history, self._cached(state), state.batch is None)
             values = self._inputs.checked(feed)
+            if turn.ends_in_padding and (summed := self._recurrent()):
+                raise UnsupportedError(
+                    f"rows must have equal lengths, since {summed!r} would take in their padding"
+                )
             state = self._started(state, values, turn) if state.batch is None else state
             if turn.batch != state.batch and (state.banks or self._tokens_grow()):
                 raise ArgumentError(
@@ -179,6 +183,12 @@ class StatefulModel:
     def _first_state(self) -> _State:
         state = _State(History(), self._initial)
         return state._replace(history=History(self._cached(state)))
+
+    def _recurrent(self) -> str | None:
+        """A carried input that has no place for each token."""
+        return next(
+            (item.input for item in self._carried if GROWS not in item.axes and not item.is_kept), None
+        )
 
     def _tokens_grow(self) -> bool:
         return any(GROWS in item.axes for item in self._carried)

@@ -36,6 +36,7 @@ class Turn(NamedTuple):
     history: History  # after it
     last: np.ndarray | int  # the place of each row's last real token
     order: np.ndarray | None = None
+    ends_in_padding: bool = False  # which the model cannot tell from real tokens
 
     def in_given_order(self, y: Any) -> Any:
         return y if self.order is None else _reordered(y, self.order.argsort(axis=1))
@@ -168,7 +169,8 @@ def _compacted(turn: Turn, feed: dict[str, Any], before: int) -> tuple[Turn, np.
         feed |= {name: _reordered(np.asarray(value), order) for name, value in feed.items()}
         turn = turn._replace(order=order)
     counts = mask[:, :before].sum(axis=1) + turn.tokens if before else real
-    return turn._replace(last=np.maximum(real - 1, 0)), np.arange(mask.shape[1]) < counts[:, None]
+    turn = turn._replace(last=np.maximum(real - 1, 0), ends_in_padding=not new.all())
+    return turn, np.arange(mask.shape[1]) < counts[:, None]
 
 
 def _reordered(x: Any, order: np.ndarray) -> Any:
