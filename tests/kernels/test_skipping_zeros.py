@@ -24,7 +24,7 @@ from cpudispatch.kernels.operands import Operands
 from cpudispatch.kernels.tile.nonzeros import by_nonzeros
 from cpudispatch.machine.costs import ZEN
 from cpudispatch.machine.cpu import usable_isas
-from cpudispatch.machine.isa import ISAS
+from cpudispatch.machine.isa import IS_X86, ISAS
 from cpudispatch.problem.descriptor import node_key, parse_key
 
 CONSTANT = {"is_rhs_constant": True}
@@ -39,6 +39,8 @@ NODES = {
     "pointwise": ("pointwise", cd.ConvNode((1, 600, 5, 6), (136, 600, 1, 1), residual=True)),
     "strided": ("direct", cd.ConvNode((1, 9, 11, 40), (128, 40, 3, 3), stride=2, padding=1, **LAST)),
     "changing layer": ("direct", cd.ConvNode((1, 9, 9, 64), (128, 64, 2, 2), constant_weights=False, **LAST)),
+    "int16": ("rounded direct", cd.ConvNode((1, 8, 9, 400), (136, 400, 2, 1), precision="high", **LAST)),
+    "int16 product": ("rounded product", cd.GemmNode(40, 128, 511, precision="high", residual=True)),
     "dilated": ("sparse taps", cd.ConvNode((1, 7, 8, 64), (128, 64, 3, 3), padding=4, dilation=4, **LAST)),
 }
 
@@ -80,6 +82,8 @@ def check_both_forms(case, impl, rng):
 @pytest.mark.parametrize("name", NODES)
 def test_blocks_with_many_zeros_skip_them_and_others_do_not(name):
     impl, rng = impl_of(*NODES[name]), np.random.default_rng(0)
+    if "int16" in name and not IS_X86:
+        pytest.skip("Arm skips no pairs")
     case = Case.random(impl.node, rng)
     assert share_skipped(with_zeros(case, rng, 0.05), impl) == 0
     # The last panels take the plain tile, and the taps that miss the image are not even counted.

@@ -30,6 +30,7 @@ def _as_convolution(node: Any) -> ConvNode:
     *batch, rows, outputs = node.output_shape
     pixels = (*batch, rows) if batch else (1, rows)
     options = {"activation": node.activation, "residual": node.residual, "precision": node.precision}
+    options["zeros"] = node.zeros
     return ConvNode(
         (*pixels, node.depth), (outputs, node.depth, *[1] * (len(pixels) - 1)), channels_last=True, **options
     )

@@ -147,11 +147,16 @@ def panel_kernels(
     }
 
 
+def in_pairs(plain: Panels, how: Arithmetic) -> Panels:
+    """Panels of int16 that are as wide as these."""
+    return replace(plain, dot=how.dot, stored_dtype=np.dtype(np.int16))
+
+
 def int16_kernels(
     plain: Panels, how: Arithmetic, rows: int, count: int, epilogue: Epilogue
 ) -> dict[str, Any]:
-    """`panel_kernels` for panels of int16 that are as wide as these."""
-    pairs = replace(plain, dot=how.dot, stored_dtype=np.dtype(np.int16))
+    """`panel_kernels` for these panels `in_pairs`."""
+    pairs = in_pairs(plain, how)
     # Each weight is used once by so few rows, and hardware prefetches them best.
     options: dict[str, Any] = {"prefetch_lines": 0} if count <= 2 else {}
     return panel_kernels(pairs, rows, count, epilogue, pairs.stored_dtype, np.dtype(np.int32), **options)

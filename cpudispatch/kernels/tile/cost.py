@@ -15,7 +15,7 @@ def tile_step(costs: Costs, dot: Dot, rows: float, vectors: int) -> float:
 
 def nonzero(costs: Costs, dot: Dot, vectors: int) -> float:
     """Adding one word in the tile that skips zeros, which loads a vector for each product."""
-    arithmetic = vectors / (costs.fmas * costs.rates[dot.name])
+    arithmetic = vectors * dot.group / (costs.fmas * costs.rates[dot.name])
     return max(arithmetic, (vectors + 1) / costs.scattered_loads, costs.fma_latency)
 
 

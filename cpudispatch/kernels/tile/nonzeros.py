@@ -6,10 +6,11 @@ next begins, and their sums wait in `spare`. A row's part of a slice is compared
 of bits, and the loop takes one set bit at a time.
 
 Products are added in the dense tile's order, and adding 0 times a finite weight changes no sum but -0, which
-both tiles turn into 0. So they give the same bits.
+both tiles turn into 0. So they give the same bits. Of int16, it leaves out the pairs that are both zero.
 """
 
 import math
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -111,14 +112,18 @@ class _Nonzeros(ByRows):
 
     def _add_nonzeros(self, state: list[Any], source: Value, panels: list[Value]) -> list[Any]:
         """`state` is the sums, the count of inputs multiplied, and the bits. Returns the first two."""
-        k, streams = self.k, self.tile.streams
+        k, tile, streams = self.k, self.tile, self.tile.streams
+        # `Dot.add` ties each of SSE's sums to a register of its own choice, and they spill.
+        add = k.fma if tile.dot.group == 1 else partial(tile.dot.add, k)
         with k.while_nonzero(state):
             sums, count, bits = state
             bit = _lowest(k, bits)
             word = (bit & streams - 1) * self.part + bit // streams
-            x, rows = k.broadcast(source + word * k.itemsize), [at + word * self.row_bytes for at in panels]
-            weights = (k.load(row + at) for row in rows for at in range(0, self.row_bytes, k.vector_bytes))
-            sums = [k.fma(x, w, total) for w, total in zip(weights, sums, strict=True)]
+            x = tile.dot.broadcast(k, source + word * k.itemsize, tile.input_dtype)
+            rows = [panel + word * self.row_bytes for panel in panels]
+            places = (row + at for row in rows for at in range(0, self.row_bytes, k.vector_bytes))
+            weights = (tile.dot.load(k, at, tile.weight_dtype, k.lanes) for at in places)
+            sums = [add(x, w, total) for w, total in zip(weights, sums, strict=True)]
             state[:] = sums, count + 1, bits & bits - 1
         return state[:2]
 
@@ -138,11 +143,14 @@ def by_nonzeros(k: Builder, tile: Tile, words: int) -> None:
 
 
 @Generator
-def count_nonzeros(k: Builder) -> None:
-    """Estimate how many elements of some runs are not zero. It has the arguments of `split_outliers`."""
+def count_nonzeros(k: Builder, group: int) -> None:
+    """Estimate how many elements of some runs are in a word that is not zero. A lane holds `group` of them.
+
+    It has the arguments of `split_outliers`.
+    """
     source, _, _, runs, depth, pitch, _ = k.arguments(3, 4, returns=True)
-    integer, whole = ir.IntType(8 * k.itemsize), depth & -k.lanes
-    state = [k.splat(0).cast("bitcast", integer), k.index(0)]  # the count in each lane, and of all elements
+    integer, whole = ir.IntType(8 * k.itemsize), depth // group & -k.lanes
+    state = [k.splat(0).cast("bitcast", integer), k.index(0)]  # the count in each lane, and of all words
     middle, step = runs >> 1, k.select(runs < 4 * _SAMPLED[1], k.index(_SAMPLED[0]), _SAMPLED[1])
     with k.loop(runs, start=middle - middle // step * step, step=step, carry=state) as run:
         with k.loop(whole * k.itemsize, step=k.vector_bytes, carry=state) as at:

@@ -27,9 +27,9 @@ WALK = fields(
     "look limit kernel "
     # To split: the input's zero point, and the kernel for a last panel that is not whole.
     "zero tail_kernel "
-    # To skip: the panels of one call and their size, the shortest run, and where skipped products add up.
-    # `flags` tell which panels are finite. Of changing weights, `check` does.
-    "panels width row_bytes slice tally flags check"
+    # To skip: the panels of one call and their size, and the shortest run. A word that is skipped adds its
+    # `products` to the `tally`. `flags` tell which panels are finite; of changing weights, `check` does.
+    "panels width row_bytes slice tally products flags check"
 )
 _WHOLE = 1024
 
@@ -109,7 +109,10 @@ class Skipping:
     def best(panels: Panels, block: Block, target: Target) -> "Skipping | None":
         """None where it is not expected to win."""
         isa, costs = panels.isa, target.costs
-        lanes, width = isa.lanes(panels.stored_dtype), panels.row_bytes // isa.vector_bytes
+        lanes, width = (
+            panels.width * isa.vector_bytes // panels.row_bytes,
+            panels.row_bytes // isa.vector_bytes,
+        )
         plain = cost.tile_step(costs, panels.dot, *block.tile) / (block.tile[0] * block.tile[1])
         # Beside the sums go the input and a few constants. Without FMA, so do copies of the weights.
         found, most = [], min(isa.registers - (4 if isa.has_fma else 6), _MAX_VECTORS)
@@ -120,7 +123,7 @@ class Skipping:
                 ends = (costs.slice + vectors + words / lanes) * -(-block.depth // words) / block.depth
                 # The rows share the weights' way into L1, and the check of those that change.
                 fetching = vectors / costs.loads / max(block.rows, _FEW_ROWS)
-                fetching += 0 if panels.is_checked else vectors / block.rows
+                fetching += 0 if panels.is_checked or panels.dot.group > 1 else vectors / block.rows
                 fixed = (ends + fetching) / (plain * vectors)
                 slope = cost.nonzero(costs, panels.dot, vectors) / (plain * vectors)
                 if (limit := (1 - fixed) / slope) >= _MIN_LIMIT:
@@ -139,17 +142,22 @@ class Skipping:
     def record(self, panels: Panels, plain: Tile, rows: int, operands: Operands) -> dict[str, Any]:
         """The `WALK` record, for blocks of about so many rows."""
         isa, dtype, prefetches = panels.isa, panels.stored_dtype, rows > _FEW_ROWS and plain.streams == 1
+        group, sums = panels.dot.group, dtype if panels.dot.group == 1 else np.int32
         tile = replace(plain, rows=1, columns=self.panels * panels.width, prefetch_lines=int(prefetches))
         walk = {
-            "look": nonzeros.count_nonzeros(isa, dtype),
+            # Pairs are looked for in the floats that they are rounded from.
+            "look": nonzeros.count_nonzeros(isa, dtype if group == 1 else np.int64, group),
             "limit": int(self.limit * _WHOLE),
-            "kernel": nonzeros.by_nonzeros(isa, dtype, tile, self.slice),
+            "kernel": nonzeros.by_nonzeros(isa, sums, tile, self.slice),
             "panels": self.panels,
             "width": panels.width,
             "row_bytes": panels.row_bytes,
             "slice": self.slice,
             "tally": operands.tally,
+            "products": tile.columns * group,
         }
+        if group > 1:
+            return walk
         if panels.is_checked:
             return walk | {"flags": panels.flags(operands.weights)}
         return walk | {"check": nonzeros.are_finite(isa, dtype)}
@@ -169,7 +177,7 @@ def are_finite(walk: Record, frame: int, first: int, weights: int, step: int, si
         if walk.check:
             if not call(walk.check, weights + i * step, size):
                 return False
-        elif not pointer(resolve(frame, walk.flags), np.int64)[first + i]:
+        elif walk.flags and not pointer(resolve(frame, walk.flags), np.int64)[first + i]:
             return False
     return True
 
@@ -178,4 +186,4 @@ def are_finite(walk: Record, frame: int, first: int, weights: int, step: int, si
 def count_skipped(walk: Record, frame: int, spare: int) -> None:
     """After a call of the kernel, for a profile."""
     if walk.tally:
-        atomic_add(resolve(frame, walk.tally), pointer(spare, np.int64)[0] * walk.panels * walk.width)
+        atomic_add(resolve(frame, walk.tally), pointer(spare, np.int64)[0] * walk.products)

@@ -32,7 +32,7 @@ _PASS_BYTES = PASS.itemsize
 ROUNDING = fields(
     "kernel n d h w offset slice scales_offset row_scales_offset "
     "plain_weights plain_bytes redo_kernel last_redo_kernel redo_offset taps tap_count "
-    "chunk_kernel finish integers_offset"
+    "chunk_kernel finish integers_offset joined_scales_offset"
 )
 _MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000  # in the bits of a float32
 
@@ -151,6 +151,18 @@ def _list_bad_rows(args: Record, count: Box, all_are_bad: bool, scratch: int) ->
 
 
 @helper
+def _join_scales(args: Record, scales: int, place: int) -> int:
+    """Put those of the panels that skip zeros together side by side."""
+    pairs = args.width // 2
+    for panel in range(args.walk.panels):
+        for i in range(pairs):
+            pointer(place, np.int64)[panel * pairs + i] = pointer(
+                scales + panel * args.panel_bytes, np.int64
+            )[i]
+    return place
+
+
+@helper
 def _first_channel(args: Record, panel: int) -> int:
     return panel // args.per_group * args.outputs + panel % args.per_group * args.width
 
@@ -173,13 +185,11 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
     start, count = locate(g, block)
     rows, pixels = scratch + args.rows_offset, count[0] * count[1] * count[2] * count[3]
     patch, weights = patch_address(g, frame, start, scratch), resolve(frame, args.weights)
-    verdict = pointer(scratch + args.verdict_offset, np.int64)  # what `_round` or `_look` said of the block
+    verdict = pointer(scratch + args.verdict_offset, np.int64)  # what `_round` and `_look` said of the block
     if is_new(scratch, 0, block):
         stage(g, frame, start, count, 0, args.channels, scratch)
-        if rounding.kernel:
-            verdict[0] = _round(args, patch, count, scratch)
-        else:
-            verdict[0] = 1 if walk.look and _look(args, frame, patch, start, count) else 0
+        verdict[0] = _round(args, patch, count, scratch) if rounding.kernel else 0
+        verdict[1] = 1 if walk.look and _look(args, frame, patch, start, count) else 0
     kernel, last_kernel, to_copy = args.kernel, args.last_kernel, 0
     n, d, h, w = g.n.patch, g.d.patch, g.h.patch, g.w.patch
     if rounding.kernel:
@@ -190,7 +200,7 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
             rounding.h,
             rounding.w,
         )
-    elif verdict[0] and not walk.panels:
+    elif verdict[1] and not walk.panels:
         kernel, last_kernel, to_copy = walk.kernel, walk.tail_kernel, args.to_split
     if has_new_shape(count, scratch):
         _list_rows(g, count, (n, d, h, w), rows)
@@ -216,7 +226,7 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
             words = weights + begin * args.panel_bytes + part.weight_offset
             pointers = (patch + to_copy + part.input_offset, words, integers, scratch, words)
             call(rounding.chunk_kernel, *pointers, 0, rows, args.taps, 1, part.depth, args.panel_bytes, 1)
-        skips, following = verdict[0] != 0 and 0 < walk.slice <= part.depth, begin
+        skips, following = verdict[1] != 0 and 0 < walk.slice <= part.depth, begin
         while pixels and following < end:
             panel, following = following, following + 1
             group, place = divmod(panel, args.per_group)
@@ -236,6 +246,9 @@ def convolve(args: Record, frame: int, item: int, scratch: int) -> None:
                 size = part.tap_count * part.depth * walk.row_bytes
                 if are_finite(walk, frame, panel, words, args.panel_bytes, size):
                     tile, step, following = walk.kernel, args.panel_bytes, panel + walk.panels
+            if rounding.kernel and tile == walk.kernel:
+                scales, place = words + part.depth * walk.row_bytes, scratch + rounding.joined_scales_offset
+                epilogue.scale = _join_scales(args, scales, place) - 4 * epilogue.column
             if args.next_sums:
                 ahead = sums + (args.next_sums + column) * pixels
             elif following < end:

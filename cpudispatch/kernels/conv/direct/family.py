@@ -383,7 +383,7 @@ def shared_fields(
         "passes": passes,
         "pass_count": len(passes),
         "rows_offset": scratch.take(16 * pixels),
-        "verdict_offset": scratch.take(8),
+        "verdict_offset": scratch.take(16),
         "channels": node.in_channels,
         "outputs": panels.outputs,
         "width": panels.width,

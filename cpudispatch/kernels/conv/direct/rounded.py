@@ -24,12 +24,13 @@ from ...key import FEATURES, Key
 from ...operands import Operands, after
 from ...tile import cost
 from ...tile.addressing import Tabled
-from ...tile.choice import Arithmetic, rounded_arithmetic, rounded_kernels, scaled
+from ...tile.choice import Arithmetic, in_pairs, rounded_arithmetic, rounded_kernels, scaled
 from ...tile.epilogue import Epilogue, finish
 from ...tile.generator import Tile, by_rows
 from ...tile.panels import Panels
 from ...tile.rounded_panels import RoundedPanels, Slices
 from ...tile.rounding import round_rows
+from ...tile.walks import Block, Skipping
 from .. import staging
 from ..geometry import Extents, axes_of, count_blocks, patch_pixels
 from .driver import PASS, convolve
@@ -91,6 +92,8 @@ class RoundedDirect(Direct):
             ceil_div(node.in_channels, slices.count),
         )
         one_pass = cost.product(costs, how.dot, (plan.rows, plan.vectors), pixels, vectors, depth, 1)
+        if node.zeros and (skipping := self._skipping(node, plan, target, 1)):
+            one_pass *= skipping.cost(node.zeros**2)
         one_pass += costs.scaling * pixels * vectors
         cycles = cost.overlapped(passes * one_pass, cost.stream(2 * math.prod(node.weight_shape), target))
         inputs = cost.rounding(costs, slices.count, ceil_div(node.in_channels, how.lanes))
@@ -138,6 +141,13 @@ class RoundedDirect(Direct):
         }
         if surely_equal(pixels, 1) and plan.chunk == _side_by_side(plan, target) > 1:
             rounding |= _all_at_once(plain, how, plan.chunk, around)
+        if skipping := self._skipping(node, plan, target, 1):
+            pairs, epilogue = in_pairs(plain, how), scaled(around.epilogue)
+            types = (pairs.stored_dtype, pairs.stored_dtype)
+            tile = Tile(plan.rows, plain.width, Tabled, how.dot, epilogue, *types, plain.width)
+            args["walk"] = skipping.record(pairs, tile, pixels, operands)
+            args["spare_offset"] = scratch.take(skipping.spare_bytes(pairs, pixels))
+            rounding["joined_scales_offset"] = scratch.take(skipping.panels * pairs.row_bytes)
         args |= shared_fields(node, plan, plain, passes, pixels, scratch) | {
             "blocks": around.record(axes, block, patch.layout, sums),
             "weights": after(operands.weights, weights.offset),
@@ -150,6 +160,15 @@ class RoundedDirect(Direct):
 
     def _how(self, node: ConvNode, isa: Isa) -> Arithmetic:
         return rounded_arithmetic(isa)
+
+    def _skipping(self, node: ConvNode, plan: DirectPlan, target: Target, run: int) -> Skipping | None:
+        how, pixels = self._how(node, target.isa), math.prod(plan.block(axes_of(node)))
+        # Arm would sort the weights' pairs anew for each product. A single pixel has a kernel of its own.
+        if node.zeros == 0 or how.isa.multiplies_by_lane or pixels == 1:
+            return None
+        pairs = in_pairs(self.weight_format(node, plan, target).plain, how)
+        whole, words = min(plan.chunk, pairs.outputs // pairs.width), Slices.of(node.in_channels).size // 2
+        return Skipping.best(pairs, Block(pixels, whole, words, (plan.rows, plan.vectors)), target)
 
     def _patch_bytes(self, node: ConvNode, how: Arithmetic, block: Extents) -> int:
         size = 2 if self._reads_in_place(node, how) else 6
