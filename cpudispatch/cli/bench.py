@@ -15,14 +15,18 @@ from ..dispatch.ranking import Ranking
 from ..dispatch.selection import rank_impls, select_impl
 from ..dispatch.workload import Workload, fits_in_memory
 from ..errors import ArgumentError, UnsupportedError
+from ..impl_type import ImplDescType
+from ..kernels.conv.geometry import share_on_image
 from ..machine.cpu import detect_cpu, usable_isas
 from ..machine.threads import get_num_threads
-from ..problem import Node
+from ..problem import ConvNode, FullyConnectedNode, GemmNode, Node
 from ..tuning.peak import measure_peak
 from .output import json_option, print_json, print_table, print_text, progress
 from .problems import HELP, ProblemOptions, is_descriptor, problem_options, read_problems
 
 WRONG_RESULT = 1  # the exit status
+_CLOCK_DRIFT = 1.05  # by which a kernel may pass a peak that was measured well
+_RUNS_ONCE_MORE = 25  # of a peak that was not
 
 
 @dataclass
@@ -84,11 +88,16 @@ def command(
 
     # The clock rate drifts, so the peak is the best of samples from all through the run.
     samples = [_peaks(list(counts), options.max_isa, runs=5)]
-    rows = []
+    rows, reached = [], dict.fromkeys(samples[0], 0.0)
     for node in progress([node for node in counts if fits_in_memory(node)], "Timing"):
-        rows += _measure(node, counts[node], work[node], seconds, cold)
+        rows += (timed := _measure(node, counts[node], work[node], seconds, cold))
+        for row, impl in zip(timed, work[node], strict=True):
+            if impl.arithmetic == row.sum_dtype in reached:
+                reached[row.sum_dtype] = max(reached[row.sum_dtype], row.gflops * _share_surely_done(impl))
         samples.append(_peaks(list(counts), options.max_isa, runs=2))
-    peaks = {name: max(sample[name] for sample in samples) for name in samples[0]}
+    peaks = _believable(samples, reached)
+    if peaks.keys() != reached.keys():
+        peaks = _believable([*samples, _peaks(list(counts), options.max_isa, _RUNS_ONCE_MORE)], reached)
     for row in rows:
         row.share_of_peak = row.gflops / peaks[row.sum_dtype] if row.sum_dtype in peaks else None
 
@@ -97,13 +106,14 @@ def command(
         "isa": usable_isas(options.max_isa)[0].name,
         "threads": get_num_threads(),
         "peak_gflops": peaks,
+        "disturbed_peaks": sorted(reached.keys() - peaks.keys()),
         "total": _total([row for row in rows if row.selected], peaks),
         "skipped": skipped,
     }
     if as_json:
         print_json(report | {"results": [asdict(row) for row in rows]})
     else:
-        _print(report, rows)
+        _print(report, rows, has_zeros=any(node.zeros for node in counts))
     return 0 if all(row.ok for row in rows) else WRONG_RESULT
 
 
@@ -127,6 +137,23 @@ def _peaks(nodes: list[Node], max_isa: str | None, runs: int) -> dict[str, float
     isa, used = usable_isas(max_isa)[0], {sum_dtype(node.dtype, node.weight_dtype).name for node in nodes}
     names = sorted(used & {"float32", "float64"})
     return {name: measure_peak(isa, np.dtype(name), get_num_threads(), runs) / 1e9 for name in names}
+
+
+def _share_surely_done(impl: Impl) -> float:
+    """Of a node's flops. Fast algorithms do fewer, and products with zeros or padding may be left out."""
+    node = impl.node
+    if impl.type & (ImplDescType.winograd | ImplDescType.fft) or not node.flops:
+        return 0
+    share = 1 - (node.zeros or 0)
+    if type(node) is ConvNode:
+        return share * share_on_image(node)
+    return share if isinstance(node, GemmNode | FullyConnectedNode) else 0
+
+
+def _believable(samples: list[dict[str, float]], reached: dict[str, float]) -> dict[str, float]:
+    """The peaks that no kernel has passed. A short call can slip between another process's turns."""
+    peaks = {name: max(sample[name] for sample in samples) for name in reached}
+    return {name: peak for name, peak in peaks.items() if reached[name] <= _CLOCK_DRIFT * peak}
 
 
 def _measure(node: Node, count: int, impls: list[Impl], seconds: float, cold: bool) -> list[Row]:
@@ -168,7 +195,7 @@ def _total(rows: list[Row], peaks: dict[str, float]) -> dict[str, Any]:
     return {"time_ms": time_ms, "gflops": gflops, "share_of_peak": share}
 
 
-def _print(report: dict[str, Any], rows: list[Row]) -> None:
+def _print(report: dict[str, Any], rows: list[Row], *, has_zeros: bool) -> None:
     def figures(time_ms: float, gflops: float, share_of_peak: float | None) -> list[str]:
         return [f"{time_ms:.3f}", f"{gflops:.1f}", "-" if share_of_peak is None else f"{share_of_peak:.0%}"]
 
@@ -194,5 +221,12 @@ def _print(report: dict[str, Any], rows: list[Row]) -> None:
     if any("winograd" in row.impl for row in rows):
         print_text("\nGFLOP/s counts direct convolution. Winograd does less work, so it can pass the peak.")
         print_text("--strict leaves it out.")
+    if has_zeros:
+        print_text(
+            "\nGFLOP/s counts the products with zeros too. A kernel that skips them can pass the peak."
+        )
+    for name in report["disturbed_peaks"]:
+        print_text(f"\nA kernel ran faster than the {name} peak could be measured, so that is left out.")
+        print_text("The machine seems to be busy with other work, which may have slowed these times too.")
     for problem in report["skipped"]:
         print_text(f"Skipped {problem}: it is too large for this machine's memory.")

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +30,7 @@ ON_TRIAL = "trial"  # as an `Impl.source`: whoever runs it checks the result
 _PERIOD = 65_521
 # Room for packed weights, workspace and the expected output, as a multiple of the operands' size.
 _HEADROOM = 6
+_PATTERNS = 256  # of zeros; the branch predictor would learn a single one
 
 
 def fits_in_memory(node: Node) -> bool:
@@ -57,6 +60,15 @@ def _random(
     return array
 
 
+def _with_zeros(rng: np.random.Generator, x: np.ndarray, share: float) -> list[np.ndarray]:
+    """Inputs like `x` with this share of zeros, each a cache line further into the same memory."""
+    step = memory.ALIGNMENT // x.itemsize
+    values = memory.empty(x.size + _PATTERNS * step, x.dtype)
+    values[...] = np.resize(x, values.size)
+    values[rng.random(values.size, np.float32) < share] = 0
+    return [values[at : at + x.size].reshape(x.shape) for at in range(0, _PATTERNS * step, step)]
+
+
 class Workload:
     """One node's operands, and the output that implementations must give for them."""
 
@@ -70,9 +82,10 @@ class Workload:
             for name, (shape, dtype, _, is_optional) in node.inputs.items()
             if not is_optional or (has_bias and name == "bias" and not node.is_quantized)
         }
+        self._inputs: Iterator[dict[str, np.ndarray]] = itertools.repeat({})
         if node.zeros:
-            x = self.operands["x"]
-            x[...] = np.where(rng.random(x.shape, np.float32) < node.zeros, x.dtype.type(0), x)
+            inputs = [{"x": x} for x in _with_zeros(rng, self.operands["x"], node.zeros)]
+            self.operands, self._inputs = self.operands | inputs[0], itertools.cycle(inputs)
         self.weights: Any = self.operands.get("weights")
         if node.blocks:
             floats = _random(rng, node.weight_shape, np.dtype(np.float32), max(depth, 1) ** -0.5)
@@ -122,10 +135,13 @@ class Workload:
         return Runner(impl, self._packed[impl.weight_format])
 
     def time(self, runner: Runner, *, cold: bool) -> float:
-        """Seconds for one call, which leaves its result in `out`. With `cold`, weights come from memory."""
+        """Seconds for one call. With `cold`, weights come from memory. Any zeros lie elsewhere each time."""
+        return self._call(runner, self.operands | next(self._inputs), cold=cold)
+
+    def _call(self, runner: Runner, operands: dict[str, np.ndarray], *, cold: bool) -> float:
         for name in self.written.keys() & self.operands.keys():
             self.written[name][...] = self.operands[name]
-        inputs = [(self.operands | self.written)[name] for name in runner.names]
+        inputs = [(operands | self.written)[name] for name in runner.names]
         if cold and self.node.has_weights:
             evict(self.operands["weights"] if runner.packed is None else runner.packed.data)
         start = time.perf_counter()
@@ -150,7 +166,7 @@ class Workload:
         """Run once, and return the greatest error as a share of the largest expected output."""
         for array in self.written.values():
             array.reshape(-1).view(np.uint8).fill(0xFF)  # NaN, so that an output which is left out shows
-        self.time(runner, cold=False)
+        self._call(runner, self.operands, cold=False)
         return max(map(self._error, self.written))
 
     def _error(self, name: str) -> float:

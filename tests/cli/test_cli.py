@@ -71,6 +71,7 @@ def test_info(run, capsys):
         (f"bench {SMALL} --impl jit_uni_1x1", "cannot run"),
         ("bench mb32768ic64oc64ih256kh1", "memory"),
         (f"tune {SMALL} --budget nan", "budget"),
+        (f"tune {SMALL} --zeros 2", "zeros"),
         ("tune", "PROBLEM"),
     ],
 )
@@ -114,6 +115,19 @@ def test_bench_runs_every_implementation_of_a_descriptor(run):
     assert [row["impl"] for row in report["results"]] == [impl.name for impl in impls]
     for row in report["results"]:
         assert row["ok"] and row["share_of_peak"] == row["gflops"] / report["peak_gflops"]["float32"]
+
+
+def test_bench_believes_no_peak_that_a_kernel_passes(run, monkeypatch):
+    arguments = ("bench", "64x64:64x64", "--best", "--seconds", 0)
+    monkeypatch.setattr("cpudispatch.cli.bench.measure_peak", lambda *_: 1e3)
+    report = run(*arguments, "--json")
+    assert (report["peak_gflops"], report["disturbed_peaks"]) == ({}, ["float32"])
+    assert report["results"][0]["share_of_peak"] is None and "busy" in run(*arguments)
+    assert run(*arguments, "--zeros", 1, "--json")["disturbed_peaks"] == []
+
+    samples = iter([1e3, 1e3, 1e15])  # the load has passed by the third
+    monkeypatch.setattr("cpudispatch.cli.bench.measure_peak", lambda *_: next(samples))
+    assert run(*arguments, "--json")["peak_gflops"] == {"float32": 1e6}
 
 
 def test_bench_reports_a_wrong_result(run, monkeypatch):

@@ -24,7 +24,7 @@ from cpudispatch.kernels.operands import Operands
 from cpudispatch.kernels.tile.nonzeros import by_nonzeros
 from cpudispatch.machine.costs import ZEN
 from cpudispatch.machine.cpu import usable_isas
-from cpudispatch.machine.isa import IS_X86, ISAS
+from cpudispatch.machine.isa import ISAS
 from cpudispatch.problem.descriptor import node_key, parse_key
 
 CONSTANT = {"is_rhs_constant": True}
@@ -82,8 +82,8 @@ def check_both_forms(case, impl, rng):
 @pytest.mark.parametrize("name", NODES)
 def test_blocks_with_many_zeros_skip_them_and_others_do_not(name):
     impl, rng = impl_of(*NODES[name]), np.random.default_rng(0)
-    if "int16" in name and not IS_X86:
-        pytest.skip("Arm skips no pairs")
+    if "int16" in name and "avx2" not in impl.target.isa.requires:
+        pytest.skip("pairs are skipped from AVX2 on")
     case = Case.random(impl.node, rng)
     assert share_skipped(with_zeros(case, rng, 0.05), impl) == 0
     # The last panels take the plain tile, and the taps that miss the image are not even counted.

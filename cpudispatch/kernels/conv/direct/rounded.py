@@ -163,8 +163,8 @@ class RoundedDirect(Direct):
 
     def _skipping(self, node: ConvNode, plan: DirectPlan, target: Target, run: int) -> Skipping | None:
         how, pixels = self._how(node, target.isa), math.prod(plan.block(axes_of(node)))
-        # Arm would sort the weights' pairs anew for each product. A single pixel has a kernel of its own.
-        if node.zeros == 0 or how.isa.multiplies_by_lane or pixels == 1:
+        # SSE's sums would spill, and Arm would sort the weights' pairs anew for each product.
+        if node.zeros == 0 or how.isa.vector_bytes == 16 or pixels == 1:  # which has a kernel of its own
             return None
         pairs = in_pairs(self.weight_format(node, plan, target).plain, how)
         whole, words = min(plan.chunk, pairs.outputs // pairs.width), Slices.of(node.in_channels).size // 2
