@@ -272,4 +272,7 @@ def yolo(side: int = 640) -> onnx.ModelProto:
 
 BUILDERS: dict[str, Callable[[], onnx.ModelProto]] = {
     build.__name__: build for build in (vgg16, resnet18, resnet50, mobilenet_v2, unet, deeplab, yolo)
-} | {"resnet18_any_size": partial(resnet18, ("n", 3, "h", "w"))}
+} | {
+    f"{build.__name__}_any_size": partial(build, ("n", 3, "h", "w"))
+    for build in (resnet18, resnet50, mobilenet_v2)
+}

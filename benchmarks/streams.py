@@ -2,6 +2,7 @@
 
 Each library runs a stream in a fresh process, in alternating rounds. After a warm-up on three other shapes,
 every call counts, with all the planning that it causes. A round before those fills our code cache.
+With `--stored-plans` it stores the plans too, as an earlier run of a service would have.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -49,8 +51,8 @@ def generation(run: Run, inputs: list[Any], random: np.random.Generator) -> None
             past = run(decoder_feed(inputs, random.integers(100, 30000, count), past))[1:]
 
 
-def images(run: Run, inputs: list[Any], random: np.random.Generator) -> None:
-    for height, width in [(224, 224), (150, 330), (330, 150), *random.integers(160, 321, (30, 2))]:
+def images(run: Run, inputs: list[Any], random: np.random.Generator, low: int = 160, high: int = 320) -> None:
+    for height, width in [(224, 224), (150, 330), (330, 150), *random.integers(low, high + 1, (30, 2))]:
         run({"x": random.standard_normal((1, 3, height, width), np.float32)})
 
 
@@ -61,6 +63,7 @@ STREAMS = {
     "smollm2": generation,
     "smollm2_4bit": generation,
     "resnet18_any_size": images,
+    "mobilenet_v2_any_size": partial(images, low=96, high=480),  # short calls, and many new buckets
 }
 
 
@@ -129,6 +132,7 @@ def compare(stream: str, path: Path, threads: int, rounds: int) -> dict[str, Any
 @click.option("--threads", "-t", multiple=True, type=int, default=(1, 2), show_default=True)
 @click.option("--rounds", default=3, show_default=True)
 @click.option("--precision", default="highest", help="Ours. The peers' stays as it is.")
+@click.option("--stored-plans", is_flag=True, help="Let our processes use the plans of earlier ones.")
 @click.option("--folder", type=click.Path(path_type=Path), help="Keep the exported models here.")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON record for each line.")
 def main(
@@ -136,12 +140,15 @@ def main(
     threads: tuple[int, ...],
     rounds: int,
     precision: str,
+    stored_plans: bool,
     folder: Path | None,
     as_json: bool,
 ) -> None:
     """Time streams of changing shapes. A cell has our figure, ONNX Runtime's and OpenVINO's."""
     os.environ.update(CPUDISPATCH_TUNING="off", CPUDISPATCH_PRECISION=precision)
     os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENBLAS_NUM_THREADS="1")
+    if not stored_plans:
+        os.environ["CPUDISPATCH_PLAN_CACHE_MIB"] = "0"
     if not as_json:
         click.echo("| Stream | Threads | Ratio | All, ms | p50, ms | p99, ms | Error | Peak memory, MiB |")
         click.echo("|---" * 8 + "|")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -124,7 +125,7 @@ class Impl:
     def is_native(self) -> bool:
         return self.family.is_native
 
-    @property
+    @cached_property
     def weight_format(self) -> WeightFormat | None:
         return self.family.weight_format(self.node, self.plan, self.target)
 

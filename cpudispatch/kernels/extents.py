@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..base.symbols import example, is_symbolic, upper
+from ..base.symbols import example, is_symbolic, remembered_in_scope, upper
 from ..problem import Node
 
 _Node = TypeVar("_Node", bound=Node)
@@ -15,6 +15,11 @@ def sample(node: _Node) -> _Node:
     """The node with an example for each of its symbolic sizes. Plans and estimates are made for that."""
     if not is_symbolic((node.input_shape, node.weight_shape, node.output_shape)):
         return node
+    return _sample(node)
+
+
+@remembered_in_scope
+def _sample(node: _Node) -> _Node:
     return node.with_options(**{name: example(value) for name, value in node.arguments.items()})
 
 

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Set
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from ..base.locking import LOCK
 from ..impl_type import ImplDescType
 
 
+@cache
 def process_triple() -> str:
     """The process's, not the machine's: an x64 Python also runs on Arm, under Windows and macOS."""
     with LOCK:

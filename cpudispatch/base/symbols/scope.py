@@ -106,6 +106,7 @@ class Scope:
         largest = Valuation((symbol, known.upper) for symbol, known in self.ranges)
         short = [g.size for g in self.guards if self.example(g.size) < g.lower <= largest(g.size) <= g.upper]
         moved = symbols_in(short)
+        self.results.clear()
         self.example = Valuation(
             (symbol, known.upper if atom_of(symbol) in moved else known.example)
             for symbol, known in self.ranges
