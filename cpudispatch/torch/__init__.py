@@ -1,10 +1,9 @@
-"""`torch.compile(model, backend="cpudispatch")`, for inference."""
+"""`torch.compile(model, backend="cpudispatch")`, for inference and for training."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 
 from ..errors import ArgumentError, ArgumentTypeError
 from ..graph.options import Options
+from . import interpolation, training
 from .decompositions import DECOMPOSITIONS
 from .partition import Partition
 from .reports import Report, new_report, report
@@ -38,15 +38,16 @@ def backend(
     Options.checked(**{name: value for name, value in keywords.items() if name != "freeze"})
     tensors = [*example_inputs, *module.parameters()]
     if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in tensors):
-        _say_that_gradients_are_eager()
-        return module.forward
+        interpolation.keep_gradient_whole(module)
 
-    def compile_for_inference(graph: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def compile_graph(graph: Any, inputs: Sequence[Any], *, is_inference: bool = False) -> Callable[..., Any]:
+        weights: set[int] = set()  # in training they change at every step
         facts = torch._guards.TracingContext.get().fw_metadata
-        written = {at for at, info in enumerate(facts.input_info) if info.mutates_data}
-        forward = Partition(
-            graph, set(facts.static_input_indices) - written, keywords, new_report()
-        ).module.forward
+        facts.bw_donated_idxs = []  # we never write over a saved tensor, so `retain_graph` is allowed
+        if is_inference:
+            written = {at for at, info in enumerate(facts.input_info) if info.mutates_data}
+            weights = set(facts.static_input_indices) - written
+        forward = Partition(graph, weights, keywords, new_report()).module.forward
 
         def run(*arguments: Any) -> Any:
             # Autograd must not take a result for a view of a temporary, or it forbids changing it in place.
@@ -56,15 +57,8 @@ def backend(
         return make_boxed_func(run)
 
     return aot_autograd(
-        fw_compiler=lambda graph, _: make_boxed_func(graph.forward),  # a graph that turns gradients on itself
-        inference_compiler=compile_for_inference,
-        decompositions=DECOMPOSITIONS,
+        fw_compiler=compile_graph,
+        inference_compiler=partial(compile_graph, is_inference=True),
+        partition_fn=training.split_joint,
+        decompositions=DECOMPOSITIONS | training.DECOMPOSITIONS,
     )(module, example_inputs)
-
-
-@cache
-def _say_that_gradients_are_eager() -> None:
-    warnings.warn(
-        "cpudispatch computes no gradients, so this runs in eager PyTorch; for inference use torch.no_grad()",
-        stacklevel=1,
-    )

@@ -27,9 +27,8 @@ class Partition:
         nodes, self._keywords, self._report = list(module.graph.nodes), keywords, report
         given = [node for node in nodes if node.op == "placeholder"]
         self._weights = {given[at] for at in weights} | {node for node in nodes if node.op == "get_attr"}
-        sizes = [node for node in given if isinstance(node.meta.get("val"), torch.SymInt)]
-        self._sizes = {node.meta["val"].node.expr: node for node in sizes}
-        self._native = _native_nodes(nodes, self._sizes.keys())
+        self._sizes = given_sizes(nodes)
+        self._native = native_nodes(nodes)
         self._needed = self._needed_nodes(nodes)
 
         self._graph, self._copies = fx.Graph(), dict[Any, Any]()
@@ -100,9 +99,15 @@ def _is_free(node: Any) -> bool:
     )
 
 
-def _native_nodes(nodes: list[Any], symbols: Collection[Any]) -> set[Any]:
+def given_sizes(nodes: list[Any]) -> dict[Any, Any]:
+    """The inputs that are sizes, by their formulas."""
+    given = [node for node in nodes if node.op == "placeholder"]
+    return {x.meta["val"].node.expr: x for x in given if isinstance(x.meta.get("val"), torch.SymInt)}
+
+
+def native_nodes(nodes: list[Any]) -> set[Any]:
     """A view that the caller gets must share its memory as it does in PyTorch, so PyTorch makes it."""
-    native, shared = set(), set()
+    native, shared, symbols = set(), set(), given_sizes(nodes)
     for node in reversed(nodes):
         if node.op == "output" or "as_strided" in str(node.target):
             shared.update(node.all_input_nodes)

@@ -17,14 +17,15 @@ from ..graph.builder import GraphBuilder
 from ..graph.ops import Origin
 from ..graph.tensors import Tensor
 from .arrays import TYPES
+from .gradients import TRAINING
 from .operators import OPERATORS, Call, Declined
 
 # What leaves a node or a call to PyTorch. The builder raises ValueError for shapes that it does not take.
 REFUSALS = (Declined, ValueError, ArithmeticError)
 # The overloads whose arguments our operators know. Others take names of axes, a type to view as, or `out`.
-_OVERLOADS = (
-    "default Tensor Scalar Tensor_mode Tensor_Scalar self int dim dims dim_IntList start start_step".split()
-)
+_OVERLOADS = """
+    default Tensor Scalar Tensor_mode Tensor_Scalar self int dim dims dim_IntList start start_step no_stats
+""".split()
 # By the names of SymPy's classes.
 _ON_SIZES: dict[str, Any] = {
     "Add": lambda *terms: sum(terms),
@@ -60,15 +61,15 @@ def symbols_of(node: Any) -> set[Any]:
     return {symbol for size in _symbolic_sizes(node) for symbol in size.expr.free_symbols}
 
 
-def _size(formula: Any, symbols: Mapping[Any, int]) -> int:
+def size_of(formula: Any, symbols: Mapping[Any, int]) -> int:
     if formula.is_Integer or formula.is_Symbol:
         return int(formula) if formula.is_Integer else symbols[formula]
-    operands = (_size(operand, symbols) for operand in formula.args)
+    operands = (size_of(operand, symbols) for operand in formula.args)
     return _ON_SIZES.get(type(formula).__name__, lambda *_: _decline())(*operands)
 
 
 def shape_of(like: Any, symbols: Mapping[Any, int]) -> tuple[int, ...]:
-    return tuple([n if isinstance(n, int) else _size(n.node.expr, symbols) for n in like.shape])
+    return tuple([n if isinstance(n, int) else size_of(n.node.expr, symbols) for n in like.shape])
 
 
 def argument_values(node: Any, values: Mapping[Any, Any], symbols: Mapping[Any, int]) -> Any:
@@ -76,7 +77,7 @@ def argument_values(node: Any, values: Mapping[Any, Any], symbols: Mapping[Any, 
 
     def value(x: Any) -> Any:
         like = x.meta.get("val")
-        return _size(like.node.expr, symbols) if isinstance(like, torch.SymInt) else values[x]
+        return size_of(like.node.expr, symbols) if isinstance(like, torch.SymInt) else values[x]
 
     return fx.node.map_arg((node.args, node.kwargs), value)
 
@@ -91,17 +92,21 @@ class Translation:
         if node.target is operator.getitem:
             self.values[node] = self.values[node.args[0]][node.args[1]]
             return
-        like = node.meta["val"] if is_tensor(node) else node.meta["val"][0]
+        likes = [node.meta["val"]] if is_tensor(node) else node.meta["val"]
+        like = next((each for each in likes if each is not None), None)
         self._g.origin = Origin(node.name, str(node.target))
         call = Call(self._g, node.target.overloadpacket.__name__, *self.form(like))
         arguments, keywords = argument_values(node, self.values, self._symbols)
         shapes = [call.shape, *(self.values[x].shape for x in tensor_arguments(node) if call.name != "cat")]
         if any(length <= 0 for shape in shapes for length in shape):
             raise Declined  # each operator has rules of its own for empty tensors
-        y = OPERATORS[call.name](call, *arguments, **keywords)
-        if y.shape != call.shape or y.dtype != call.dtype:
+        used = [0] if is_tensor(node) else [user.args[1] for user in node.users]
+        table = TRAINING if call.name in TRAINING and (any(used) or call.name not in OPERATORS) else OPERATORS
+        y = table[call.name](call, *arguments, **keywords)
+        results = dict(enumerate(y if isinstance(y, list) else [y]))
+        if any(not (x := results.get(at)) or (x.shape, x.dtype) != self.form(likes[at]) for at in used):
             raise Declined
-        self.values[node] = y if is_tensor(node) else [y]
+        self.values[node] = y if is_tensor(node) else results
 
     def form(self, like: Any) -> tuple[tuple[int, ...], np.dtype]:
         """The shape and the type of one of PyTorch's tensors."""
@@ -118,12 +123,14 @@ def can_translate(node: Any) -> bool:
     if not isinstance(node.target, torch._ops.OpOverload) or node.target.namespace not in ("aten", "prims"):
         return False
     name = node.target.overloadpacket.__name__
-    if name not in OPERATORS or (node.target.namespace == "prims") != (name == "convert_element_type"):
+    if name not in OPERATORS | TRAINING or (node.target.namespace == "prims") != (
+        name == "convert_element_type"
+    ):
         return False
     if node.target._overloadname not in _OVERLOADS:
         return False
-    if not is_tensor(node) and any(u.target is not operator.getitem or u.args[1] for u in node.users):
-        return False  # of several results we give the first
+    if not is_tensor(node) and any(user.target is not operator.getitem for user in node.users):
+        return False
     hints = {
         s: int(size.shape_env.optimization_hint(s))
         for size in _symbolic_sizes(node)

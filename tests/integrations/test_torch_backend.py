@@ -1,7 +1,6 @@
 """`torch.compile(model, backend="cpudispatch")`, against eager PyTorch."""
 
 import gc
-import warnings
 import weakref
 
 import pytest
@@ -130,16 +129,6 @@ def test_views_and_changed_inputs_behave_as_in_eager_mode():
     view, z, row = compiled(function)(x, y)
     torch.testing.assert_close((view, y, row), (x[1:, ::2], x.t().exp(), x[:, 1] * 2))
     assert view.data_ptr() == x[1:].data_ptr() and row.data_ptr() == z[:, 1].data_ptr()
-
-
-def test_gradients_are_eager_and_that_is_said_once():
-    cd.torch._say_that_gradients_are_eager.cache_clear()
-    with torch.enable_grad(), warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        for layer in (nn.Linear(3, 2), nn.Conv1d(4, 2, 1)):
-            compiled(layer)(torch.ones(4, 3)).sum().backward()
-            assert layer.weight.grad.any()
-    assert sum("no gradients" in str(item.message) for item in said) == 1
 
 
 def test_the_precision_of_products_is_honoured(monkeypatch):

@@ -13,7 +13,19 @@ from ..graph import Graph
 from ..ops import Op
 from ..options import Options
 from ..schedule import Schedule
-from . import attention, caches, choosing, experts, layers, movement, recurrence, sampling, sizes, vector  # noqa: F401
+from . import (  # noqa: F401
+    attention,
+    caches,
+    choosing,
+    experts,
+    gradients,
+    layers,
+    movement,
+    recurrence,
+    sampling,
+    sizes,
+    vector,
+)
 from .chains import chained
 from .context import Lowering
 
