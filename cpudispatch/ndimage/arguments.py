@@ -1,6 +1,7 @@
 """Checking the arguments of `scipy.ndimage`."""
 
 import operator
+import warnings
 from typing import Any
 
 import numpy as np
@@ -64,8 +65,13 @@ def checked_output(output: Any, x: np.ndarray, is_complex: bool) -> tuple[np.nda
         return None, np.promote_types(dtype, np.complex64) if is_complex else dtype
     if isinstance(output, type | np.dtype | str):
         dtype = as_dtype(output, "output")
-        return None, np.promote_types(dtype, np.complex64) if is_complex else dtype
-    array = arrays.as_array(output, "output")
+        if is_complex and dtype.kind != "c":
+            if isinstance(output, str):
+                raise FilterError(f"output must have complex dtype, got {dtype}")
+            warnings.warn("promoting specified output dtype to complex", stacklevel=4)
+            dtype = np.promote_types(dtype, np.complex64)
+        return None, dtype
+    array = arrays.as_array(output, "output", is_written=True)
     if array.shape != x.shape or not array.flags.writeable or isinstance(output, list | tuple):
         raise FilterError(f"output must be a type, or a writable array of shape {x.shape}; got {array.shape}")
     if is_complex and array.dtype.kind != "c":

@@ -49,8 +49,9 @@ def stages(
     shape: tuple[int, ...], dtype: np.dtype, result: np.dtype, passes: Sequence[Pass], fill: float
 ) -> Iterator[Stage]:
     """The first takes an array of `dtype`. Each gives one of `result`."""
-    # Whole sums wrap around alike in any order and at any time. Floats differ only by their rounding.
-    is_exact = dtype.kind in "iu" and all(each.is_whole for each in passes)
+    # Whole sums wrap around alike in any order and at any time, unless a wrapped one is too long for a
+    # float. Floats differ only by their rounding.
+    is_exact = dtype.kind in "iu" and result != np.uint64 and all(each.is_whole for each in passes)
     has_fill = fill != 0 and any("constant" in each.modes for each in passes)
     is_free = (result.kind == "f" or is_exact) and not has_fill
     waiting = sorted(passes, key=lambda each: each.axes) if is_free else list(passes)
@@ -147,6 +148,6 @@ def _stage(
     scales = [
         (lean if leans and not each.is_whole else 1) / (each.taps.size if each.is_box else 1) for each in own
     ]
-    taps = [] if first.is_box else np.concatenate([each.taps.ravel() for each in own])
+    taps = np.empty(0) if first.is_box else np.concatenate([each.taps.ravel() for each in own])
     constants = [np.array(values, work) for values in (taps, scales, fills)]
     return Stage(Runner(demand_impl(node, None), None), constants)

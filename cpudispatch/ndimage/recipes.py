@@ -99,5 +99,6 @@ def cross(rank: int, axes: list[int], modes: list[Any]) -> list[Pass]:
     taps = np.zeros(check_elements(tuple(3 if axis in axes else 1 for axis in range(rank)), "the window"))
     centre = [n // 2 for n in taps.shape]
     for axis in axes:
-        taps[(*centre[:axis], slice(None), *centre[axis + 1 :])] += [1, -2, 1]
+        through: Any = *centre[:axis], slice(None), *centre[axis + 1 :]
+        taps[through] += [1, -2, 1]
     return [Pass(taps, centre, [by_axis.get(axis, "reflect") for axis in range(rank)], skips=True)]

@@ -81,8 +81,8 @@ class FilterNode(Node):
         work = sum_dtype(work, result) if result.kind == "f" else work
         if work.kind != "f" or result.kind in "bc":
             raise ArgumentError(f"a filter sums real numbers as floats, got {dtype}, {work} and {result}")
-        own = {"input_shape": shape, "kernel_size": taps, "before": before, "mode": modes, "form": form}
-        own |= {"dtype": dtype, "weight_dtype": work, "output_dtype": result}
+        own: dict[str, Any] = {"input_shape": shape, "kernel_size": taps, "before": before, "mode": modes}
+        own |= {"form": form, "dtype": dtype, "weight_dtype": work, "output_dtype": result}
         own |= {"rounds": as_bool(rounds, "rounds"), "skips": as_bool(skips, "skips")}
         count = math.prod(taps) if form == DENSE else sum(n for n in taps if n > 1) * (form == SEPARABLE)
         vars(self).update(own, _identity=tuple(own.values()), output_shape=shape, weight_shape=(count,))

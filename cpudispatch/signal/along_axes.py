@@ -42,8 +42,8 @@ def fftconvolve(in1: Any, in2: Any, mode: str = "full", axes: Any = None) -> np.
 
     # Where one has a single element, broadcasting is the full convolution.
     window = window_of(x.shape, w.shape, "full" if mode == "valid" else mode)
-    sizes = ([a.shape[axis] for axis in summed] for a in (x, w))
-    for axis, own in zip(summed, window_of(*sizes, mode), strict=True):
+    sizes, taps = ([a.shape[axis] for axis in summed] for a in (x, w))
+    for axis, own in zip(summed, window_of(sizes, taps, mode), strict=True):
         window[axis] = own
     types = (np.float64 if a.dtype.kind in "biu" else np.promote_types(a.dtype, np.float32) for a in (x, w))
     dtype = np.result_type(*types) if summed else np.result_type(x, w)
@@ -52,7 +52,8 @@ def fftconvolve(in1: Any, in2: Any, mode: str = "full", axes: Any = None) -> np.
         return convolution(x, w, window, "auto")
     x, w = (np.moveaxis(a, paired, range(len(paired))) for a in (x, w))
     pairs, window = x.shape[: len(paired)], [own for axis, own in enumerate(window) if axis not in paired]
-    y = _of_pairs(*(a.reshape(-1, *a.shape[len(paired) :]) for a in (x, w)), window)
+    x, w = (a.reshape(-1, *a.shape[len(paired) :]) for a in (x, w))
+    y = _of_pairs(x, w, window)
     return np.moveaxis(y.reshape(*pairs, *y.shape[1:]), range(len(paired)), paired)
 
 
@@ -90,4 +91,5 @@ def _of_pairs(x: np.ndarray, w: np.ndarray, window: Window) -> np.ndarray:
     y = conv(
         x[None], filters, padding=padding, groups=len(x), strict=max(w.shape[1:]) < 8, precision="highest"
     )
-    return np.ascontiguousarray(y[(0, slice(None), *(slice(start, start + size) for start, size in window))])
+    kept: Any = 0, slice(None), *(slice(start, start + size) for start, size in window)
+    return np.ascontiguousarray(y[kept])

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -100,10 +100,10 @@ class Filter(Family):
         return None
 
     def plans(self, node: FilterNode, target: Target) -> list[FilterPlan]:
-        return [self._plan(node, target, target.l2_bytes // 4)]
+        return [self._plan(node, target, target.l2_bytes // 2)]
 
     def variants(self, node: FilterNode, target: Target) -> list[FilterPlan]:
-        rooms = target.l2_bytes // 4, target.l1_bytes // 2, target.l1_bytes, target.l2_bytes // 2
+        rooms = target.l2_bytes // 2, target.l1_bytes, target.l2_bytes // 4, target.l2_bytes
         return list(dict.fromkeys(self._plan(node, target, room) for room in rooms))
 
     def _plan(self, node: FilterNode, target: Target, room: int) -> FilterPlan:
@@ -134,7 +134,7 @@ class Filter(Family):
             Scratch(),
             _lines(node, folded),
         )
-        args = {name: getattr(operands, name) for name in node.operands} | {
+        args: dict[str, Any] = {name: getattr(operands, name) for name in node.operands} | {
             "h": folded.h._asdict(),
             "w": folded.w._asdict(),
             "channels": folded.channels,
