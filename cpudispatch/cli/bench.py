@@ -223,7 +223,7 @@ def _print(report: dict[str, Any], rows: list[Row], *, has_zeros: bool) -> None:
         print_text("--strict leaves it out.")
     if has_zeros:
         print_text(
-            "\nGFLOP/s counts the products with zeros too. A kernel that skips them can pass the peak."
+            "\nGFLOP/s counts the products with zeros too. Skipping them can pass the peak."
         )
     for name in report["disturbed_peaks"]:
         print_text(f"\nA kernel ran faster than the {name} peak could be measured, so that is left out.")

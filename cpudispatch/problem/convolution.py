@@ -28,7 +28,7 @@ class Convolution(Node):
     """A `ConvNode` or a `ConvTransposeNode`."""
 
     is_transposed: ClassVar[bool]
-    _OPTIONAL = ("output_dtype",)
+    _OPTIONAL: ClassVar[tuple[str, ...]] = ("output_dtype",)
 
     input_shape: Shape
     weight_shape: Shape
