@@ -222,9 +222,7 @@ def _print(report: dict[str, Any], rows: list[Row], *, has_zeros: bool) -> None:
         print_text("\nGFLOP/s counts direct convolution. Winograd does less work, so it can pass the peak.")
         print_text("--strict leaves it out.")
     if has_zeros:
-        print_text(
-            "\nGFLOP/s counts the products with zeros too. Skipping them can pass the peak."
-        )
+        print_text("\nGFLOP/s counts the products with zeros too. Skipping them can pass the peak.")
     for name in report["disturbed_peaks"]:
         print_text(f"\nA kernel ran faster than the {name} peak could be measured, so that is left out.")
         print_text("The machine seems to be busy with other work, which may have slowed these times too.")

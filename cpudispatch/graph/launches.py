@@ -111,7 +111,7 @@ class Dispatch:
         if self.weights:
             weight_format = self.impl.weight_format
             data, bias = linker.open(partial(self._find_packed, weight_format), 2)
-            refs["weights"] = Packed(weight_format, data, self.bias and bias)
+            refs["weights"] = Packed(weight_format, data, bias if self.bias else None)
         views = {name: view.strides for name, view in self.operands.items() if not view.is_dense()}
         operands = Operands.of(self.impl.node, refs, linker.ref(self.workspace), Strides(**views))
         return self.impl.steps(operands if self.tally is None else operands.replace(tally=self.tally))

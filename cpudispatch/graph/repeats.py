@@ -34,7 +34,7 @@ def _outline(value: Any) -> Hashable:
         return tuple(map(_outline, value))
     if isinstance(value, dict):
         return _outline([*value.items()])
-    return value if type(value).__hash__ else id(value)
+    return value if isinstance(value, Hashable) else id(value)
 
 
 def layout_of(view: View) -> Hashable:

@@ -43,6 +43,6 @@ def example_of(node: Node) -> Node:
     return with_sizes(node, _example_within_guards)
 
 
-def _example_within_guards(size: int) -> int:
+def _example_within_guards(size: Any) -> int:
     low, high = current_scope().narrowed(size)
     return min(max(example(size), low), high)

@@ -231,7 +231,10 @@ def package_keys():
         text = Path(module.module_finder.find_spec(module.name).origin).read_text("utf-8")
         if any(word in text for word in ("@Generator", "@task", "Driver(")):
             for name, value in vars(importlib.import_module(module.name)).items():
-                is_detail = dataclasses.is_dataclass(value) and "@Generator" in text
+                is_record = dataclasses.is_dataclass(value) and "@Generator" in text
+                is_detail = is_record and any(
+                    part in value.__module__ for part in (".tile.", ".ops.", "transforms")
+                )
                 if is_detail or isinstance(value, Driver | compiler.Generator):
                     found[f"{module.name}.{name}"] = keys.digest(value, afresh=True)
     return found

@@ -57,7 +57,7 @@ def _remembered(function: Callable[[Any, Any], Any]) -> Callable[[Size, Any], An
 
     def apply(self: Size, other: Any) -> Any:
         if type(other) is int:
-            key = function, other
+            key: Any = function, other
         elif type(other) is Size:
             key = function, other.token
         elif isinstance(other, _INTEGERS):
