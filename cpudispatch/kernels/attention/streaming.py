@@ -67,7 +67,9 @@ class _Walk:
 def score(k: Builder, form: Streaming) -> None:
     """The scores of a block of keys. They are written up to a multiple of `KEYS`."""
     walk = _Walk(k, form)
-    is_native, k = k.lanes >= KEYS, k.with_lanes(max(k.lanes, KEYS))
+    # Where the tile takes every register, LLVM would load a query early and spill a sum.
+    is_tight = k.lanes >= KEYS and k.isa.registers <= form.rows * (KEYS + 1) + 1
+    k = k.with_lanes(max(k.lanes, KEYS))
     whole = form.size - form.size % k.lanes if form.size > _UNROLLED * k.lanes else 0
     with walk.row_tiles() as (queries, scores), k.loop(walk.keys, step=KEYS, carry=walk.ahead) as first:
         walk.ahead[0] = walk.prefetch(walk.ahead[0])
@@ -80,7 +82,7 @@ def score(k: Builder, form: Streaming) -> None:
                 w = k.load(key + at * form.dtype.itemsize, count, form.dtype)
                 for row, x in zip(sums, xs, strict=True):
                     total = x * w if isinstance(at, int) and not at else k.fma(x, w, row[j])
-                    row[j] = settled(k, total, in_order=True) if is_native else total
+                    row[j] = settled(k, total, in_order=True) if is_tight else total
 
         if whole:
             with k.loop(whole, step=k.lanes, carry=sums) as at:
