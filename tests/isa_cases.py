@@ -41,6 +41,7 @@ NODES = [
     cd.ConvBackwardWeightsNode(cd.ConvNode((2, 19, 9, 9), (19, 1, 3, 3), 2, groups=19)),
     cd.GemmNode(20, 70, 37, precision="high"),
     cd.GemmNode(50, 130, 70),
+    cd.FilterNode((5, 150), (3, 5), mode="wrap", form="separable", dtype="uint8"),
     cd.GemmNode(50, 130, 70, is_rhs_constant=True, dtype="float64"),
     cd.GemmNode(3, 50, 90, transpose_b=True),
     cd.GemmNode(20, 70, 64, dtype="uint8", rhs_dtype="int8", is_rhs_constant=True),
@@ -76,6 +77,16 @@ def check(node, isa):
     rng = np.random.default_rng(0)
     impls = [impl for impl in oracle.every_impl(node) if impl.is_native and impl.target.isa == isa]
     impls = oracle.without_numba(impls)
+    if isinstance(node, cd.FilterNode):
+        x, taps = _draw(rng, node.input_shape, node.dtype), _draw(rng, 8, node.weight_dtype)
+        shifted = (
+            a * b * np.roll(x, (1 - i, 2 - j), (0, 1))
+            for i, a in enumerate(taps[:3])
+            for j, b in enumerate(taps[3:])
+        )
+        expected, ones = sum(shifted).astype("int32").astype("uint8"), np.ones(2, "float32")
+        assert all(np.array_equal(impl.prepare()(x, taps, ones, ones), expected) for impl in impls)
+        return impls
     kind = {cd.AttentionNode: AttentionCase, cd.ConvBackwardWeightsNode: BackwardCase}.get(type(node))
     if kind or node.blocks:
         case = (kind or Case).random(node, rng)

@@ -65,7 +65,7 @@ class Renaming(dict[Any, Any]):
     def __missing__(self, old: Any) -> Any:
         if type(old) is Buffer:
             # An argument that is no operand is a table, which they share.
-            new = (
+            new: Any = (
                 Buffer(old.nbytes, None, old.constant and self[old.constant]) if old.argument is None else old
             )
         elif old is None or old.constant.function is None:

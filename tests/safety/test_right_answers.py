@@ -39,7 +39,8 @@ def conv_node(shape, weight_shape, channels_last, kind=cd.ConvNode, **options):
 def test_the_samples_reach_every_family():
     nodes = [*NODES.values(), *WITH_BLOCKS, *GRADIENTS, ATTENTION, CHAIN]
     reached = {impl.family.name for node in nodes for impl in best_impls(node)}
-    assert reached >= {family.name for family in families() if family.is_trusted}
+    apart = {"filter", "numba complex_gemm"}  # their own tests have other types, and the guard pages
+    assert reached >= {family.name for family in families() if family.is_trusted} - apart
 
 
 @each_layout
