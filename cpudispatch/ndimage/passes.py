@@ -9,6 +9,7 @@ import numpy as np
 from ..base.dtypes import sum_dtype
 from ..dispatch.runner import Runner
 from ..dispatch.selection import demand_impl
+from ..functional.calls import remember
 from ..kernels.filter.family import MAX_CHANNELS
 from ..problem.filter import BOX, DENSE, SEPARABLE, FilterNode
 
@@ -150,4 +151,10 @@ def _stage(
     ]
     taps = np.empty(0) if first.is_box else np.concatenate([each.taps.ravel() for each in own])
     constants = [np.array(values, work) for values in (taps, scales, fills)]
-    return Stage(Runner(demand_impl(node, None), None), constants)
+    return Stage(_runner((node,), ()), constants)
+
+
+@remember
+def _runner(node: FilterNode) -> Runner:
+    """New weights of a known shape plan nothing."""
+    return Runner(demand_impl(node, None), None)

@@ -13,6 +13,8 @@ from .passes import Pass
 _NO_SIGMA = 1e-15  # SciPy leaves an axis alone up to this
 _MAX_TAPS = 1 << 26
 
+Weights = tuple[tuple[int, ...], bytes]  # a shape and its float64 values, which are quick to look up
+
 
 def _axis(axis: Any, rank: int) -> int:
     return checked_axes([axis], rank)[0]
@@ -24,20 +26,21 @@ def _short(taps: int) -> int:
     return taps
 
 
-def line(rank: int, weights: np.ndarray, axis: Any, mode: Any, origin: Any, is_flipped: bool) -> list[Pass]:
+def line(rank: int, packed: Weights, axis: Any, mode: Any, origin: Any, is_flipped: bool) -> list[Pass]:
+    weights = np.frombuffer(packed[1]).reshape(packed[0])
     if weights.ndim != 1 or not weights.size:
         raise FilterError(f"no filter weights given: they must have one axis, got shape {weights.shape}")
     before = reach_before(len(weights), origin, is_flipped=is_flipped)
-    taps = weights.astype(np.float64)[:: -1 if is_flipped else 1]
+    taps = weights[:: -1 if is_flipped else 1]
     return [Pass.along(rank, _axis(axis, rank), taps, before, checked_mode(mode))]
 
 
-def dense(rank: int, weights: np.ndarray, axes: Any, mode: Any, origin: Any, is_flipped: bool) -> list[Pass]:
-    axes = checked_axes(axes, rank)
+def dense(rank: int, packed: Weights, axes: Any, mode: Any, origin: Any, is_flipped: bool) -> list[Pass]:
+    axes, weights = checked_axes(axes, rank), np.frombuffer(packed[1]).reshape(packed[0])
     if weights.ndim != len(axes) or not weights.size:
         raise FilterError(f"weights must have {len(axes)} axes and not be empty, got shape {weights.shape}")
     # As in SciPy, the weights' axes are in ascending order, however `axes` lists them.
-    taps = np.expand_dims(weights, tuple(axis for axis in range(rank) if axis not in axes)).astype(np.float64)
+    taps = np.expand_dims(weights, tuple(axis for axis in range(rank) if axis not in axes))
     origins = dict(
         zip(axes if len(axes) < rank else range(rank), for_each(origin, len(axes), "origin"), strict=True)
     )

@@ -10,6 +10,7 @@ from ..base.dtypes import as_dtype
 from ..functional.calls import remember
 from .arguments import FilterError, checked_output
 from .passes import Pass, Stage, stages
+from .recipes import Weights
 
 Recipe = Callable[..., list[Pass]]
 _BYTE = np.dtype(np.uint8)
@@ -58,16 +59,20 @@ def with_weights(
     """A correlation conjugates complex weights, and a convolution does not."""
     weights = arrays.as_array(weights, "weights")
     if weights.dtype.kind != "c":
-        return filtered(recipe, input, output, fill, weights, *arguments, is_flipped)
+        return filtered(recipe, input, output, fill, _packed(weights), *arguments, is_flipped)
     x = arrays.as_array(input, "input")
     out, result = checked_output(output, x, True)
     if np.iscomplexobj(fill) and x.dtype.kind != "c":
         raise FilterError(f"cval must be a real number for a real input, got {fill!r}")
     parts = weights.real, weights.imag if is_flipped else -weights.imag
-    y, turned = (filtered(recipe, x, result, fill, part, *arguments, is_flipped) for part in parts)
+    y, turned = (filtered(recipe, x, result, fill, _packed(part), *arguments, is_flipped) for part in parts)
     y.real -= turned.imag
     y.imag += turned.real
     return delivered(y, out)
+
+
+def _packed(weights: np.ndarray) -> Weights:
+    return weights.shape, weights.astype(np.float64, copy=False).tobytes()
 
 
 def delivered(y: np.ndarray, out: np.ndarray | None) -> np.ndarray:

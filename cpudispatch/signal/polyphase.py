@@ -17,6 +17,7 @@ from ..functional.products import matmul
 from ..runtime import memory
 from .sums import convolution
 
+_FEW_PRODUCTS = 100_000  # `numpy.convolve` has done as many, zeros and all, before the matrices are set up
 _GROUP = 16  # outputs: a tile's width in float32
 _GROUPS = 16  # in one call. Their rows must begin equally far apart, which costs a tap for each.
 _BLOCK = 1 << 17  # outputs that are computed at a time, and put in order while they are in cache
@@ -36,6 +37,10 @@ def resampled(
     # The matrices have zeros where an input is outside an output's window, which would not hide a NaN.
     if dtype.char not in "fdFD" or not (np.isfinite(h).all() and np.isfinite(x).all()):
         return _phase_by_phase(h.astype(dtype), x.astype(dtype, copy=False), up, down, delay, count)
+    if x.ndim == 1 and (length := max(len(x) * up, delay + count * down)) * (len(h) + 8) <= _FEW_PRODUCTS:
+        spread = np.zeros(length, dtype)
+        spread[: len(x) * up : up] = x
+        return np.convolve(spread, h.astype(dtype))[delay::down][:count].copy()
     real = np.empty(0, dtype).real.dtype
     if h.dtype.kind == "c" and h.imag.any():
         parts = [resampled(part, x, up, down, delay, count, dtype) for part in (h.real, h.imag)]
