@@ -142,10 +142,19 @@ def divergences(model: str, paths: dict[str, Path], tokens: np.ndarray) -> dict[
     return {"": ["Divergence"]} | cells
 
 
+def first_tokens(paths: dict[str, Path], tokens: np.ndarray, threads: int) -> dict[str, list[str]]:
+    """The median of five new processes."""
+    seconds: dict[str, list[float]] = {name: [] for name in paths}
+    for name, path in [*paths.items()] * 5:
+        with _process() as ask:
+            seconds[name].append(ask("start", name, path, tokens, threads))
+    return {"": ["First token, s"]} | {name: [f"{np.median(each):.2f}"] for name, each in seconds.items()}
+
+
 def speeds(
     model: str, paths: dict[str, Path], tokens: np.ndarray, threads: tuple[int, ...], rounds: int
 ) -> dict[str, list[str]]:
-    """The first run also plans, so take the first token's time and the memory from a second one."""
+    """The first run also plans, so take the memory from a second one."""
     import cpudispatch as cd
     from benchmarks.bandwidth import bytes_per_second
 
@@ -159,7 +168,8 @@ def speeds(
 
     with ExitStack() as stack:
         asks = {name: stack.enter_context(_process()) for name in paths}
-        starts = {name: ask("start", name, paths[name], tokens, max(threads)) for name, ask in asks.items()}
+        for name, ask in asks.items():
+            ask("start", name, paths[name], tokens, max(threads))
 
         def race(*request: Any) -> dict[str, np.ndarray]:
             rates = {name: np.empty((len(threads), rounds)) for name in asks}
@@ -176,14 +186,14 @@ def speeds(
         rates |= {SHORT: race("decode", SHORT), PROMPT: race("prompt", PROMPT)}
 
     cells = {"": ["Weights, MB", f"Prompt of {PROMPT}", f"Decoding at {SHORT}", f"At {LONG:,}"]}
-    cells[""] += [f"Bandwidth at {SHORT}, %", f"At {LONG:,}, %", "First token, s", "Peak memory, MiB"]
+    cells[""] += [f"Bandwidth at {SHORT}, %", f"At {LONG:,}, %", "Peak memory, MiB"]
     for name, (peak, weights, itemsize) in sizes.items():
         lists = [rates[length][name] for length in (PROMPT, SHORT, LONG)]
         lists += [
             100 * rates[n][name] * (weights + n * cached * itemsize) / bandwidths for n in (SHORT, LONG)
         ]
         middle = [" / ".join(f"{value:.0f}" for value in values) for values in lists]
-        cells[name] = [f"{weights / 1e6:.0f}", *middle, f"{starts[name]:.2f}", f"{peak or 0:.0f}"]
+        cells[name] = [f"{weights / 1e6:.0f}", *middle, f"{peak or 0:.0f}"]
     return cells
 
 
@@ -194,7 +204,7 @@ def speeds(
 )
 @click.option("-t", "--threads", multiple=True, default=(1, 2), type=int)
 @click.option("--rounds", default=3)
-@click.option("--only", type=click.Choice(["divergence", "speed"]))
+@click.option("--only", type=click.Choice(["divergence", "start", "speed"]))
 @click.option("--folder", type=click.Path(path_type=Path), help="Keep the exported models here.")
 def main(
     model: str,
@@ -212,8 +222,9 @@ def main(
             {name: _file(model, CONTENDERS[name][0], folder) for name in names},
             _text(MODELS[model]),
         )
-        parts = [divergences(model, paths, tokens)] if only != "speed" else []
-        parts += [speeds(model, paths, tokens, threads, rounds)] if only != "divergence" else []
+        parts = [divergences(model, paths, tokens)] if only in (None, "divergence") else []
+        parts += [first_tokens(paths, tokens, max(threads))] if only in (None, "start") else []
+        parts += [speeds(model, paths, tokens, threads, rounds)] if only in (None, "speed") else []
     for name in ("", *names):
         cells = [name, *(cell for part in parts for cell in part[name])]
         click.echo(f"| {' | '.join(cells)} |" + ("" if name else f"\n{'|---' * len(cells)}|"))
