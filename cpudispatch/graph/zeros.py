@@ -8,6 +8,7 @@ from .attention import Attention
 from .graph import Graph
 from .tensors import Tensor
 
+_AFTER_SHORTCUT = 0.4  # and a ReLU; in the pretrained ResNet-50, most such layers get 0.3 to 0.6
 _REACH = 8  # operations that are followed back
 _MOVES = (ops.Reshape, ops.Expand, ops.Transpose, ops.Slice, ops.Concat)
 # Their result is zero only by accident, unless all of their operands are.
@@ -20,7 +21,8 @@ def expected_zeros(graph: Graph, tensor: Tensor, reach: int = _REACH) -> float |
     if op is None or not reach or tensor.dtype.kind != "f":
         return None
     if isinstance(op, ops.Layer):
-        return zeros_after(op.activation)
+        share = zeros_after(op.activation)
+        return _AFTER_SHORTCUT if share and op.residual else share
     if isinstance(op, ops.LayerNorm | Attention):
         return 0
     if isinstance(op, _MOVES):
