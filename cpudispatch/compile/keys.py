@@ -48,7 +48,7 @@ _BOOKKEEPING = frozenset(
     """__annotate__ __annotate_func__ __annotations__ __annotations_cache__ __builtins__ __cached__
     __classdictcell__ __conditional_annotations__ __dataclass_fields__ __dataclass_params__ __dict__ __doc__
     __file__ __firstlineno__ __loader__ __orig_bases__ __parameters__ __path__ __slotnames__ __spec__
-    __static_attributes__ __warningregistry__ __weakref__ _abc_impl""".split()
+    __static_attributes__ __warningregistry__ __weakref__ _abc_impl _value2member_map_""".split()
 )
 
 

@@ -255,6 +255,12 @@ def test_our_own_keys_do_not_depend_on_the_process_or_its_past():
     assert eval(in_python("import test_keys; print(test_keys.package_keys())", *paths)) == here
 
 
+def test_a_new_combination_of_flags_changes_no_key():
+    before = keys.digest(cd.ImplDescType, afresh=True)
+    assert cd.ImplDescType.winograd | cd.ImplDescType.sparse | cd.ImplDescType.acl | cd.ImplDescType.ref
+    assert keys.digest(cd.ImplDescType, afresh=True) == before
+
+
 def test_the_fingerprint_covers_every_file_and_notices_an_upgrade(folder):
     from cpudispatch.compile.sources import fingerprint
 

@@ -8,29 +8,24 @@ import numpy as np
 import pytest
 from samples import finish, prepare_all, run_alone, start_python
 
-from cpudispatch.compile import cache, compiler, translator
+from cpudispatch.compile import cache, compiler
 from cpudispatch.machine.isa import ISAS
 
 
-def list_objects():
-    """Run every family, and print the name of each object that it loads and whether that is a driver."""
-    link, load, drivers = compiler._linker.link, compiler.load, []
-
-    def noting_load(origin, isa, details, write):
-        drivers.append(write is translator.to_ir)
-        return load(origin, isa, details, write)
-
-    compiler.load = noting_load
-    # What is linked by its name alone comes from Numba, and compiles as slowly as a driver.
-    compiler._linker.link = lambda name, code: print(name, not drivers or drivers.pop()) or link(name, code)
-    prepare_all()
+# A patch could change the keys, so this only listens.
+LIST_OBJECTS = """
+import sys
+sys.addaudithook(lambda event, given: event == "open" and str(given[0]).endswith(".o") and print(given[0]))
+import samples
+samples.prepare_all()
+"""
 
 
 @pytest.fixture(scope="module")
 def objects():
-    """For each object that the samples need: whether it is a driver."""
-    lines = run_alone(list_objects).splitlines()
-    return {f"{name}.o": is_driver == "True" for name, is_driver in map(str.split, lines)}
+    """For each object that the samples need: whether it is a driver or Numba's, which compile slowly."""
+    names = map(os.path.basename, finish(start_python(LIST_OBJECTS)).splitlines())
+    return {name: "_uni_" in name or name.startswith(("gemm_", "pack_")) for name in names}
 
 
 @pytest.fixture
