@@ -122,7 +122,14 @@ def _implementations(
 ) -> list[Impl]:
     if not names:
         choice: dict[str, Any] = {"priority": priority, "max_isa": max_isa}
-        return rank_impls(node, **choice) if every else [select_impl(node, **choice)]
+        found, best = (
+            rank_impls(node, **choice) if every else [select_impl(node, **choice)],
+            usable_isas(max_isa)[0],
+        )
+        # Numba takes seconds for each kernel, which its code for older instruction sets is not worth.
+        return found[:1] + [
+            impl for impl in found[1:] if not impl.type & impl.type.numba or impl.target.isa == best
+        ]
     ranking, impls = Ranking(node, max_isa), []
     for name in parse_priority(names):
         impl = ranking.named(name)
