@@ -107,6 +107,8 @@ def random_convolution(layer, rng, options, kind):
     stride, dilation = (layer.choice([1, 2, 2, 3, 5], rank) if layer.random() < 0.3 else 1 for _ in range(2))
     if inputs == outputs == 1 and layer.random() < 0.3:  # or dilated depthwise layers would be too rare
         stride, dilation = 1, [1] * (rank - 1) + [2]
+    if kind is cd.ConvNode and layer.spawn(1)[0].random() < 0.08:  # or interleaved images would be too rare
+        groups, inputs, outputs = pick(layer, [2, 3, 3, 4, 5, 6]), 1, 1
     if kind is cd.ConvTransposeNode and layer.random() < 0.4:  # or phases could too seldom be merged
         stride, dilation, groups = layer.integers(1, 4, rank), 1, 1
         kernel = stride * layer.integers(1, 4, rank)
@@ -127,6 +129,8 @@ def random_convolution(layer, rng, options, kind):
     if kind is cd.ConvTransposeNode:
         weights = (groups * inputs, outputs, *kernel)
         options["output_padding"] = rng.integers(0, np.maximum(stride, dilation), rank)
+    elif "activation" in options:  # a gradient's layer has none, and is padded with zeros
+        options["padding_mode"] = pick(rng.spawn(1)[0], ["zeros"] * 6 + ["reflect", "replicate", "circular"])
     options |= {"channels_last": channels_last, "residual": rng.random() < 0.3}
     return kind(shape, weights, stride, padding, dilation, groups, **options)
 

@@ -24,6 +24,7 @@ NODES = [
     cd.ConvNode((2, 9, 19, 21), (21, 1, 3, 5), 1, (2, 3), 2, 21, channels_last=True, residual=True),
     cd.ConvNode((1, 12, 13, 35), (35, 1, 3, 3), padding=1, groups=35, channels_last=True),
     cd.ConvNode((1, 3, 9, 70), (3, 1, 5, 5), padding=2, groups=3),
+    cd.ConvNode((1, 9, 70, 3), (3, 1, 3, 3), padding=1, groups=3, padding_mode="reflect", channels_last=True),
     cd.ConvNode((1, 3, 9, 70), (2, 3, 3, 3), padding=1, dtype="float64"),
     cd.ConvNode((1, 9, 9, 16), (24, 16, 3, 3), stride=2, channels_last=True, dtype="float16"),
     cd.ConvNode((1, 9, 9, 18), (37, 18, 3, 3), padding=1, channels_last=True, **_Q8),

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from functools import partial
 from unittest import mock
 
 import cpudispatch as cd
@@ -28,6 +29,7 @@ def _convolution(rng, extent, pick):
         return cd.ConvTransposeNode(shape, weights, stride, padding, dilation, groups, **options)
     kernel = [pick(rng, [1, 3, max(n // dilation + 1 - extent(rng, n // 4), 1)]) for n in sizes]
     weights, padding = (groups * outputs, inputs, *kernel), pick(rng, [0, 0, 1, "same"])
+    options["padding_mode"] = pick(rng.spawn(1)[0], ["zeros"] * 3 + ["reflect", "replicate", "circular"])
     return cd.ConvNode(shape, weights, stride, padding, dilation, groups, **options)
 
 
@@ -54,7 +56,7 @@ def _call(case):
         return cd.attention(*case.operands, causal=node.causal)
     if isinstance(node, cd.GemmNode):
         return cd.matmul(case.x, case.w)
-    function = cd.conv_transpose if node.is_transposed else cd.conv
+    function = cd.conv_transpose if node.is_transposed else partial(cd.conv, padding_mode=node.padding_mode)
     geometry = node.stride, node.padding, node.dilation, node.groups
     return function(
         case.x, case.w, case.bias, *geometry, channels_last=node.channels_last, residual=case.residual

@@ -21,11 +21,18 @@ ACTIVATIONS = {
     "clip": np.clip,
 }
 
+PADDING_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+def padded(node, x):
+    """With channels last."""
+    x = x if node.channels_last else np.moveaxis(x, 1, -1)
+    return np.pad(x, [(0, 0), *node.padding, (0, 0)], PADDING_MODES[node.padding_mode if x.size else "zeros"])
+
 
 def convolve(node, x, w, bias=None, residual=None):
     x, w = np.asarray(x).astype("float64"), np.asarray(w).astype("float64")
-    x = x if node.channels_last else np.moveaxis(x, 1, -1)
-    x = np.pad(x, [(0, 0), *node.padding, (0, 0)])
+    x = padded(node, x)
     inputs, outputs = w.shape[1], w.shape[0] // node.groups
     y = np.zeros((node.batch, *node.output_size, node.groups, outputs))
     with np.errstate(all="ignore"):
@@ -46,7 +53,7 @@ def convolve(node, x, w, bias=None, residual=None):
 
 def window_maxima(node, x):
     """For each output, the largest of the inputs that it reads, which are not negative."""
-    x = np.pad(x if node.channels_last else np.moveaxis(x, 1, -1), [(0, 0), *node.padding, (0, 0)])
+    x = padded(node, x)
     x = x.reshape(*x.shape[:-1], node.groups, node.weight_shape[1]).max(-1, initial=0)
     y = np.zeros((node.batch, *node.output_size, node.groups))
     for tap in itertools.product(*map(range, node.kernel_size)):

@@ -16,6 +16,7 @@ from ..kernels.conv.direct.family import Direct, Im2col, Pointwise
 from ..kernels.conv.direct.rounded import RoundedDirect
 from ..kernels.conv.fft.family import Fft
 from ..kernels.conv.rowwise.family import Rowwise, RowwiseDepthwise
+from ..kernels.conv.rowwise.interleaved import InterleavedDepthwise
 from ..kernels.conv.winograd.family import Winograd
 from ..kernels.conv.winograd.integer import ExactWinograd, RoundedWinograd
 from ..kernels.fallback import Fallback
@@ -35,6 +36,7 @@ BUILT_IN: list[Family] = [
     Depthwise(),
     DilatedDepthwise(),
     RowwiseDepthwise(),
+    InterleavedDepthwise(),
     Direct(),
     Rowwise(),
     Winograd(),

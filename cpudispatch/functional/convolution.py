@@ -21,7 +21,6 @@ _OPTIONS = (
     "activation",
     "strict",
     "precision",
-    "output_padding",
 )
 
 
@@ -34,6 +33,7 @@ def conv(
     dilation: Any = 1,
     groups: int = 1,
     *,
+    padding_mode: str = "zeros",
     channels_last: bool = False,
     activation: Any = None,
     residual: Any = None,
@@ -45,14 +45,26 @@ def conv(
     """Return `activation(x ⋆ w + bias + residual)`: cross-correlation over 1, 2 or 3 axes, as in PyTorch.
 
     `x` is `(n, c, *spatial)`, or `(n, *spatial, c)` with `channels_last`. `w` is
-    `(out, c // groups, *kernel)`. `strict=True` rules out Winograd and the FFT, `precision` is
-    as in `set_precision`, and `impl` demands an implementation by name. The weights are packed at every
-    call. To pack them only once, use `select_impl(node).prepare(w, bias)`.
+    `(out, c // groups, *kernel)`. `padding_mode` is "zeros", "reflect", "replicate" or "circular".
+    `strict=True` rules out Winograd and the FFT, `precision` is as in `set_precision`, and `impl` demands an
+    implementation by name. The weights are packed at every call. To pack them only once, use
+    `select_impl(node).prepare(w, bias)`.
 
     >>> conv(np.float32([[[1, 2, 3, 4]]]), np.float32([[[1, -1]]]), bias=[3], activation="relu")
     array([[[2., 2., 2.]]], dtype=float32)
     """
-    options = (impl, stride, padding, dilation, groups, channels_last, activation, strict, precision)
+    options = (
+        impl,
+        stride,
+        padding,
+        dilation,
+        groups,
+        channels_last,
+        activation,
+        strict,
+        precision,
+        padding_mode,
+    )
     return _run(ConvNode, x, w, bias, residual, out, options)
 
 
@@ -125,7 +137,8 @@ def _runner(
     impl: Name | None,
     *options: Any,
 ) -> tuple[Runner, Callable[..., bool] | None]:
-    named = dict(zip(_OPTIONS, options, strict=False))
+    own = "padding_mode" if kind is ConvNode else "output_padding"
+    named = dict(zip((*_OPTIONS, own), options, strict=True))
     node = kind(
         x_shape,
         w_shape,

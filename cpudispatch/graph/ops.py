@@ -99,6 +99,7 @@ class Conv(Layer):
     dilation: tuple[int, ...]
     groups: int
     output_padding: tuple[int, ...] | None = None
+    padding_mode: str = "zeros"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

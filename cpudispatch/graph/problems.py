@@ -26,7 +26,7 @@ def conv_problem(
         "constant_weights": op.has_constant_weights,
     }
     if op.output_padding is None:
-        return ConvNode(*arguments, zeros=zeros, **options)
+        return ConvNode(*arguments, padding_mode=op.padding_mode, zeros=zeros, **options)
     return ConvTransposeNode(*arguments, output_padding=op.output_padding, **options)
 
 

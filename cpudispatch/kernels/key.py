@@ -11,6 +11,8 @@ from ..problem import Convolution, Node
 ALL_TYPES = frozenset({"float32", "float64", "q8"})
 
 FEATURES = frozenset({"strict", "stride", "dilation", "padding", "groups", "residual", "activation"})
+# For a family that reads all padding from a patch, which is filled in any mode.
+STAGED_FEATURES = FEATURES | {"padding_mode"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Key:
             uses["stride"] = max(node.stride) > 1
             uses["dilation"] = max(node.dilation) > 1
             uses["padding"] = any(upper(side) for sides in node.padding for side in sides)
+            uses["padding_mode"] = node.has_borders
             uses["groups"] = node.groups > 1
         summed = dtype_name(sum_dtype(node.dtype, node.weight_dtype))
         return Key(
@@ -72,6 +75,8 @@ class Key:
                 return "does not add up the plain products, as strict=True demands"
             if feature == "symmetric":
                 return "cannot compute one triangle alone"
+            if feature == "padding_mode":
+                return f"pads only with zeros, got padding_mode {node.padding_mode!r}"
             needed = f"{feature} 1" if feature in ("stride", "dilation", "groups") else f"no {feature}"
             return f"needs {needed}, got {getattr(node, feature)}"
         return None

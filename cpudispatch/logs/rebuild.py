@@ -97,6 +97,8 @@ def rebuild(call: Execution, **overrides: Any) -> Node:
         options["output_dtype"] = _numpy_name(result.dtype)
     if blocks := re.search(rf"{log_line.WEIGHT_BLOCKS}(\w+)", call.auxiliary):
         options["weight_blocks"] = blocks[1]
+    if mode := re.search(rf"{log_line.PADDING_MODE}(\w+)", call.auxiliary):
+        options["padding_mode"] = mode[1]
     if _NODE_TYPES[call.kind] is GemmNode:
         options |= {"transpose_a": _is_transposed(source), "transpose_b": _is_transposed(weights)}
         # A blocked layout, which has digits, can only have been packed ahead.

@@ -1,8 +1,10 @@
 """`ConvNode`: a convolution."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
+
+import numpy as np
 
 from ..base.arguments import (
     PaddingLike,
@@ -14,6 +16,7 @@ from ..base.symbols import most
 from ..errors import ArgumentError
 from . import notation
 from .activation import Activation
+from .borders import as_padding_mode, padding_sources
 from .convolution import Convolution
 
 
@@ -25,6 +28,7 @@ class ConvNode(Convolution):
     weights are `(out, in // groups, *kernel)`. `strict` admits only kernels that add up the plain
     products. `constant_weights` says that packing the weights is paid once. `zeros` is the share of the
     input that is expected to be zero: it guides the choice of kernel, and with 0 no zeros are looked for.
+    `padding_mode` is "zeros", "reflect", "replicate" or "circular", as in PyTorch.
 
     >>> ConvNode((1, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3).output_shape
     (1, 64, 112, 112)
@@ -32,6 +36,8 @@ class ConvNode(Convolution):
 
     kind, log_kind, is_transposed = "conv", "convolution", False
     _OPTIONAL = ("output_dtype", "zeros")
+
+    padding_mode: str
 
     def __init__(
         self,
@@ -42,6 +48,7 @@ class ConvNode(Convolution):
         dilation: PerAxis = 1,
         groups: int = 1,
         *,
+        padding_mode: str = "zeros",
         dtype: Any = "float32",
         weight_dtype: Any = None,
         channels_last: bool = False,
@@ -58,6 +65,7 @@ class ConvNode(Convolution):
         strides = per_axis(stride, "stride", self.rank, 1)
         dilations = per_axis(dilation, "dilation", self.rank, 1)
         pads = as_padding(padding, self.rank)
+        vars(self).update(padding_mode=as_padding_mode(padding_mode))
 
         axes = []
         for axis, size in enumerate(self.input_size):
@@ -74,11 +82,18 @@ class ConvNode(Convolution):
                     f"{self.weight_shape} with dilation {dilations} spans {span}, but input_shape "
                     f"{self.input_shape} with padding {pair} has {padded}"
                 )
+            if padding_mode != "zeros" and size == 0 and not stays_empty:
+                raise ArgumentError(
+                    f"padding_mode {padding_mode!r} has nothing to repeat: spatial axis {axis} of "
+                    f"input_shape {self.input_shape} is empty"
+                )
             outputs = 0 if stays_empty else (padded - span) // step + 1
             axes.append((outputs, pair, dilations[axis] if taps > 1 else 1))
 
+        identity, output_shape = self._set_axes(axes, strides, self.weight_shape[0])
         self._finish(
-            *self._set_axes(axes, strides, self.weight_shape[0]),
+            (*identity, self.padding_mode),
+            output_shape,
             dtype=dtype,
             weight_dtype=weight_dtype,
             output_dtype=output_dtype,
@@ -89,6 +104,23 @@ class ConvNode(Convolution):
             strict=strict,
             zeros=zeros,
         )
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        arguments = super().arguments
+        if self.padding_mode == "zeros":
+            del arguments["padding_mode"]
+        return arguments
+
+    def overlaps(self, axis: int, part: slice) -> Iterator[tuple[int, Any, slice]]:
+        """With borders every tap reaches all outputs. Its inputs are then one axis of an open mesh."""
+        if not self.has_borders:
+            yield from super().overlaps(axis, part)
+            return
+        starts = np.arange(part.start, part.stop) * self.stride[axis] - self.padding[axis][0]
+        for tap in range(self.kernel_size[axis]):
+            places = (starts + tap * self.dilation[axis]).reshape(-1, *[1] * (self.rank - 1 - axis))
+            yield tap, padding_sources(places, self.input_size[axis], self.padding_mode), slice(None)
 
     @classmethod
     def parse(cls, text: str, options: dict[str, Any]) -> Self | None:

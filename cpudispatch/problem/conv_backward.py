@@ -42,6 +42,11 @@ class ConvBackward(Node):
                 f"a gradient needs a layer without an activation, got {forward.activation!r}: "
                 f"multiply dy by its derivative first"
             )
+        if forward.has_borders:
+            raise ArgumentError(
+                f"a gradient needs a layer padded with zeros, got padding_mode {forward.padding_mode!r}"
+            )
+        fixed["padding_mode"] = "zeros"  # all are alike where there is no padding
         forward = forward.with_options(residual=False, zeros=None, **fixed)
         shared = ("input_shape", "weight_shape", "out_channels", "channels_last", "log_kind")
         vars(self).update({name: getattr(forward, name) for name in shared}, forward=forward)

@@ -1,6 +1,6 @@
 """What a convolution and a transposed one share: their checks, their reference and their descriptor.
 
-The reference is one matrix product per filter tap. Taps on the padding are left out, so it takes no memory.
+The reference is one matrix product per filter tap. It makes no padded copy, so padding takes no memory.
 """
 
 import itertools
@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from ..base.arguments import MAX_STEP, Padding, Shape, as_bool, as_int, as_shape
+from ..base.symbols import upper
 from ..errors import ArgumentError
 from . import notation
 from .activation import Activation
@@ -117,6 +118,11 @@ class Convolution(Node):
     def depth(self) -> int:
         return self.in_channels // self.groups * prod(self.kernel_size)
 
+    @property
+    def has_borders(self) -> bool:
+        """Whether there is padding that repeats the input, and so is not zeros."""
+        return self.padding_mode != "zeros" and any(upper(side) for pair in self.padding for side in pair)
+
     def with_channels_last(self, array: np.ndarray) -> np.ndarray:
         """A view of an array of the input's or the output's shape."""
         return array if self.channels_last else np.moveaxis(array, 1, -1)
@@ -149,7 +155,7 @@ class Convolution(Node):
                 total[:, *target] += products.reshape(*pixels.shape[:-1], self.out_channels)
             yield index, total
 
-    def overlaps(self, axis: int, part: slice) -> Iterator[tuple[int, slice, slice]]:
+    def overlaps(self, axis: int, part: slice) -> Iterator[tuple[int, Any, slice]]:
         """For each tap of an axis that reaches this part of the output: (tap, inputs, places in the part).
 
         A tap ties position p of one side to `p * stride + offset` of the other: from output to input in a

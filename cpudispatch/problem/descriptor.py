@@ -66,6 +66,8 @@ def node_key(node: Node) -> str:
     if node.is_requantized:
         types = f"{node.dtype}:{node.weight_dtype}:{node.output_dtype}"
     words = [node.kind, node.key_sizes, types, *(name for name in _SWITCHES if getattr(node, name, False))]
+    if node.padding_mode != "zeros":
+        words.append(f"padding_mode:{node.padding_mode}")
     if node.blocks:
         words.append(f"weight_blocks:{node.blocks}")
     if node.precision != HIGHEST:
@@ -88,7 +90,7 @@ def parse_key(key: str) -> Node:
         options |= zip(("dtype", "weight_dtype", "output_dtype"), types.split(":"), strict=False)
         for word in rest:
             name, *constants = word.split(":")
-            if name in ("precision", "weight_blocks"):
+            if name in ("padding_mode", "precision", "weight_blocks"):
                 options[name] = "".join(constants)
             elif name == "zeros":
                 options[name] = float("".join(constants))

@@ -35,6 +35,7 @@ POST_OPS = {
 FPMATH = {"high": "attr-fpmath:tf32", "medium": "attr-fpmath:bf16"}
 CHANGING_WEIGHTS = "constant_weights:0"
 STRICT = "strict:1"
+PADDING_MODE = "padding_mode:"
 WEIGHT_BLOCKS = "weight_blocks:"
 
 PREFIX = "onednn_verbose,v1,"
@@ -98,6 +99,8 @@ def _auxiliary(node: Node, impl_name: str, arithmetic: str) -> str:
         items.append(CHANGING_WEIGHTS)
     if node.strict:
         items.append(STRICT)
+    if node.padding_mode != "zeros":
+        items.append(PADDING_MODE + node.padding_mode)
     if node.blocks:
         items.append(f"{WEIGHT_BLOCKS}{node.blocks}")
     if node.may_round or node.blocks:

@@ -62,6 +62,7 @@ class Node:
     precision: str
     constant_weights: bool
     symmetric: bool = False
+    padding_mode: str = "zeros"
     zeros: float | None = None  # the share of the input that is expected to be zero, if that is known
     blocks: BlockFormat | None = None  # of block-quantized weights; the argument is its text
     # Everything that decides the result or the choice of kernel. Nodes are equal when this is.

@@ -54,6 +54,46 @@ def test_only_zeros_fold_into_the_padding(s, value, expected):
     assert computing(s.check(conv(s, padded))) == expected
 
 
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+def test_a_border_folds_into_a_layer_without_zeros(s, mode):
+    padded = s.node("Pad", s.input(s.normal(1, 8, 9, 9)), [0, 0, 0, 1, 0, 0, 2, 3], mode=mode)
+    assert computing(s.check(conv(s, padded, pads=[0] * 4))) == ["Conv Pad"]
+    assert computing(s.check(conv(s, padded)))[-1] == "Conv"
+
+
+@pytest.mark.parametrize(
+    ("pads", "mode"),
+    [
+        ([0, 0, 1, 0] * 2, "reflect"),
+        ([0, 0, 0, 1] * 2, "edge"),
+        ([0, 0, 0, 1] * 2, "constant"),
+        ([0, 1, 0, 0] * 2, "reflect"),
+    ],
+)
+def test_a_layer_takes_one_border_of_two(s, pads, mode):
+    x = s.node("Pad", s.input(s.normal(1, 8 - 2 * pads[1], 9, 9)), pads, mode=mode)
+    x = s.node("Pad", x, [0, 0, 2, 0] * 2, mode="reflect")
+    assert computing(s.check(conv(s, x, pads=[0] * 4))) == ["Pad", "Conv Pad"]
+
+
+def test_a_border_folds_for_all_sizes(s):
+    padded = s.node("Pad", s.input(s.normal(1, 8, 9, 9)), [0, 0, 2, 1] * 2, mode="reflect")
+    proto = s.model(conv(s, padded, pads=[0] * 4))
+    for axis, name in ((2, "height"), (3, "width")):
+        proto.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = name
+    model, session = cd.load(proto), peer(proto)
+    for size in ((9, 14), (13, 10), (3, 2)):
+        feed = {"input0": s.normal(1, 8, *size)}
+        assert_close(model.run(None, feed), session.run(None, feed))
+        assert computing(model.explain()) == ["Conv Pad"]
+
+
+def test_a_layer_with_borders_stays_out_of_a_chain(s):
+    x = s.node("Conv", s.input(s.normal(1, 8, 128, 128)), s.normal(64, 8, 1, 1))
+    x = s.node("Conv", s.node("Pad", x, [0, 0, 1, 1] * 2, mode="edge"), s.normal(64, 1, 3, 3), group=64)
+    assert computing(s.check(s.node("Conv", x, s.normal(8, 64, 1, 1)))) == ["Conv", "Conv Pad", "Conv"]
+
+
 def silu(s, x):
     return s.node("Mul", x, s.node("Sigmoid", x))
 

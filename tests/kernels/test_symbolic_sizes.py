@@ -23,6 +23,9 @@ NODES = {
     "same": lambda a, b: cd.ConvNode((1, a, b, 20), (20, 1, 3, 3), 2, "same", 1, 20, **LAST),
     "same, 5x5": lambda a, b: cd.ConvNode((1, a, b, 64), (64, 64, 5, 5), 2, "same", **LAST),
     "dilated": lambda a, b: cd.ConvNode((1, a, b, 20), (20, 1, 3, 3), 1, 2, 2, 20, **LAST),
+    "borders": lambda a, b: cd.ConvNode(
+        (1, a, b, 3), (3, 1, 3, 3), (2, 1), "same", 1, 3, padding_mode="reflect", **LAST
+    ),
     "8 bits": lambda a, b: cd.ConvNode((1, a, b, 19), (20, 19, 3, 3), padding=1, **LAST, **Q8),
     "8-bit winograd": lambda a, b: cd.ConvNode((1, a, b, 18), (20, 18, 3, 3), padding=1, **LAST, **Q8),
     "int16": lambda a, b: cd.ConvNode((1, a, b, 19), (20, 19, 3, 3), padding=1, precision="high", **LAST),

@@ -96,6 +96,7 @@ def _runs(graph: Graph, target: Target) -> Iterator[list[Conv]]:
 def _is_light(op: Conv, most_inputs: int) -> bool:
     """Whether it is 1×1 or depthwise, or has no more than so many input channels."""
     is_plain = op.x.ndim == 4 and op.output_padding is None and op.has_constant_weights
+    is_plain &= op.padding_mode == "zeros"
     if not (is_plain and op.x.dtype == op.weights.dtype == op.y.dtype and op.x.dtype.kind == "f"):
         return False
     outputs, inputs, *kernel = map(int, op.weights.shape)

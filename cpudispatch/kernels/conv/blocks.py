@@ -6,13 +6,15 @@ padding, layout and type change on the way, while the block is in cache. `stagin
 """
 
 from ...compile.drivers import Record, address_of, call, ceil_div, fields, helper, record_at
+from ...problem.borders import CONSTANT
 from ...runtime.program import is_new, resolve
+from ..borders import source_of
 from ..tile.finishing import EPILOGUE, open_epilogue
 
 Box = tuple[int, int, int, int]  # image, depth, height, width
 
 # A patch has `(outputs - 1) * jump + span` elements, `step` inputs apart. The last four are strides.
-AXIS = fields("size out blocks unit stride before step jump span x y patch sums")
+AXIS = fields("size out blocks unit stride before mode step jump span x y patch sums")
 # A copy kernel, and the order in which it takes height, width and channels.
 MOVE = fields("kernel order")
 # A patch is staged in pieces, each from a shifted origin.
@@ -101,6 +103,30 @@ def _move(
 
 
 @helper
+def _run(axis: Record, place: int, most: int) -> tuple[int, int, int]:
+    """The patch's elements from a place on whose inputs are evenly spaced: offset, stride and count."""
+    at, direction, inputs = source_of(axis, place)
+    return at * axis.x, direction * axis.step * axis.x, min(ceil_div(inputs, axis.step), most)
+
+
+@helper
+def _stage_with_borders(
+    g: Record, source: int, plane: int, origin: tuple[int, int], box: tuple[int, int, int]
+) -> None:
+    """Fill one plane of a patch whose padding repeats the input, a rectangle at a time."""
+    h = 0
+    while h < box[0]:
+        top, down, lines = _run(g.h, origin[0] + h * g.h.step, box[0] - h)
+        w = 0
+        while w < box[1]:
+            left, across, pixels = _run(g.w, origin[1] + w * g.w.step, box[1] - w)
+            target, to = plane + h * g.h.patch + w * g.w.patch, (g.h.patch, g.w.patch, g.c.patch)
+            _move(g.load, source + top + left, target, (lines, pixels, box[2]), (down, across, g.c.x), to)
+            w += pixels
+        h += lines
+
+
+@helper
 def stage(g: Record, frame: int, start: Box, count: Box, first: int, channels: int, scratch: int) -> None:
     """Fill the patch with a block's input, from channel `first` on."""
     if g.reads_in_place:
@@ -123,6 +149,11 @@ def stage(g: Record, frame: int, start: Box, count: Box, first: int, channels: i
         for image in range(count[0] * depth):
             n, d = image // depth, image % depth
             plane = scratch + g.patch_offset + piece.offset + n * g.n.patch + d * g.d.patch
+            if g.w.mode != CONSTANT:
+                layer = _run(g.d, d0 + d * g.d.step, 1)[0]
+                source = resolve(frame, g.x) + first * g.c.x + (start[0] + n) * g.n.x + layer
+                _stage_with_borders(g, source, plane, (h0, w0), (height, width, channels))
+                continue
             is_inside = front <= d < back
             if g.clears_whole or not is_inside:
                 _move(g.clear, zero, plane, (height, width, channels), (0, 0, 0), to)

@@ -144,7 +144,9 @@ def tap_places(axes: Sequence[Axis]) -> list[tuple[int, ...]]:
 
 
 def share_on_image(node: ConvNode) -> float:
-    """Of the products, those that read no padding."""
+    """Of the products, those that read no padded zeros."""
+    if node.has_borders:
+        return 1.0
     share = 1.0
     for axis in axes_of(node):
         shifts = range(-axis.before, axis.reach + 1 - axis.before, axis.dilation)

@@ -12,6 +12,7 @@ from ...base.dtypes import sum_dtype
 from ...base.strides import dense_strides
 from ...machine.isa import Isa
 from ...problem import ConvNode
+from ...problem.borders import CONSTANT, PADDING_MODES
 from ..copying import moves
 from ..operands import Operands, Strides, is_given
 from ..tile.epilogue import finish
@@ -158,9 +159,10 @@ class Staging:
             name: dict(zip(("x", "y", "patch", "sums"), four, strict=True))
             for name, four in zip("ndhwc", strides, strict=True)
         }
+        mode = PADDING_MODES[node.padding_mode] if node.has_borders else CONSTANT
         for name, axis, size, unit in zip("ndhw", axes, block, units, strict=True):
             record[name] |= {"size": axis.size, "out": axis.out, "stride": axis.stride, "before": axis.before}
-            record[name] |= {"blocks": -(-axis.out // size), "unit": unit}
+            record[name] |= {"blocks": -(-axis.out // size), "unit": unit, "mode": mode}
             record[name] |= {"step": axis.step, "jump": axis.stride // axis.step, "span": axis.patch(1)}
         zero = operands.quantization.input_zero_point
         record |= {"x": operands.x, "y": operands.y, "zero": zero if is_given(zero) else _ZERO}

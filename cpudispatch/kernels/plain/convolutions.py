@@ -150,6 +150,7 @@ class PlainConvolution(PlainFamily):
                 upper(math.prod(sizes[:i])) == 1 or surely_equal(block[i], axes[i].out) for i in (2, 3)
             )
             clips = "padding" in self.definition.parameters and is_whole and max(a.step for a in axes) == 1
+            clips = clips and not node.has_borders  # it would imagine zeros
             clips = clips and _lie_alike(sizes, given.strides, dense_strides(sizes, patch.strides[3]))
             is_plain = not any(a.is_padded for a in axes) and _lie_alike(
                 extents, given.strides, patch.strides

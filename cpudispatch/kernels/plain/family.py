@@ -16,7 +16,7 @@ from ...errors import ArgumentError
 from ...machine.isa import Isa
 from ..extents import balanced, sample
 from ..family import LAST_RESORT, Family, Plan, Target
-from ..key import FEATURES, Key
+from ..key import STAGED_FEATURES, Key
 from .definition import Definition
 from .weights import KernelWeights, Packing, Shape
 
@@ -57,7 +57,9 @@ class PlainFamily(Family):
         if self.flags & self.flags.winograd or self.flags & self.flags.fft:
             lacks.add("strict")
         ranks = frozenset(range(1, (definition.rank or 3) + 1))
-        self.key = Key(self.nodes, definition.dtypes, ranks, features=FEATURES - lacks, isas=definition.isas)
+        self.key = Key(
+            self.nodes, definition.dtypes, ranks, features=STAGED_FEATURES - lacks, isas=definition.isas
+        )
 
     @cached_property
     def plan_type(self) -> Any:  # type: ignore[override]

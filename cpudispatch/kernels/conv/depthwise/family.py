@@ -1,4 +1,4 @@
-"""Depthwise convolution, vectorised over channels. Channels-last input is read in place, padding and all."""
+"""Depthwise convolution, vectorised over channels. Channels last are read in place, padded zeros and all."""
 
 import math
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from ....machine.isa import CACHE_LINE, Isa
 from ....problem import ConvNode
 from ....runtime.program import Step, is_new, resolve
 from ...family import Target
-from ...key import ALL_TYPES, Key
+from ...key import ALL_TYPES, STAGED_FEATURES, Key
 from ...operands import Operands, Ref, Strides, is_given
 from ...tile import cost, dots
 from ...tile.panels import Panels
@@ -134,7 +134,7 @@ class DepthwisePlan(BlockPlan):
 class Depthwise(BlockFamily):
     name = "depthwise"
     flags = ImplDescType.jit | ImplDescType._dw
-    key = Key(frozenset({"ConvNode"}), types=ALL_TYPES)
+    key = Key(frozenset({"ConvNode"}), types=ALL_TYPES, features=STAGED_FEATURES)
     plan_type = DepthwisePlan
 
     def decline(self, node: ConvNode, target: Target) -> str | None:
@@ -316,7 +316,8 @@ def _patch_dtype(node: ConvNode) -> np.dtype:
 
 
 def _reads_in_place(node: ConvNode) -> bool:
-    return staging.can_read_in_place(node, _patch_dtype(node)) and node.in_channels == node.out_channels
+    is_plain = node.in_channels == node.out_channels and not node.has_borders
+    return is_plain and staging.can_read_in_place(node, _patch_dtype(node))
 
 
 def _strip(node: ConvNode, block: int, plan: DepthwisePlan, views: Strides = NO_VIEWS) -> Strip:

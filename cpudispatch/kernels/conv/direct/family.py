@@ -22,7 +22,7 @@ from ....problem import ConvNode
 from ....runtime.program import Step
 from ...extents import balanced, table
 from ...family import Target
-from ...key import ALL_TYPES, Key
+from ...key import ALL_TYPES, STAGED_FEATURES, Key
 from ...operands import Operands, Strides, is_given
 from ...tile import cost
 from ...tile.addressing import Tabled
@@ -84,7 +84,7 @@ class Patch(NamedTuple):
 class Direct(BlockFamily):
     name = "direct"
     flags = ImplDescType.jit
-    key = Key(frozenset({"ConvNode"}), types=ALL_TYPES)
+    key = Key(frozenset({"ConvNode"}), types=ALL_TYPES, features=STAGED_FEATURES)
     plan_type = DirectPlan
 
     def arithmetic(self, node: ConvNode, plan: DirectPlan, target: Target) -> str:

@@ -20,7 +20,7 @@ from ....runtime.memory import odd_lines
 from ....runtime.program import Step
 from ...extents import table
 from ...family import Target
-from ...key import FEATURES, Key
+from ...key import STAGED_FEATURES, Key
 from ...operands import Operands, after
 from ...tile import cost
 from ...tile.addressing import Tabled
@@ -50,7 +50,9 @@ def cannot_round(node: Node, inputs: int) -> str | None:
 
 class RoundedDirect(Direct):
     name = "rounded direct"
-    key = Key(frozenset({"ConvNode"}), frozenset({"float32"}), features=FEATURES - {"strict", "groups"})
+    key = Key(
+        frozenset({"ConvNode"}), frozenset({"float32"}), features=STAGED_FEATURES - {"strict", "groups"}
+    )
     _least_pixels = 192  # twice as quick a tile needs twice as many to hide the weights' way from memory
 
     def impl_type(self, node: ConvNode, isa: Isa) -> ImplDescType:

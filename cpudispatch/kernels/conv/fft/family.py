@@ -14,7 +14,7 @@ from ....base.symbols import upper
 from ....impl_type import ImplDescType
 from ....problem import ConvNode
 from ...family import Family, Plan, Target
-from ...key import FEATURES, Key
+from ...key import STAGED_FEATURES, Key
 from .overlap_save import (
     LANE_BYTES,
     Filters,
@@ -75,7 +75,7 @@ def _slowdown(size: int) -> float:
 class Fft(Family):
     name = "fft"
     flags = ImplDescType.fft_any
-    key = Key(frozenset({"ConvNode"}), features=FEATURES - {"strict"})
+    key = Key(frozenset({"ConvNode"}), features=STAGED_FEATURES - {"strict"})
     plan_type = FftPlan
     is_native = False
 

@@ -25,6 +25,7 @@ from ....base.dtypes import sum_dtype
 from ....machine.threads import get_num_threads
 from ....problem import ConvNode
 from ....problem.activation import activate
+from ....problem.borders import padding_sources
 from ....runtime import memory
 from .outliers import Weights, Windows, correlate_with_care, in_one_pass, is_even
 
@@ -42,18 +43,22 @@ class SegmentAxis(NamedTuple):
     outputs: int
     before: int  # padding
     inputs: int
+    border: str | None  # the mode of a padding that is not zeros
 
     @property
     def whole(self) -> int:
         """The least block that gives all outputs. It wraps around, so one run of zeros pads both ends."""
+        if self.border:
+            return self.outputs + self.length - 1
         after = self.outputs + self.length - 1 - self.before - self.inputs
         return max(self.inputs + max(self.before, after), self.outputs, self.length)
 
 
 def spans_of(node: ConvNode) -> list[SegmentAxis]:
     axes = node.kernel_size, node.dilation, node.output_size, node.stride, node.padding, node.input_size
+    border = node.padding_mode if node.has_borders else None
     return [
-        SegmentAxis((taps - 1) * gap + 1, (outputs - 1) * stride + 1, before, inputs)
+        SegmentAxis((taps - 1) * gap + 1, (outputs - 1) * stride + 1, before, inputs, border)
         for taps, gap, outputs, stride, (before, _), inputs in zip(*axes, strict=True)
     ]
 
@@ -129,14 +134,21 @@ class Segments:
 
     def read(self, x: np.ndarray, box: Box, dtype: np.dtype) -> np.ndarray:
         """An item's patch: a view of the input, or a copy with its padding."""
-        extents, sources, targets = [], [], []
+        starts, extents, sources, targets = [], [], [], []
         for part, span, step, size in zip(box[2:], self.spans, self.steps, self.sizes, strict=True):
             start, extent = part.start * step - span.before, (part.stop - part.start - 1) * step + size
             first, last = (min(max(place, 0), span.inputs) for place in (start, start + extent))
+            starts.append(start)
             extents.append(extent)
             sources.append(slice(first, last))
             targets.append(slice(first - start, last - start))
         patch = inside = x[*box[:2], :, *sources]
+        if list(inside.shape[3:]) != extents and (border := self.spans[0].border):
+            places = (
+                padding_sources(np.arange(start, start + extent), span.inputs, border)
+                for start, extent, span in zip(starts, extents, self.spans, strict=True)
+            )
+            return np.ascontiguousarray(x[*box[:2], :, *np.ix_(*places)], dtype)
         if list(inside.shape[3:]) != extents or x.dtype != dtype or x.strides[-1] > x.itemsize:
             patch = np.zeros((*inside.shape[:3], *extents), dtype)
             patch[..., *targets] = inside

@@ -19,7 +19,7 @@ from ....runtime.memory import odd_lines
 from ....runtime.program import Step, resolve
 from ...extents import balanced
 from ...family import Target
-from ...key import Key
+from ...key import STAGED_FEATURES, Key
 from ...operands import Operands, Strides
 from ...tile import cost
 from ...tile.dots import Dot
@@ -123,7 +123,7 @@ def _phase_count(node: ConvNode) -> int:
     return math.prod(len(_phases(axis)) for axis in axes_of(node))
 
 
-def _most_vectors(isa: Isa, channels: int) -> int:
+def most_vectors(isa: Isa, channels: int) -> int:
     spare = 1 if isa.has_fma else 2
     fitting = (
         v for v in range(_MAX_VECTORS, 0, -1) if channels * v + min(channels, v) + spare <= isa.registers
@@ -134,7 +134,7 @@ def _most_vectors(isa: Isa, channels: int) -> int:
 class Rowwise(BlockFamily):
     name = "rowwise"
     flags = ImplDescType.jit
-    key = Key(frozenset({"ConvNode"}))
+    key = Key(frozenset({"ConvNode"}), features=STAGED_FEATURES)
     plan_type = RowPlan
 
     def impl_type(self, node: ConvNode, isa: Isa) -> ImplDescType:
@@ -182,13 +182,13 @@ class Rowwise(BlockFamily):
                 block = fit_block(axes, pixels)
             run = (block[2] - 1) * axes[3].patch(block[3]) + block[3]
             for channels in {balanced(outputs, height) for height in heights}:
-                vectors = balanced(-(-run // lanes), _most_vectors(target.isa, channels))
+                vectors = balanced(-(-run // lanes), most_vectors(target.isa, channels))
                 plans.append(RowPlan.of(block, channels, vectors, chunk))
         fitting = [plan for plan in dict.fromkeys(plans) if self.validate_plan(node, plan, target) is None]
         return fitting or [RowPlan(1, 1, 1, 1, 1, 1, 1)]
 
     def validate_plan(self, node: ConvNode, plan: RowPlan, target: Target) -> str | None:
-        if plan.vectors > _most_vectors(target.isa, plan.channels):
+        if plan.vectors > most_vectors(target.isa, plan.channels):
             return f"a {plan.channels}x{plan.vectors} tile needs more registers than {target.isa} has"
         axes = _phase_axes(node)
         planes = node.weight_shape[1] * _phase_count(node) + 2 * node.out_channels // node.groups
@@ -207,7 +207,7 @@ class Rowwise(BlockFamily):
             cost.tile_step(costs, Dot(target.isa.has_fma), plan.channels, plan.vectors) * 1.1,
             (costs.wide_row_load if is_wide else costs.row_load) * plan.vectors + plan.channels / 2,
         )
-        if in_place and _can_pair_lines(node, block):
+        if in_place and can_pair_lines(node, block):
             step *= 0.65 + 0.35 / axes[2].kernel
         per_tile = math.prod(node.weight_shape[1:]) * step + 15 + plan.channels * plan.vectors
         cycles = (
@@ -269,9 +269,9 @@ class Rowwise(BlockFamily):
         pieces = [(*phase, offset) for phase, offset in phase_offsets.items()]
 
         def kernel(channels: int) -> object:
-            if sums.is_in_place and _can_pair_lines(node, block) and plan.channels == 1:
+            if sums.is_in_place and can_pair_lines(node, block) and plan.channels == 1:
                 return two_lines(
-                    target.isa, dtype, around.epilogue, min(plan.vectors, _most_vectors(target.isa, 2))
+                    target.isa, dtype, around.epilogue, min(plan.vectors, most_vectors(target.isa, 2))
                 )
             return rowwise(target.isa, dtype, around.epilogue, channels, plan.vectors, plan.channels)
 
@@ -307,7 +307,7 @@ class RowwiseDepthwise(Rowwise):
         return not_depthwise(node) or super().decline(node, target)
 
 
-def _can_pair_lines(node: ConvNode, block: Extents) -> bool:
+def can_pair_lines(node: ConvNode, block: Extents) -> bool:
     """Whether a line's window is that of the line above, moved down by one of its rows."""
     _, depth, height, _ = axes_of(node)
     is_sliding = depth.kernel == height.stride == height.dilation == 1 and height.kernel > 1

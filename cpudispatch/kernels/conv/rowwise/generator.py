@@ -1,6 +1,6 @@
 """The kernel for few channels: vectorised along the lines of planar input, with the weights broadcast."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ....compile.compiler import Generator
@@ -76,6 +76,23 @@ def rowwise(k: Builder, epilogue: Epilogue, channels: int, vectors: int, panel_w
         finisher.store(totals, region._replace(places=places))
 
 
+def _add_two_lines(
+    k: Builder,
+    add: Callable[[Value, dict[int, Value]], None],
+    totals: Sums,
+    subtotals: Value,
+    *integers: Value,
+) -> None:
+    """Call `add(offset, term for each line)` for all inputs of two lines, of which most serve both."""
+    offsets, terms, line_terms, source_line = integers
+    with k.loop(line_terms, carry=totals) as term:
+        add(k.load_index(offsets + term * 8), {0: term})
+    with _in_runs(k, line_terms, terms, totals, subtotals) as term:
+        add(k.load_index(offsets + term * 8), {0: term, 1: term - line_terms})
+    with k.loop(terms, start=terms - line_terms, carry=totals) as term:
+        add(source_line + k.load_index(offsets + term * 8), {1: term})
+
+
 @Generator
 def two_lines(k: Builder, epilogue: Epilogue, vectors: int) -> None:
     """`rowwise` for one output channel, which would load a vector for every product.
@@ -93,17 +110,51 @@ def two_lines(k: Builder, epilogue: Epilogue, vectors: int) -> None:
         region = Region([sums + ((line + i) * sums_line + at) for i in (0, 1)], counts, channels=(0, 0))
         totals = finisher.start(region)
 
-        def add(inputs: Value, term_by_line: dict[int, Value]) -> None:
+        def add(offset: Value, term_by_line: dict[int, Value]) -> None:
+            inputs = window + offset
             w = {i: k.broadcast(weights + term * k.itemsize) for i, term in term_by_line.items()}
             for j in range(vectors):
                 x = k.load(inputs + j * k.vector_bytes)
                 for i, weight in w.items():
                     totals[i][j] = k.fma(x, weight, totals[i][j])
 
-        with k.loop(line_terms, carry=totals) as term:
-            add(window + k.load_index(offsets + term * 8), {0: term})
-        with _in_runs(k, line_terms, terms, totals, subtotals) as term:
-            add(window + k.load_index(offsets + term * 8), {0: term, 1: term - line_terms})
-        with k.loop(terms, start=terms - line_terms, carry=totals) as term:
-            add(window + source_line + k.load_index(offsets + term * 8), {1: term})
+        _add_two_lines(k, add, totals, subtotals, offsets, terms, line_terms, source_line)
+        finisher.store(totals, region)
+
+
+@Generator
+def interleaved(k: Builder, epilogue: Epilogue, height: int, vectors: int, period: int) -> None:
+    """A depthwise layer on `height` lines at a time, one or two, in which the channels take turns.
+
+    The lanes' channels repeat after `period` vectors, which is what a term's weights and the bias fill. The
+    vectors of a tile lie that far apart, so that they share their weights.
+    """
+    source, offsets, weights, sums, operands, *integers = k.arguments(5, 6)
+    terms, lines, length, source_line, sums_line, line_terms = integers
+    span, gap = vectors * period * k.lanes, period * k.vector_bytes
+    finisher, subtotals = Finisher(k, epilogue, operands), k.local(height * vectors * k.vector_bytes)
+
+    with k.loop(lines, step=height) as top, k.loop(length, step=span) as position, k.loop(period) as phase:
+        line, shift = k.at_most(top, lines - height), phase * k.vector_bytes
+        at = k.at_most(position, length - span) * k.itemsize + shift
+        window = source + (line * source_line + at)
+        places = [
+            sums + ((line + i) * sums_line + at) + j * gap for i in range(height) for j in range(vectors)
+        ]
+        region = Region(places, [k.lanes], phase * k.lanes)
+        totals = finisher.start(region)
+
+        def add(offset: Value, term_by_line: dict[int, Value]) -> None:
+            inputs = window + offset
+            w = {i: k.load(weights + (term * gap + shift)) for i, term in term_by_line.items()}
+            for j in range(vectors):
+                x = k.load(inputs + j * gap)
+                for i, weight in w.items():
+                    totals[i * vectors + j][0] = k.fma(x, weight, totals[i * vectors + j][0])
+
+        if height == 2:
+            _add_two_lines(k, add, totals, subtotals, offsets, terms, line_terms, source_line)
+        else:
+            with _in_runs(k, k.index(0), terms, totals, subtotals) as term:
+                add(k.load_index(offsets + term * 8), {0: term})
         finisher.store(totals, region)

@@ -16,7 +16,7 @@ from ....runtime.memory import odd_lines
 from ....runtime.program import Step
 from ...extents import balanced
 from ...family import Target
-from ...key import FEATURES, Key
+from ...key import STAGED_FEATURES, Key
 from ...operands import Operands
 from ...tile import cost
 from ...tile.choice import TILE_BOUNDS, Arithmetic, best_tile, panel_kernels, register_tiles, validate_tile
@@ -123,7 +123,7 @@ class Memory(NamedTuple):
 class Winograd(BlockFamily):
     name = "winograd"
     flags = ImplDescType.jit | ImplDescType.winograd
-    key = Key(frozenset({"ConvNode"}), features=FEATURES - {"strict", "stride"})
+    key = Key(frozenset({"ConvNode"}), features=STAGED_FEATURES - {"strict", "stride"})
     plan_type = WinogradPlan
 
     def decline(self, node: ConvNode, target: Target) -> str | None:
