@@ -102,7 +102,7 @@ def random_convolution(layer, rng, options, kind):
     inputs, outputs = extent(rng, 70 // groups), extent(layer, 70 // groups)
     if groups > 1 and layer.random() < 0.6:
         inputs, outputs = 1, pick(layer, [1, 1, 1, 2, 3])
-    kernel = layer.choice([[1, 2, 3, 3, 5, 7, 24], [1, 2, 3, 3, 4, 5, 7], [1, 2, 3]][rank - 1], rank)
+    kernel = layer.choice([[1, 2, 3, 3, 5, 7, 24, 77], [1, 2, 3, 3, 4, 5, 7], [1, 2, 3]][rank - 1], rank)
     kernel = pick(layer, [kernel, kernel, kernel, [1] * rank, [3] * rank])
     stride, dilation = (layer.choice([1, 2, 2, 3, 5], rank) if layer.random() < 0.3 else 1 for _ in range(2))
     if inputs == outputs == 1 and layer.random() < 0.3:  # or dilated depthwise layers would be too rare

@@ -41,11 +41,12 @@ from ..geometry import (
     patch_pixels,
     tap_places,
 )
-from .generator import rowwise, two_lines
+from .generator import long_filter, rowwise, two_lines
 
 _MAX_OUTPUTS = 32  # in a group; with more, vectors of channels are nearly full
 _MAX_CHANNELS = 6
 _MAX_VECTORS = 12
+_LONG_FILTER = 64  # taps. With fewer, too many would be left without a partner.
 
 
 @task(
@@ -209,6 +210,9 @@ class Rowwise(BlockFamily):
         )
         if in_place and can_pair_lines(node, block):
             step *= 0.65 + 0.35 / axes[2].kernel
+        elif _is_long_filter(node):
+            paired = cost.tile_step(costs, Dot(target.isa.has_fma), 2, plan.vectors) * 1.1
+            step = max(paired, step + costs.row_load) / 2
         per_tile = math.prod(node.weight_shape[1:]) * step + 15 + plan.channels * plan.vectors
         cycles = (
             node.groups * -(-outputs // plan.channels) * block[0] * block[1] * (costs.call + tiles * per_tile)
@@ -273,6 +277,8 @@ class Rowwise(BlockFamily):
                 return two_lines(
                     target.isa, dtype, around.epilogue, min(plan.vectors, most_vectors(target.isa, 2))
                 )
+            if _is_long_filter(node) and plan.channels == 1:
+                return long_filter(target.isa, dtype, around.epilogue, plan.vectors)
             return rowwise(target.isa, dtype, around.epilogue, channels, plan.vectors, plan.channels)
 
         args = {
@@ -312,6 +318,12 @@ def can_pair_lines(node: ConvNode, block: Extents) -> bool:
     _, depth, height, _ = axes_of(node)
     is_sliding = depth.kernel == height.stride == height.dilation == 1 and height.kernel > 1
     return is_sliding and node.out_channels == node.groups and narrowest(height, block[2]) > 1
+
+
+def _is_long_filter(node: ConvNode) -> bool:
+    """Whether each output sums one long run of adjacent inputs."""
+    is_one_run = node.depth == node.kernel_size[-1] and node.stride[-1] == node.dilation[-1] == 1
+    return is_one_run and node.depth >= _LONG_FILTER and node.out_channels == node.groups
 
 
 def _writes_in_place(node: ConvNode, width: Axis, block: Extents, tile: int) -> bool:

@@ -76,6 +76,46 @@ def rowwise(k: Builder, epilogue: Epilogue, channels: int, vectors: int, panel_w
         finisher.store(totals, region._replace(places=places))
 
 
+@Generator
+def long_filter(k: Builder, epilogue: Epilogue, vectors: int) -> None:
+    """`rowwise` for one output channel and one row of adjacent taps, which need not load for each product.
+
+    Two taps that lie a vector apart share all their loads but one. The taps left over make the first run.
+    """
+    source, _, weights, sums, operands, *integers = k.arguments(5, 7)
+    terms, lines, length, source_line, sums_line, _, _ = integers
+    tile, finisher = vectors * k.lanes, Finisher(k, epilogue, operands)
+    subtotals, paired = k.local(vectors * k.vector_bytes), terms & -(2 * k.lanes)
+    pairs, run = paired // 2, k.at_least(terms // _MOST_RUNS, _RUN) // 2
+
+    with k.loop(lines) as line, k.loop(length, step=tile) as position:
+        at = k.at_most(position, length - tile) * k.itemsize
+        window = source + (line * source_line + at)
+        region = Region([sums + (line * sums_line + at)], [k.lanes] * vectors, channels=(0,))
+        (totals,) = finisher.start(region)
+
+        def add(term: Value, taps: int) -> None:
+            place = term * k.itemsize
+            w = [k.broadcast(weights + place + tap * k.vector_bytes) for tap in range(taps)]
+            for j in range(vectors + taps - 1):
+                x = k.load(window + place + j * k.vector_bytes)
+                for tap in range(max(0, j + 1 - vectors), min(taps, j + 1)):
+                    totals[j - tap] = k.fma(x, w[tap], totals[j - tap])
+
+        with k.loop(terms, start=paired, carry=totals) as term:
+            add(term, 1)
+        for j, total in enumerate(totals):
+            k.store(total, subtotals + j * k.vector_bytes)
+        with k.loop(pairs, step=run) as first:
+            totals[:] = [k.splat(0) for _ in totals]
+            with k.loop(k.at_most(first + run, pairs), start=first, carry=totals) as pair:
+                add(pair + (pair & -k.lanes), 2)
+            for j, total in enumerate(totals):
+                place = subtotals + j * k.vector_bytes
+                k.store(k.load(place) + total, place)
+        finisher.store([[k.load(subtotals + j * k.vector_bytes) for j in range(vectors)]], region)
+
+
 def _add_two_lines(
     k: Builder,
     add: Callable[[Value, dict[int, Value]], None],
