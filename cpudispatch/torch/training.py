@@ -17,6 +17,7 @@ from .arrays import memory_order
 from .layouts import keep_channels_last
 from .operators import Declined
 from .partition import given_sizes
+from .saving import save_less
 from .translation import size_of
 
 aten = torch.ops.aten
@@ -60,12 +61,13 @@ DECOMPOSITIONS = {
 
 
 def split_joint(joint: Any, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> tuple[Any, Any]:
-    """The two graphs. They save what eager PyTorch does."""
+    """The forward graph and the backward one."""
     for node in list(joint.graph.nodes):
         if node.target in (aten.alias.default, aten.detach.default):
             node.replace_all_uses_with(node.args[0], lambda user: user.op != "output")
         elif node.target is aten.native_batch_norm_backward.default and not node.args[7]:
             node.args = (*node.args[:5], None, None, *node.args[7:])  # a frozen one's statistics are empty
+    save_less(joint.graph)
     joint.graph.eliminate_dead_code()
     graphs = default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
     for module in graphs:

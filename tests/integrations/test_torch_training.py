@@ -1,6 +1,7 @@
 """Training under `torch.compile(model, backend="cpudispatch")`, against eager PyTorch."""
 
 import copy
+import logging
 import os
 import sys
 
@@ -83,7 +84,7 @@ def test_saved_images_have_channels_last_and_hooks_see_them():
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         y = torch.compile(model, backend="cpudispatch")(torch.randn(2, 3, 6, 6))
     images = [x for x in saved if x.shape == (2, 8, 4, 4)]
-    assert len(images) == 2 and all(x.stride(1) == 1 for x in images) and y.is_contiguous()
+    assert [x.stride(1) for x in images] == [1] and y.is_contiguous()  # the ReLU's result is made again
     y.sum().backward()
     assert cd.torch.report().parts == 2
 
@@ -187,6 +188,7 @@ def test_it_learns_the_digits_as_eager_does():
 
 
 def train_as_rank(rank, store):
+    logging.disable(logging.WARNING)  # Dynamo remarks on the profiler's calls in DistributedDataParallel
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     torch.manual_seed(0)

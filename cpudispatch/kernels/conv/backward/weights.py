@@ -249,7 +249,7 @@ class DirectWeights(Family):
         def patch(extents: Extents, channels: int, unit: int) -> staging.Layout:
             pitch = ceil_div(channels, unit) * unit * node.dtype.itemsize
             return staging.interleaved(
-                node.dtype, extents, pitch if pitch <= CACHE_LINE else odd_lines(pitch)
+                node.dtype, extents, pitch if pitch <= 2 * CACHE_LINE else odd_lines(pitch)
             )
 
         extents = tuple(axis.patch(size) for axis, size in zip(layer.axes, block, strict=True))
@@ -438,10 +438,10 @@ class DepthwiseWeights(DirectWeights):
         )
 
     def _sizes(self, layer: _Layer, size: int, target: Target) -> tuple[int, int, int]:
-        """Long runs of channels stream best, and both patches stay in L2."""
-        outputs = min(layer.outputs, 256)
+        """Whole lines of whole pixels stream best, and both patches stay in L2."""
+        outputs = min(layer.outputs, 1024)
         stride = math.prod(axis.stride // axis.step for axis in layer.axes)
-        return min(256, target.l2_bytes // (4 * (1 + stride) * outputs * size)), 1, outputs
+        return min(512, 2 * target.l2_bytes // (3 * (1 + stride) * outputs * size)), 1, outputs
 
     def _tile(self, layer: _Layer, lanes: int, target: Target) -> tuple[int, int]:
         return balanced(layer.taps, _MOST_TAPS), 1
