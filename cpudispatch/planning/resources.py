@@ -161,18 +161,18 @@ class Resources:
         self.plans: dict[Budgeted, Callable[[], None]] = {}  # each with the way to have it forgotten
         self.nbytes = 0
         self._users: Counter[Shared] = Counter()
-        self._arenas: list[np.ndarray] = []
+        self.arenas: list[np.ndarray] = []
 
     def borrow(self, size: int) -> np.ndarray:
         try:
-            arena = self._arenas.pop()
+            arena = self.arenas.pop()
         except IndexError:
             return memory.empty(size)
         return arena if arena.size >= size else memory.empty(size)
 
     def give_back(self, arena: np.ndarray) -> None:
-        if len(self._arenas) < MAX_SPARE_ARENAS:
-            self._arenas.append(arena)
+        if len(self.arenas) < MAX_SPARE_ARENAS:
+            self.arenas.append(arena)
 
     @contextmanager
     def planning(self) -> Iterator[None]:
