@@ -14,7 +14,7 @@ from . import cost
 from .addressing import Tabled
 from .dots import Dot, Pairs, best_dot, for_integers
 from .epilogue import Epilogue
-from .generator import UNROLL, Tile, by_rows
+from .generator import MIN_SLICE, UNROLL, Tile, by_rows
 from .panels import Panels
 
 # Each row keeps its address in a general register, of which x86 has 15.
@@ -80,7 +80,7 @@ def _most_rows(isa: Isa, dot: Dot, vectors: int) -> int:
 
 
 def validate_tile(isa: Isa, rows: int, vectors: int) -> str | None:
-    fits = (rows + 1) * vectors < isa.registers
+    fits = rows * vectors + min(rows, vectors) < isa.registers
     return None if fits else f"a {rows}x{vectors} tile needs more registers than {isa} has"
 
 
@@ -99,6 +99,15 @@ def best_tile(isa: Isa, costs: Costs, dot: Dot, count: int, vectors: int) -> tup
     """The width depends on the `vectors` of columns alone, so that all image sizes share packed weights."""
     rows, width = _best_for_many_rows(isa, costs, dot, max(1, vectors))
     return _even_rows(count, rows), width
+
+
+def shallow_tile(isa: Isa, dot: Dot, count: int, vectors: int, depth: int) -> tuple[int, int] | None:
+    """With few products in a sum, a low, wide tile is 3 to 6% faster: it has fewer rows to find.
+
+    That was measured with FMA and 16 registers.
+    """
+    suits = dot == Dot(True) and isa.registers == 16 and depth < MIN_SLICE and vectors % 4 == 0 < vectors
+    return (_even_rows(count, 3), 4) if suits else None
 
 
 @lru_cache(maxsize=1024)

@@ -33,6 +33,7 @@ from ...tile.choice import (
     best_tile,
     panel_kernels,
     register_tiles,
+    shallow_tile,
     validate_tile,
 )
 from ...tile.dots import Bf16Dot
@@ -118,7 +119,8 @@ class Direct(BlockFamily):
         for l2_share, l1_share in itertools.product(l2_shares, l1_shares):
             block = self._block(node, how, target, int(target.l2_bytes * l2_share))
             count, blocks = math.prod(block), count_blocks(axes_of(node), block)
-            tiles = [best_tile(how.isa, target.costs, how.dot, count, needed)]
+            shallow = shallow_tile(how.isa, how.dot, count, needed, node.depth)
+            tiles = [shallow or best_tile(how.isa, target.costs, how.dot, count, needed)]
             for rows, vectors in register_tiles(how.isa, how.dot, count) if is_thorough else tiles:
                 panels = node.groups * ceil_div(needed, vectors)
                 is_even = blocks % threads == 0 and blocks >= 4 * threads
