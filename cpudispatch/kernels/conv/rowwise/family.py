@@ -200,7 +200,7 @@ class Rowwise(BlockFamily):
         axes, dtype = _phase_axes(node), staging.work_dtype(node)
         block, lanes, costs = plan.block(axes), target.isa.lanes(dtype), target.costs
         tile, outputs = plan.vectors * lanes, node.out_channels // node.groups
-        in_place = _writes_in_place(node, axes[3], block, tile)
+        in_place = _writes_in_place(node, axes[3], block, plan, target.isa)
         run = (block[2] - 1) * axes[3].patch(block[3]) + block[3]
         tiles = block[2] * -(-block[3] // tile) if in_place else -(-run // tile)
         is_wide = target.isa.vector_bytes == 64 and node.kernel_size[-1] > 1
@@ -251,7 +251,7 @@ class Rowwise(BlockFamily):
         patch = staging.Layout(
             dtype, (*strides, plane), len(phases) * chunk * inputs * plane + slack, is_planar=True
         )
-        if _writes_in_place(node, axes[3], block, tile):
+        if _writes_in_place(node, axes[3], block, plan, target.isa):
             sums = staging.Layout(
                 dtype, staging.output_strides(node, operands.strides), is_in_place=True, is_planar=True
             )
@@ -326,8 +326,11 @@ def _is_long_filter(node: ConvNode) -> bool:
     return is_one_run and node.depth >= _LONG_FILTER and node.out_channels == node.groups
 
 
-def _writes_in_place(node: ConvNode, width: Axis, block: Extents, tile: int) -> bool:
+def _writes_in_place(node: ConvNode, width: Axis, block: Extents, plan: RowPlan, isa: Isa) -> bool:
     """Planar output is written line by line, if lines are long enough that their last tile wastes little."""
+    is_paired = can_pair_lines(node, block) and plan.channels == 1
+    vectors = min(plan.vectors, most_vectors(isa, 2)) if is_paired else plan.vectors
+    tile = vectors * isa.lanes(staging.work_dtype(node))
     is_planar = not node.channels_last or node.out_channels == 1
     return (
         is_planar and node.output_dtype == staging.work_dtype(node) and narrowest(width, block[3]) >= 4 * tile
