@@ -11,7 +11,6 @@ from samples import finish, prepare_all, run_alone, start_python
 from cpudispatch.compile import cache, compiler
 from cpudispatch.machine.isa import ISAS
 
-
 # A patch could change the keys, so this only listens.
 LIST_OBJECTS = """
 import sys
