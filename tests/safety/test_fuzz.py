@@ -33,7 +33,7 @@ def fuzz_with_a_fault(fault):
     program.Program.run = faulty
     faulthandler.disable()
     multiprocessing.set_start_method("fork")  # so that the child has the fault too
-    fuzz.main(["--seeds", "1"])
+    fuzz.main(["--seeds", "3"])
 
 
 @pytest.mark.parametrize(("fault", "finding"), [("wrong", "outputs are wrong"), ("overrun", "crashed")])

@@ -90,11 +90,14 @@ CHANGES = {
 }
 
 
-def assert_near_own_terms(case, y, tolerance):
+def assert_near_own_terms(case, y, tolerance, is_fft=False):
     """Stricter than the guarantee. Outputs that an outlier reaches are held to that alone."""
     is_outlier = (abs(case.x) >= 1e6) & (abs(case.x) == abs(case.x[somewhere(case.x, -1)]))
     is_reached = sums(case.node, 1.0 * is_outlier, np.ones(case.w.shape)) > 0
-    assert (is_reached | (abs(y.astype("float64") - case.expected) <= tolerance * case._magnitude)).all()
+    bound = tolerance * case._magnitude
+    if is_fft:  # a window's only input may meet a tiny tap, so this has 1 ε where the guarantee has 256
+        bound = bound + np.finfo(y.dtype).eps * case._fft_norms
+    assert (is_reached | (abs(y.astype("float64") - case.expected) <= bound)).all()
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -111,7 +114,7 @@ def test_the_error_is_relative_to_an_outputs_own_terms(name):
             y = case.prepare(impl)()
             try:
                 case.check(impl, y)
-                assert_near_own_terms(case, y, tolerance)
+                assert_near_own_terms(case, y, tolerance, name == "fft 1-D")
             except AssertionError as error:
                 raise AssertionError(f"{label}, {impl.plan}") from error
 
