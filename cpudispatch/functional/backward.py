@@ -69,7 +69,9 @@ def _channel_sums(dy: np.ndarray, channels_last: bool) -> np.ndarray:
 @remember
 def _runners(x: Any, w: Any, dy: Any, x_type: Any, w_type: Any, dy_type: Any, *options: Any) -> list[Runner]:
     transposed, output_padding, *rest = options
-    named = dict(zip(_OPTIONS, rest, strict=True), dtype=result_dtype(result_dtype(x_type, w_type), dy_type))
+    named: dict[str, Any] = dict(
+        zip(_OPTIONS, rest, strict=True), dtype=result_dtype(result_dtype(x_type, w_type), dy_type)
+    )
     if as_bool(transposed, "transposed"):
         layer: Any = ConvTransposeNode(x, w, output_padding=output_padding, constant_weights=False, **named)
     elif np.any(output_padding):

@@ -29,6 +29,9 @@ class ConvBackward(Node):
 
     forward: Convolution
 
+    def __init__(self, forward: Convolution) -> None:
+        raise NotImplementedError
+
     def _set_forward(self, forward: Any, result: str, **fixed: Any) -> None:
         if not isinstance(forward, Convolution):
             raise ArgumentTypeError(f"forward must be a ConvNode or a ConvTransposeNode, got {forward!r}")
@@ -76,7 +79,7 @@ class ConvBackward(Node):
         last = last.astype(sum_dtype(self.dtype, self.dtype), copy=False)
         return np.moveaxis(last.reshape(*last.shape[:-1], groups, last.shape[-1] // groups), -2, 0)
 
-    def _taps(self) -> Iterator[tuple[tuple[int, ...], _Slices, _Slices]]:
+    def _taps(self) -> Iterator[tuple[Any, _Slices, _Slices]]:
         """Each tap, with the parts of the layer's input and of its output that it ties together."""
         layer = self.forward
         along = (layer.overlaps(axis, slice(0, size)) for axis, size in enumerate(layer.output_size))
@@ -104,7 +107,7 @@ class ConvBackward(Node):
     @classmethod
     def parse_key_sizes(cls, text: str, options: dict[str, Any]) -> Self | None:
         layer = ConvTransposeNode.parse(text, options) or ConvNode.parse(text, options)
-        return layer and cls(layer)
+        return cls(layer) if layer else None
 
     @property
     def log_layouts(self) -> tuple[str, str, str]:
@@ -150,7 +153,7 @@ class ConvBackwardDataNode(ConvBackward):
     def adjoint(self) -> Convolution | None:
         """The layer that makes `dx` of `dy` with the same weights, if a node describes it."""
         layer = self.forward
-        arguments = layer.arguments | {"input_shape": layer.output_shape}
+        arguments: dict[str, Any] = layer.arguments | {"input_shape": layer.output_shape}
         with suppress(ArgumentError):
             if isinstance(layer, ConvTransposeNode):
                 ends = zip(layer.padding, arguments.pop("output_padding"), strict=True)

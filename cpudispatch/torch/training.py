@@ -73,7 +73,7 @@ def split_joint(joint: Any, inputs: Any, *, num_fwd_outputs: int, **options: Any
     for module in graphs:
         _work_sizes_out(module.graph)
         _make_views_last(module.graph)
-    keep_channels_last(*(module.graph for module in graphs), num_fwd_outputs)
+    keep_channels_last(graphs[0].graph, graphs[1].graph, num_fwd_outputs)
     for module in graphs:
         module.graph.eliminate_dead_code()
         module.recompile()

@@ -94,7 +94,7 @@ class BackwardData(_Restated):
     def __init__(self, inner: Family) -> None:
         super().__init__(inner)
         self.key = _AdjointKey(
-            **vars(inner.key) | {"nodes": frozenset({"ConvBackwardDataNode"})}, inner=inner.key
+            frozenset({"ConvBackwardDataNode"}), inner.key.types, isas=inner.key.isas, inner=inner.key
         )
 
     def restate(self, node: ConvBackwardDataNode) -> Any:
@@ -184,7 +184,8 @@ def _mirrored(node: ConvTransposeNode) -> ConvNode | str:
     if min(map(min, padding)) < 0 or not inputs * outputs:
         return f"needs channels, and less padding than the kernel spans, got {node.padding}"
     shape = (outputs * node.groups, inputs // node.groups, *kernel)
-    return ConvNode(**arguments | {"weight_shape": shape, "padding": padding}, zeros=0)
+    arguments.update(weight_shape=shape, padding=padding, zeros=0)
+    return ConvNode(**arguments)
 
 
 class Mirrored(_Restated):

@@ -89,7 +89,9 @@ def _layer(node: ConvBackwardWeightsNode) -> _Layer:
     order = -1 if layer.is_transposed else 1
     sizes = (layer.input_size, layer.output_size)[::order]
     parts = zip(*sizes, layer.kernel_size, layer.stride, layer.dilation, strict=True)
-    spatial = [Axis(*part, before) for part, (before, _) in zip(parts, layer.padding, strict=True)]
+    spatial = [
+        Axis(*part)._replace(before=before) for part, (before, _) in zip(parts, layer.padding, strict=True)
+    ]
     if all(axis == Axis(axis.out, axis.out) for axis in spatial):  # all pixels make one line
         pixels = math.prod(sizes[0])
         images, pixels = (1, images * pixels) if layer.channels_last else (images, pixels)
@@ -274,9 +276,8 @@ class DirectWeights(Family):
             * (tiles * cut.x.strides[3] + (tiles + cut.inputs) * cut.dy.strides[3])
         )
         size = cut.x.nbytes + cut.dy.nbytes + cut.inputs * layer.taps * (cut.dy.strides[3] + 16) + planes
-        return validate_tile(target.isa, plan.rows, plan.vectors) or staging.validate_scratch(
-            node.forward, size
-        )  # type: ignore[arg-type]
+        forward: Any = node.forward
+        return validate_tile(target.isa, plan.rows, plan.vectors) or staging.validate_scratch(forward, size)
 
     def _staging(self, node: ConvBackwardWeightsNode, cut: _Cut, target: Target) -> float:
         """Cycles to bring all blocks in, for all chunks."""
@@ -444,7 +445,7 @@ class DepthwiseWeights(DirectWeights):
         return min(512, 2 * target.l2_bytes // (3 * (1 + stride) * outputs * size)), 1, outputs
 
     def _tile(self, layer: _Layer, lanes: int, target: Target) -> tuple[int, int]:
-        return balanced(layer.taps, _MOST_TAPS), 1
+        return balanced(layer.taps, _MOST_TAPS if target.isa.has_fma else _MOST_TAPS // 2 + 1), 1
 
 
 def _filter(layer: _Layer, points: int) -> GradientFilter:
