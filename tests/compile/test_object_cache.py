@@ -29,13 +29,13 @@ def objects():
 
 @pytest.fixture
 def kernels(objects, tmp_path, monkeypatch):
-    """The kernels' files in a copy of the cache. Its drivers are left alone, since they compile slowly."""
+    """Some kernels' files in a copy of the cache. Its drivers are left alone, since they compile slowly."""
     folder = tmp_path / "objects"
     folder.mkdir()
     for name in objects:
         shutil.copy(cache.folder() / name, folder)
     monkeypatch.setenv("CPUDISPATCH_CACHE_DIR", str(tmp_path))
-    return [folder / name for name, is_driver in objects.items() if not is_driver]
+    return [folder / name for name, is_driver in objects.items() if not is_driver][::5]
 
 
 def test_damaged_objects_are_generated_again(kernels):

@@ -46,7 +46,10 @@ def run_cases(*emulator, **variables):
 
 
 @pytest.mark.skipif(not (IS_X86 and shutil.which("qemu-x86_64")), reason="needs x86 and Debian's qemu-user")
-@pytest.mark.parametrize(("cpu", "isa"), [("Nehalem", "sse42"), ("SandyBridge", "avx"), ("Haswell", "avx2")])
+@pytest.mark.parametrize(
+    ("cpu", "isa"),
+    [("Nehalem", "sse42"), ("SandyBridge", "avx"), pytest.param("Haswell", "avx2", marks=pytest.mark.slow)],
+)
 def test_an_emulated_cpu_chooses_its_instruction_set_and_gets_right_results(cpu, isa):
     run_cases(CPUDISPATCH_MAX_ISA=isa)  # fills the cache, since compiling under qemu takes minutes
     report = run_cases("qemu-x86_64", "-cpu", cpu)

@@ -64,7 +64,7 @@ def on_every_route(model, feed):
     return expected
 
 
-@pytest.mark.parametrize("part", range(4))
+@pytest.mark.parametrize("part", [0, 1, *(pytest.param(part, marks=pytest.mark.slow) for part in (2, 3))])
 def test_every_native_operator_of_the_backend_suite(part):
     found, count = {}, 0
     for case in [case for case in load_cases("node") if is_native(case) and case.name not in RANDOM][part::4]:

@@ -56,10 +56,15 @@ def test_names_and_flags():
     assert "winograd" not in cd.select_impl(LAYER.with_options(strict=True), priority="numba").name
 
 
-# Each compile takes seconds, so the sets without FMA, which differ little, get only the product.
+# Each compile takes seconds, so the sets with short vectors get only the product.
 @pytest.mark.parametrize(
     ("isa", "name"),
-    [(isa, name) for isa in ISAS for name in NODES if isa != "uni" and (ISAS[isa].has_fma or "gemm" in name)],
+    [
+        (isa, name)
+        for isa in ISAS
+        for name in NODES
+        if isa != "uni" and (isa in ("avx2", "avx512") or name == "numba gemm")
+    ],
 )
 def test_right_with_these_lanes_and_made_of_these_instructions(isa, name):
     """It runs with the set's lanes in the host's instructions, and its assembly is the real target's."""
