@@ -10,6 +10,7 @@ for name in [
     del os.environ[name]
 _folder = tempfile.TemporaryDirectory(prefix="cpudispatch-tests-")
 os.environ["CPUDISPATCH_TUNING_FILE"] = os.path.join(_folder.name, "tuning.json")
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(_folder.name, "torch")
 os.environ["CPUDISPATCH_PLAN_CACHE_MIB"] = "0"  # tests patch the planner, which no key can see
 
 if sys.platform == "win32":  # these need fork, POSIX signals, resource limits or guard pages

@@ -29,7 +29,7 @@ jobs:
       - name: Install and benchmark
         run: python3 -m venv .venv && . "$ACTIVATE" && pip install '.[onnx]' && cpudispatch bench resnet50
       - name: Test
-        run: . "$ACTIVATE" && pip install -e '.[dev]' && pytest -n 2
+        run: . "$ACTIVATE" && pip install -e '.[dev]' torch && pytest -n 2
 
   lowest-versions:
     runs-on: ubuntu-latest

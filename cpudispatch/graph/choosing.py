@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from .builder import INT64, GraphBuilder, Span
-from .ops import Op, Unary
-from .tensors import Tensor
+from .ops import GatherElements, Op, Unary
+from .tensors import Tensor, resized
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -49,3 +49,26 @@ def sort_keys(g: GraphBuilder, x: Tensor) -> Tensor:
     if x.dtype.kind == "f":
         return g.apply("sort_key", x, dtype=INT64)
     return g.apply("add", g.cast(x, INT64), -(2**63)) if x.dtype == np.uint64 else g.cast(x, INT64)
+
+
+def check_elements(x: Tensor, indices: Tensor, axis: int) -> None:
+    pairs = enumerate(zip(indices.shape, x.shape, strict=False))
+    if indices.ndim != x.ndim or any(other != axis and a > b for other, (a, b) in pairs):
+        raise ValueError(f"indices of shape {indices.shape} do not fit data of shape {x.shape}")
+
+
+def take_along(g: GraphBuilder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    check_elements(x, indices, axis)
+    if x.ndim == 1:
+        return g.gather(x, indices, 0)
+    return g.add(GatherElements, indices.shape, x.dtype, x=x, indices=indices, axis=axis)
+
+
+def best_along(g: GraphBuilder, x: Tensor, count: int, axis: int, *, largest: bool) -> list[Tensor]:
+    """The largest or the smallest elements along an axis, in order, and their positions."""
+    keys = sort_keys(g, x) if largest else g.apply("sub", -1, sort_keys(g, x))
+    order = [*(other for other in range(x.ndim) if other != axis), axis]
+    keys = g.transpose(keys, order)
+    best = g.add(Best, resized(keys.shape, {x.ndim - 1: count}), INT64, x=keys)
+    indices = g.transpose(best, np.argsort(order).tolist())
+    return [take_along(g, x, indices, axis), indices]

@@ -198,11 +198,15 @@ class GatherElements(Op):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Scatter(Op):
-    """`x`, with the `rows` in the places along its first axis that `indices` lists. The last for one wins."""
+    """`x`, with the `rows` in the places along its first axis that `indices` lists. The last for one wins.
+
+    With `in_place`, `x` is a dense input that the caller wants changed, and that nothing else reads.
+    """
 
     x: Tensor
     indices: Tensor
     rows: Tensor
+    in_place: bool = False
 
     @property
     def inputs(self) -> Sequence[Tensor]:

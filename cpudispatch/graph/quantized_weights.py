@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.dtypes import is_half
 from ..kernels.quantizer.weights import balancing_gains, quantized
 from ..problem import GemmNode
 from ..problem.block_format import BlockFormat
@@ -97,14 +98,15 @@ def _in_blocks(
 
 
 def _by_output(weights: Tensor) -> Tensor:
-    return derived(np.transpose, weights.shape[::-1], weights.dtype, weights, (1, 0))
+    return derived(np.transpose, weights.shape[::-1], _FLOAT32, weights, (1, 0))
 
 
 def keep_weights_quantized(graph: Graph, options: Options) -> None:
     """With `weight_bits`, constant weights that are floats become quantized too."""
     readers: dict[Tensor, dict[MatMul, Tensor]] = defaultdict(dict)
     for product in graph.ops(MatMul):
-        if product.has_constant_weights and product.weights.ndim == 2 and product.weights.dtype == _FLOAT32:
+        has_floats = product.weights.dtype == _FLOAT32 or is_half(product.weights.dtype)
+        if product.has_constant_weights and product.weights.ndim == 2 and has_floats:
             readers[product.x][product] = _by_output(product.weights)
     changes: dict[Op, list[Op]] = {}
     for x, products in readers.items():

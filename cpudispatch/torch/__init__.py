@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
 
 from ..errors import ArgumentError, ArgumentTypeError
 from ..graph.options import Options
 from . import interpolation, training
+from .compiled import CompiledGraph, in_pytorchs_cache
 from .decompositions import DECOMPOSITIONS
-from .partition import Partition
-from .reports import Report, new_report, report
+from .in_place import write_in_place
+from .reports import Report, report
 
 __all__ = ["Report", "backend", "report"]
 
@@ -35,30 +36,31 @@ def backend(
         raise ArgumentError(f"there is no option {min(unknown)!r}; the back end takes {', '.join(_OPTIONS)}")
     if keywords["freeze"] not in (None, False, True):
         raise ArgumentTypeError(f"freeze must be True or False, got {keywords['freeze']!r}")
-    Options.checked(**{name: value for name, value in keywords.items() if name != "freeze"})
+    checked = Options.checked(**{name: value for name, value in keywords.items() if name != "freeze"})
     tensors = [*example_inputs, *module.parameters()]
-    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in tensors):
+    is_training = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in tensors)
+    if is_training:
         interpolation.keep_gradient_whole(module)
 
-    def compile_graph(graph: Any, inputs: Sequence[Any], *, is_inference: bool = False) -> Callable[..., Any]:
+    def compile_graph(graph: Any, inputs: Sequence[Any], *, is_inference: bool = False) -> CompiledGraph:
         weights: set[int] = set()  # in training they change at every step
         facts = torch._guards.TracingContext.get().fw_metadata
         facts.bw_donated_idxs = []  # we never write over a saved tensor, so `retain_graph` is allowed
         if is_inference:
             written = {at for at, info in enumerate(facts.input_info) if info.mutates_data}
             weights = set(facts.static_input_indices) - written
-        forward = Partition(graph, weights, keywords, new_report()).module.forward
+            write_in_place(graph.graph)
+        return CompiledGraph(graph, weights, keywords)
 
-        def run(*arguments: Any) -> Any:
-            # Autograd must not take a result for a view of a temporary, or it forbids changing it in place.
-            with torch._C._AutoDispatchBelowADInplaceOrView():
-                return forward(*arguments)
-
-        return make_boxed_func(run)
-
-    return aot_autograd(
-        fw_compiler=compile_graph,
-        inference_compiler=partial(compile_graph, is_inference=True),
-        partition_fn=training.split_joint,
-        decompositions=DECOMPOSITIONS | training.DECOMPOSITIONS,
-    )(module, example_inputs)
+    with (
+        nullcontext()
+        if is_training
+        else in_pytorchs_cache((checked, keywords["precision"], keywords["freeze"]))
+    ):
+        return aot_autograd(
+            fw_compiler=compile_graph,
+            inference_compiler=partial(compile_graph, is_inference=True),
+            partition_fn=training.split_joint,
+            decompositions=DECOMPOSITIONS | training.DECOMPOSITIONS,
+            keep_inference_input_mutations=not is_training,
+        )(module, example_inputs)

@@ -5,18 +5,21 @@
 
 from __future__ import annotations
 
+from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..base.dtypes import as_dtype
 from ..errors import Error
 from .operators import Declined
 
 TYPES = {
-    getattr(torch, name): np.dtype(name)
-    for name in "float32 float64 int8 int16 int32 int64 uint8 bool".split()
+    getattr(torch, name): as_dtype(name)
+    for name in "float16 bfloat16 float32 float64 int8 int16 int32 int64 uint8 bool".split()
+    if name != "bfloat16" or find_spec("ml_dtypes")
 }
 
 
@@ -40,7 +43,7 @@ def as_array(x: Any) -> np.ndarray:
         raise Error(f"the storage of a tensor of shape {tuple(x.shape)} was freed, or is too small for it")
     strides = None if x.is_contiguous() else tuple([stride * dtype.itemsize for stride in x.stride()])
     interface = {"data": (x.data_ptr(), False), "shape": x.shape, "strides": strides, "typestr": dtype.str}
-    return np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}))
+    return np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3})).view(dtype)
 
 
 def memory_order(x: Any) -> tuple[int, ...]:

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from .coverage import warn_if_mostly_pytorchs
+from .in_place import writes
 from .part import Part
 from .reports import Report
 from .translation import can_translate, is_tensor, symbols_of, tensor_arguments
+from .weights import SMALL_WEIGHT_BYTES
 
-# A weight up to this size may be folded into a layer, as BatchNorm's are, and is quick to check.
-SMALL_WEIGHT_BYTES = 64 << 10
 _LAYERS = {getattr(torch.ops.aten, name).default for name in ("convolution", "mm", "addmm", "bmm")}
 
 
@@ -37,14 +38,19 @@ class Partition:
             if node in self._native:
                 self._open[node] = None
             else:
-                if not self._open.keys().isdisjoint(node.all_input_nodes):
+                # The open part may read what this node overwrites, and may itself write.
+                is_barrier = node.op == "output" or writes(node)
+                if self._open and (is_barrier or not self._open.keys().isdisjoint(node.all_input_nodes)):
                     self._close()
                 self._copies[node] = self._graph.node_copy(node, self._copies.__getitem__)
-            if isinstance(node.target, torch._ops.OperatorBase) and (
-                node in self._native or not _is_free(node)
-            ):
-                (report.ours if node in self._native else report.in_pytorch)[str(node.target)] += 1
         self.module = fx.GraphModule(module, self._graph)
+
+        operators = [x for x in nodes if x in self._needed and isinstance(x.target, torch._ops.OperatorBase)]
+        ours = [node for node in operators if node in self._native]
+        theirs = [node for node in operators if node not in self._native and not _is_free(node)]
+        report.ours.update(str(node.target) for node in ours)
+        report.in_pytorch.update(str(node.target) for node in theirs)
+        warn_if_mostly_pytorchs(ours, theirs)
 
     def _needed_nodes(self, nodes: list[Any]) -> set[Any]:
         """A part works sizes out itself, so most of the nodes that compute them can go."""

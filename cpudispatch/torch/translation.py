@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -12,19 +12,28 @@ import numpy as np
 import torch
 from torch import fx
 
+from ..base.dtypes import is_half
 from ..base.symbols import Scope, larger, smaller
 from ..graph.builder import GraphBuilder
 from ..graph.ops import Origin
 from ..graph.tensors import Tensor
 from .arrays import TYPES
 from .gradients import TRAINING
-from .operators import OPERATORS, Call, Declined
+from .halves import computed_type, converted, rounded, widened
+from .operators import MOVES, OPERATORS, Call, Declined
 
 # What leaves a node or a call to PyTorch. The builder raises ValueError for shapes that it does not take.
 REFUSALS = (Declined, ValueError, ArithmeticError)
 # The overloads whose arguments our operators know. Others take names of axes, a type to view as, or `out`.
 _OVERLOADS = """
     default Tensor Scalar Tensor_mode Tensor_Scalar self int dim dims dim_IntList start start_step no_stats
+""".split()
+_CONVERSIONS = ("_to_copy", "convert_element_type", "copy")
+# Their results jump, so they must see half-precision values as PyTorch would have rounded them.
+_JUMPING = "eq ne lt le gt ge floor ceil topk threshold".split()
+# PyTorch traces these with operands of several types, but raises when it runs them.
+_ONE_TYPE = """
+    mm bmm addmm convolution _scaled_dot_product_flash_attention_for_cpu index_copy index_copy_ _prelu_kernel
 """.split()
 # By the names of SymPy's classes.
 _ON_SIZES: dict[str, Any] = {
@@ -85,37 +94,83 @@ def argument_values(node: Any, values: Mapping[Any, Any], symbols: Mapping[Any, 
 class Translation:
     """`symbols` has our size for each of PyTorch's symbols, and `values` our tensor for each node so far."""
 
-    def __init__(self, g: GraphBuilder, symbols: Mapping[Any, int], values: dict[Any, Any]) -> None:
-        self._g, self._symbols, self.values = g, symbols, values
+    def __init__(self, g: GraphBuilder, symbols: Mapping[Any, int]) -> None:
+        self._g, self._symbols, self.values = g, symbols, dict[Any, Any]()
 
     def add(self, node: Any) -> None:
         if node.target is operator.getitem:
             self.values[node] = self.values[node.args[0]][node.args[1]]
             return
-        likes = [node.meta["val"]] if is_tensor(node) else node.meta["val"]
-        like = next((each for each in likes if each is not None), None)
+        likes: Any = [node.meta["val"]] if is_tensor(node) else node.meta["val"]
+        like: Any = next((each for each in likes if each is not None), None)
         self._g.origin = Origin(node.name, str(node.target))
         call = Call(self._g, node.target.overloadpacket.__name__, *self.form(like))
-        arguments, keywords = argument_values(node, self.values, self._symbols)
+        call, operands = self._for_halves(node, call, TYPES[like.dtype])
+        arguments, keywords = argument_values(node, operands, self._symbols)
         shapes = [call.shape, *(self.values[x].shape for x in tensor_arguments(node) if call.name != "cat")]
         if any(length <= 0 for shape in shapes for length in shape):
             raise Declined  # each operator has rules of its own for empty tensors
         used = [0] if is_tensor(node) else [user.args[1] for user in node.users]
         table = TRAINING if call.name in TRAINING and (any(used) or call.name not in OPERATORS) else OPERATORS
-        y = table[call.name](call, *arguments, **keywords)
-        results = dict(enumerate(y if isinstance(y, list) else [y]))
+        y: Any = table[call.name](call, *arguments, **keywords)
+        if call.name in _CONVERSIONS and _type_of(node.args[call.name == "copy"]) != _type_of(node):
+            y = converted(self._g, y, _type_of(node))
+        results = {at: x and widened(self._g, x) for at, x in enumerate(y if isinstance(y, list) else [y])}
         if any(not (x := results.get(at)) or (x.shape, x.dtype) != self.form(likes[at]) for at in used):
             raise Declined
-        self.values[node] = y if is_tensor(node) else results
+        self.values[node] = results[0] if is_tensor(node) else results
+
+    def give(self, node: Any, x: Tensor) -> None:
+        """An input or a weight, in the type that it has in PyTorch."""
+        self.values[node] = widened(self._g, x)
+
+    def result(self, node: Any) -> Tensor:
+        """In the type that it has in PyTorch."""
+        return converted(self._g, self.values[node], _type_of(node))
+
+    def _for_halves(self, node: Any, call: Call, dtype: np.dtype) -> tuple[Call, dict[Any, Any]]:
+        """The call and its operands. What lies in a half type is moved in that type."""
+        g, types = self._g, {x: _type_of(x) for x in tensor_arguments(node)}
+        operands = {x: self.values[x] for x in types}
+        halves = [x for x in types if is_half(types[x])]
+        floats = {each for each in types.values() if computed_type(each).kind == "f"}
+        if not halves:
+            return call, operands
+        if call.name in _ONE_TYPE and len(floats) > 1:
+            raise Declined
+        if "norm" in call.name and any(types[x] != _type_of(node.args[0]) for x in halves):
+            raise Declined  # a norm's parameters have its input's type, or float32
+        if call.name in MOVES and floats == {dtype}:
+            if any(g.unwidened(operands[x]).dtype == dtype for x in halves):
+                return call._replace(dtype=dtype), operands | {x: self.result(x) for x in halves}
+        elif call.name in _JUMPING or computed_type(dtype).kind != "f":
+            limits = node.args[1:2] if call.name != "topk" else ()
+            if call.name in _JUMPING and (len(set(types.values())) > 1 or not _holds(floats.pop(), limits)):
+                raise Declined
+            operands |= {x: rounded(g, operands[x], types[x]) for x in halves}
+        return call, operands
 
     def form(self, like: Any) -> tuple[tuple[int, ...], np.dtype]:
-        """The shape and the type of one of PyTorch's tensors."""
+        """The shape of one of PyTorch's tensors, and the type in which we compute it."""
         is_plain = (
             isinstance(like, torch.Tensor) and like.layout == torch.strided and like.device.type == "cpu"
         )
         if not is_plain or like.dtype not in TYPES:
             raise Declined
-        return shape_of(like, self._symbols), TYPES[like.dtype]
+        return shape_of(like, self._symbols), computed_type(TYPES[like.dtype])
+
+
+def _type_of(node: Any) -> np.dtype:
+    return TYPES[node.meta["val"].dtype]
+
+
+def _holds(dtype: np.dtype, arguments: Sequence[Any]) -> bool:
+    """Whether the numbers among these need no rounding. PyTorch rounds them for some operators only."""
+    with np.errstate(over="ignore"):
+        return all(
+            is_tensor(x) if isinstance(x, fx.Node) else float(np.array(x, float).astype(dtype)) == x
+            for x in arguments
+        )
 
 
 def can_translate(node: Any) -> bool:
@@ -136,7 +191,7 @@ def can_translate(node: Any) -> bool:
         for size in _symbolic_sizes(node)
         for s in size.expr.free_symbols
     }
-    translation = Translation(GraphBuilder(), hints, {})
+    translation = Translation(GraphBuilder(), hints)
     try:
         with Scope():
             translation.values |= {

@@ -12,6 +12,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch.nn import Parameter
+
 from ..graph.session import Session
 from ..kernels.fingerprint.driver import Fingerprinter
 from .arrays import as_array, span
@@ -21,6 +23,8 @@ from .arrays import as_array, span
 PATIENCE = 64
 # From this change of a streak on, the weights that changed become live; and from this one on, all of them.
 LIVE_AFTER, ALL_LIVE_AFTER = 2, 5
+# A weight up to this size may be folded into a layer, as BatchNorm's are, and is quick to check.
+SMALL_WEIGHT_BYTES = 64 << 10
 
 Place = tuple[int, int]  # the identity of a weight's storage, and its address
 Plan = Callable[[Sequence[Any], Sequence[int]], Session]
@@ -105,7 +109,7 @@ class Sessions:
             return binding.session, binding.live
 
     def _renewed(self, weights: Sequence[Any], places: tuple[Place, ...], plan: Plan) -> _Binding:
-        old = self._bindings.pop(places, None) or self._predecessor(places)
+        old = self._bindings.pop(places, None) or self._predecessor(places) or self._sibling(weights, places)
         if old is None:
             return _Binding(plan, weights, set(), 0, self._is_frozen)
         live, moved = set(old.live), old.gone() | _differing(old.places, places)
@@ -132,6 +136,18 @@ class Sessions:
             if gone - set(binding.live) or len(gone) == len(key) > 0:
                 self._bindings.pop(key, None)
         return found
+
+    def _sibling(self, weights: Sequence[Any], places: tuple[Place, ...]) -> _Binding | None:
+        """The binding that differs in buffers alone, as after `self.state = f(self.state)`.
+
+        The old state may live on, say in a list of results. Large buffers with no parameter beside them are
+        taken for the weights of another module.
+        """
+        buffers = {at for at, weight in enumerate(weights) if not isinstance(weight, Parameter)}
+        if len(buffers) == len(weights):
+            buffers = {at for at in buffers if weights[at].nbytes <= SMALL_WEIGHT_BYTES}
+        keys = (key for key in self._bindings if _differing(key, places) <= buffers)
+        return None if (key := next(keys, None)) is None else self._bindings.pop(key)
 
 
 def _places(weights: Sequence[Any]) -> tuple[Place, ...]:

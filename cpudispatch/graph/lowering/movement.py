@@ -120,7 +120,10 @@ def _pick(lowering: Lowering, op: ops.Op, views: list[View], length: int, stride
 @lowers(ops.Scatter)
 def _scatter(lowering: Lowering, op: ops.Scatter) -> View:
     y = lowering.view(op.x)
-    if not (y.is_dense() and lowering.ask(_is_disposable, op.x)):
+    if op.in_place:
+        if not y.is_dense() or y.buffer.argument is None:
+            raise ValueError("only a dense input can be changed in place")
+    elif not (y.is_dense() and lowering.ask(_is_disposable, op.x)):
         y = View.allocate(op.y.shape, op.y.dtype)
         lowering.copy(lowering.view(op.x), y)
     if op.rows.is_empty:

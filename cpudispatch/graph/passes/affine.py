@@ -10,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
+from ...base.dtypes import is_half
 from ...base.snapshots import release_pages
 from ..graph import Graph
 from ..ops import Conv, Layer, Op
@@ -86,7 +87,8 @@ def _folded(layer: Layer, function: str, operand: Tensor) -> Layer | None:
         return None
     arithmetic = _ARITHMETIC[function]
     if function in ("mul", "div"):
-        if weights.dtype != y.dtype:  # 8-bit weights cannot take a factor
+        # 8-bit weights cannot take a factor. Half ones are widened for it, which only pays in a convolution.
+        if weights.dtype != y.dtype and not (is_half(weights.dtype) and isinstance(layer, Conv)):
             return None
         groups, output_axis = _output_channels(layer)
         arguments = (arithmetic, weights, operand, groups, output_axis)

@@ -5,14 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from ...base.symbols import is_late, smaller
 from ...graph import ops
 from ...graph.builder import BOOL, INT64, GraphBuilder, Span
-from ...graph.choosing import Best, Suppress, positions, sort_keys
+from ...graph.choosing import Suppress, best_along, check_elements, positions, sort_keys, take_along
 from ...graph.compositions import divided
-from ...graph.tensors import Shape, Tensor, is_one, literal, resized
+from ...graph.tensors import Shape, Tensor, is_one, literal
 from .registry import FLOAT32, NUMBERS, STORABLE, Call, Declined, check_shape, operator, same_type
 
 
@@ -44,23 +42,10 @@ def _flat(g: GraphBuilder, lengths: Shape, indices: Sequence[Tensor], given: Seq
     return g.apply("where", is_inside, flat, math.prod(lengths))
 
 
-def _check_elements(x: Tensor, indices: Tensor, axis: int) -> None:
-    pairs = enumerate(zip(indices.shape, x.shape, strict=False))
-    if indices.ndim != x.ndim or any(other != axis and a > b for other, (a, b) in pairs):
-        raise ValueError(f"indices of shape {indices.shape} do not fit data of shape {x.shape}")
-
-
 def _element_places(g: GraphBuilder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    _check_elements(x, indices, axis)
+    check_elements(x, indices, axis)
     along = [indices if other == axis else _counting(g, indices.shape, other) for other in range(x.ndim)]
     return _flat(g, x.shape, along, [axis])
-
-
-def take_along(g: GraphBuilder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    _check_elements(x, indices, axis)
-    if x.ndim == 1:
-        return g.gather(x, indices, 0)
-    return g.add(ops.GatherElements, indices.shape, x.dtype, x=x, indices=indices, axis=axis)
 
 
 @operator("GatherElements", types=STORABLE)
@@ -143,12 +128,7 @@ def top_k(g: GraphBuilder, call: Call) -> list[Tensor]:
     length = x.shape[axis]
     if not (is_late(length) and smaller(count, length) is count) and not 0 <= count <= length:
         raise ValueError(f"k must be from 0 to {length}, got {count}")
-    keys = sort_keys(g, x) if call.flag("largest", 1) else g.apply("sub", -1, sort_keys(g, x))
-    order = [*(other for other in range(x.ndim) if other != axis), axis]
-    keys = g.transpose(keys, order)
-    best = g.add(Best, resized(keys.shape, {x.ndim - 1: count}), INT64, x=keys)
-    indices = g.transpose(best, np.argsort(order).tolist())
-    return [take_along(g, x, indices, axis), indices]
+    return best_along(g, x, count, axis, largest=call.flag("largest", 1))
 
 
 @operator("NonMaxSuppression", types=("float32",), settings=(2,))

@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 
 from ....graph.builder import INT64, GraphBuilder, Span
-from ....graph.choosing import Best, sort_keys
+from ....graph.choosing import Best, sort_keys, take_along
 from ....graph.compositions import gelu_by_tanh
 from ....graph.experts import Routing
 from ....graph.tensors import Tensor, literal
 from ....problem.block_format import MIN_BLOCK, PANEL
 from ..block_quantized import UINT8, block_weights, unpacked_codes
-from ..indexing import take_along
 from ..registry import Call, check_shape, operator, same_type
 
 # For each layer, the positions of its weights and bias; in QMoE, of its scales and zero points too.
