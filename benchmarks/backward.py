@@ -26,7 +26,7 @@ LAYERS = {
 
 
 def best_seconds(run: Callable[[], Any], calls: int) -> float:
-    time.sleep(0.005)  # the other library's workers stop spinning
+    time.sleep(0.05)  # the other library's workers stop spinning
     times = []
     for _ in range(calls):
         start = time.perf_counter()

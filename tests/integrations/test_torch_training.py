@@ -106,9 +106,14 @@ class Text(nn.Module):
 
 
 def test_a_transformer_drops_what_eager_drops():
-    others = ("bernoulli", "empty_permuted", "embedding_dense_backward")
+    others = ("bernoulli", "empty", "embedding_dense_backward")
     check(Text(), torch.randint(20, (3, 5)), torch.randint(20, (3, 5)), in_pytorch=others)
     assert cd.torch.report().parts == 2
+
+
+def test_dropout_of_channels_last_drops_what_eager_drops():
+    model, last = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Dropout()), {"memory_format": torch.channels_last}
+    check(model.to(**last), torch.randn(2, 3, 6, 6).to(**last), in_pytorch=("bernoulli", "empty"))
 
 
 class Branches(nn.ModuleList):
