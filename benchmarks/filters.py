@@ -11,6 +11,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
+from timeit import timeit
 from typing import Any
 
 import cv2
@@ -65,19 +66,21 @@ def cases(peers: list[str]) -> Iterator[tuple[str, str, Call, Call]]:
                 yield f"OpenCV, {dtype}", label, opencv, ours
             if "scipy" in peers and x.size < 2.5e6 and name != "dense 15":  # the rest would take minutes
                 yield f"SciPy, {dtype}", label, partial(call, scipy.ndimage), ours
-    a, b = rng.random((2, 1080, 1920))
+
+
+def under_the_patch() -> Iterator[tuple[str, float]]:
+    a, b = np.random.default_rng(0).random((2, 1080, 1920))
     for name, call in {
         "gaussian": partial(skimage.filters.gaussian, a, 2),
         "unsharp_mask": partial(skimage.filters.unsharp_mask, a, 2),
         "structural_similarity": partial(skimage.metrics.structural_similarity, a, b, data_range=1),
     }.items():
-        if "skimage" in peers:
-            yield "scikit-image", name, call, partial(patched, call)
-
-
-def patched(call: Call) -> Any:
-    with cd.patch_scipy():
-        return call()
+        plain, patched = [], []
+        for _ in range(4):
+            plain.append(timeit(call, number=1))
+            with cd.patch_scipy():
+                patched.append(timeit(call, number=1))
+        yield name, min(plain) / min(patched)
 
 
 def main() -> None:
@@ -93,6 +96,9 @@ def main() -> None:
     for group, name, theirs, ours in cases(options.peers):
         ratios[group].append(ratio(theirs, ours, options.seconds))
         print(f"  {group:18} {name:36} {ratios[group][-1]:.2f}")
+    for name, gain in under_the_patch() if "skimage" in options.peers else ():
+        ratios["scikit-image"].append(gain)
+        print(f"  {'scikit-image':18} {name:36} {gain:.2f}")
     for group, values in ratios.items():
         print(f"{group}: mean {statistics.geometric_mean(values):.2f}, worst {min(values):.2f}")
 
