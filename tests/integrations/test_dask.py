@@ -79,6 +79,7 @@ def test_batch_inference_with_a_model(client):
             np.testing.assert_array_equal(output, expected)
 
 
+@pytest.mark.slow
 def test_map_overlap_of_an_array_larger_than_a_workers_memory(client):
     blocks, height, width = 40, 1024, 4096
     w = draw(blocks, (1, 1, 3, 3))

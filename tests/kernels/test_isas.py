@@ -16,6 +16,7 @@ import isa_cases
 import numpy as np
 import pytest
 from instructions import INSTRUCTIONS, MULTIPLICATION, SPILL, hot_loop
+from marks import first
 
 import cpudispatch as cd
 from cpudispatch.compile.compiler import Generator
@@ -47,8 +48,7 @@ def run_cases(*emulator, **variables):
 
 @pytest.mark.skipif(not (IS_X86 and shutil.which("qemu-x86_64")), reason="needs x86 and Debian's qemu-user")
 @pytest.mark.parametrize(
-    ("cpu", "isa"),
-    [("Nehalem", "sse42"), ("SandyBridge", "avx"), pytest.param("Haswell", "avx2", marks=pytest.mark.slow)],
+    ("cpu", "isa"), first(1, [("Nehalem", "sse42"), ("SandyBridge", "avx"), ("Haswell", "avx2")])
 )
 def test_an_emulated_cpu_chooses_its_instruction_set_and_gets_right_results(cpu, isa):
     run_cases(CPUDISPATCH_MAX_ISA=isa)  # fills the cache, since compiling under qemu takes minutes
@@ -126,7 +126,7 @@ def test_hot_loops_keep_their_sums_in_registers(name):
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
-@pytest.mark.parametrize("weight_dtype", ["uint8", "int8"])
+@pytest.mark.parametrize("weight_dtype", first(1, ["int8", "uint8"]))
 @pytest.mark.parametrize("features", [{"dotprod", "i8mm"}, {"dotprod", "i8mm", "sve"}], ids=["dot", "mmla"])
 def test_arms_dot_products_are_exact_and_reach_their_instruction(dtype, weight_dtype, features):
     """The portable form of the dot stands in for it on the host."""

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from marks import first
 from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnx_support import Sketch, assert_close, parse, peer
@@ -64,7 +65,7 @@ def on_every_route(model, feed):
     return expected
 
 
-@pytest.mark.parametrize("part", [0, 1, *(pytest.param(part, marks=pytest.mark.slow) for part in (2, 3))])
+@pytest.mark.parametrize("part", first(1, range(4)))
 def test_every_native_operator_of_the_backend_suite(part):
     found, count = {}, 0
     for case in [case for case in load_cases("node") if is_native(case) and case.name not in RANDOM][part::4]:

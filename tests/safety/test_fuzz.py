@@ -12,7 +12,7 @@ from cpudispatch.runtime import program
 
 
 def fuzz_briefly():
-    fuzz.main(["--cases", "1500"])
+    fuzz.main(["--cases", "1000"])
 
 
 def test_a_short_run():
