@@ -15,12 +15,15 @@ from ..planning.resources import Resources, Shared
 from .arrays import as_array, span
 
 _SHARED: WeakValueDictionary[Hashable, Shared] = WeakValueDictionary()
+_LIVING: WeakValueDictionary[int, Resources] = WeakValueDictionary()
 
 
 def new_resources() -> Resources:
-    """For a session whose weights come from `as_constant`."""
+    """For a session whose weights come from `as_constant`. Parts run in turn, so they share arenas too."""
     resources = Resources()
-    resources.shared = _SHARED
+    others = filter(None, (ref() for ref in _LIVING.valuerefs()))
+    resources.shared, resources.arenas = _SHARED, next(others, resources).arenas
+    _LIVING[id(resources)] = resources
     return resources
 
 

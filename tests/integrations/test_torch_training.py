@@ -192,19 +192,25 @@ def test_it_learns_the_digits_as_eager_does():
     assert accuracies[1] >= max(0.95, accuracies[0] - 0.01)
 
 
+class Chain(nn.Sequential):
+    def forward(self, x):  # under DistributedDataParallel, Dynamo only enters a user's own code
+        return super().forward(x)
+
+
 def train_as_rank(rank, store):
     logging.disable(logging.WARNING)  # Dynamo remarks on the profiler's calls in DistributedDataParallel
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     torch.manual_seed(0)
-    model, x = small_network(), torch.randn(2, 2, 4, 1, 8, 8)
-    parallel = nn.parallel.DistributedDataParallel(copy.deepcopy(model))
+    # The last layer fills a bucket, so PyTorch cuts the graph there.
+    model, x = Chain(*small_network(), nn.Linear(10, 1 << 15)), torch.randn(2, 2, 4, 1, 8, 8)
+    parallel = nn.parallel.DistributedDataParallel(copy.deepcopy(model), bucket_cap_mb=1)
     compiled = torch.compile(parallel, backend="cpudispatch")
     for shards in x:
         compiled(shards[rank]).square().mean().backward()
         sum(model(shard).square().mean() / 2 for shard in shards).backward()
         torch.testing.assert_close(*([each.grad for each in m.parameters()] for m in (parallel, model)))
-    print(cd.torch.report().ours["aten.convolution_backward.default"])
+    print(cd.torch.report().graphs, cd.torch.report().ours["aten.convolution_backward.default"])
     torch.distributed.destroy_process_group()
 
 
@@ -216,6 +222,6 @@ def test_two_processes_average_their_gradients(tmp_path):
     store, variables = str(tmp_path / "store"), {"GLOO_SOCKET_IFNAME": "lo"}
     ranks = [start_python(f"{code}train_as_rank({rank}, {store!r})", **variables) for rank in range(2)]
     try:
-        assert [finish(rank).split()[-1] for rank in ranks] == ["2", "2"]
+        assert [finish(rank).split() for rank in ranks] == [["4", "2"]] * 2
     finally:
         ranks[1].kill()
