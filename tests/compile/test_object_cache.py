@@ -1,7 +1,6 @@
 """The cache of generated code only saves time: whatever happens to it, results are right."""
 
 import os
-import resource
 import shutil
 
 import numpy as np
@@ -63,16 +62,19 @@ def test_every_truncation_and_every_flipped_bit_is_noticed(tmp_path, monkeypatch
         assert cache.read("name") is None
 
 
-def run_on_a_full_disk():
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
-    prepare_all()
+ON_A_FULL_DISK = """
+import resource
+resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+import samples
+samples.prepare_all()
+"""
 
 
 def test_a_full_disk_leaves_no_pieces(kernels):
     for path in kernels[::3]:
         path.unlink()
     before = sorted(cache.folder().iterdir())
-    run_alone(run_on_a_full_disk, PYTHONDONTWRITEBYTECODE="1")
+    finish(start_python(ON_A_FULL_DISK, PYTHONDONTWRITEBYTECODE="1"))
     assert sorted(cache.folder().iterdir()) == before
 
 
