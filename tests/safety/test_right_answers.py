@@ -39,7 +39,7 @@ def conv_node(shape, weight_shape, channels_last, kind=cd.ConvNode, **options):
 def test_the_samples_reach_every_family():
     nodes = [*NODES.values(), *WITH_BLOCKS, *GRADIENTS, ATTENTION, CHAIN]
     reached = {impl.family.name for node in nodes for impl in best_impls(node)}
-    apart = {"filter", "numba complex_gemm"}  # their own tests have other types, and the guard pages
+    apart = {"filter", "numba complex_gemm", "interleaved depthwise"}  # they have tests of their own
     assert reached >= {family.name for family in families() if family.is_trusted} - apart
 
 

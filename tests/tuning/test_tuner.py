@@ -81,28 +81,20 @@ def test_the_budget_holds(scripted, call):
 def test_a_wrong_candidate_never_wins(scripted, monkeypatch):
     default = signature(cd.select_impl(NODE))
     scripted(lambda impl: 1e-3 if signature(impl) == default else 1e-4)
-    right = Workload.time
-
-    def wrong(workload, runner, *, cold):
-        seconds = right(workload, runner, cold=cold)
-        if signature(runner.impl) != default:
-            workload.out[0, -1, -1, -1] += 0.01
-        return seconds
-
-    monkeypatch.setattr(Workload, "time", wrong)
+    spoil(monkeypatch, lambda impl: signature(impl) != default)
     with pytest.warns(RuntimeWarning, match="wrong output"):
         assert signature(cd.tune(NODE, budget=0.1)) == default
 
 
 def spoil(monkeypatch, is_spoilt):
-    right = Workload.time
+    right = Workload._call
 
-    def time(workload, runner, *, cold):
-        seconds = right(workload, runner, cold=cold)
+    def call(workload, runner, operands, *, cold):
+        seconds = right(workload, runner, operands, cold=cold)
         workload.out[0, -1, -1, -1] += 0.01 * is_spoilt(runner.impl)
         return seconds
 
-    monkeypatch.setattr(Workload, "time", time)
+    monkeypatch.setattr(Workload, "_call", call)
 
 
 @pytest.mark.parametrize("slowdown", [1, 1e9], ids=["quick reference", "slow reference"])
