@@ -520,7 +520,7 @@ def test_forked_workers_pack_no_weights_of_their_own(monkeypatch):
     in_children(2, task)
 
 
-def test_the_command_warms_shows_and_clears(path, work, capsys):
+def test_the_command_warms_shows_and_clears(path, plans, work, capsys):
     def command(*arguments):
         with pytest.raises(SystemExit) as end:
             sys.exit(main(["cache", *arguments, "--json"]))
@@ -535,6 +535,7 @@ def test_the_command_warms_shows_and_clears(path, work, capsys):
     for count in range(3, 71):
         model.run(None, rows(count))
     assert not work and command("show")[0] == shown
+    (plans.parent / "objects").unlink()  # or the command would clear the usual cache of code
     assert command("clear")[0] == shown | {"models": 0, "bytes": 0, "removed": 1}
 
 
