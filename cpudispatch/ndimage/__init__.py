@@ -7,7 +7,7 @@ import numpy as np
 
 from ..base import arrays
 from . import recipes
-from .arguments import checked_axes, checked_output, for_each
+from .arguments import checked_axes, checked_output, for_each, real
 from .running import delivered, filtered, with_weights
 
 __all__ = [
@@ -197,7 +197,7 @@ def laplace(
     x = arrays.as_array(input, "input")
     axes, result = checked_axes(axes, x.ndim), checked_output(output, x, x.dtype.kind == "c")[1]
     # Where the terms are truncated one by one, one window would give another result.
-    is_exact = x.dtype.kind in "iu" and result.kind != "b" and np.isreal(cval) and cval % 1 == 0
+    is_exact = x.dtype.kind in "iu" and result.kind != "b" and real(np.real(cval), "cval") % 1 == 0
     if 0 < len(axes) <= _MOST_CROSSED and (is_exact or result.kind in "fc"):
         return filtered(recipes.cross, x, output, cval, axes, for_each(mode, len(axes), "mode"))
     return _summed(
@@ -246,7 +246,7 @@ def gaussian_gradient_magnitude(
     """
     x = arrays.as_array(input, "input")
     derivative = _derivative(x, sigma, 1, output, cval, truncate, radius)
-    y = _summed(lambda *place: np.square(d := derivative(*place), out=d), x, output, mode, axes)
+    y = _summed(lambda *place: np.multiply(d := derivative(*place), d, out=d), x, output, mode, axes)
     return np.sqrt(y, out=y, casting="unsafe") if checked_axes(axes, x.ndim) else y
 
 

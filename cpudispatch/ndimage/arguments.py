@@ -1,5 +1,6 @@
 """Checking the arguments of `scipy.ndimage`."""
 
+import math
 import operator
 import warnings
 from typing import Any
@@ -33,6 +34,14 @@ def whole(value: Any, name: str, least: int | None = None) -> int:
     if least is not None and number < least:
         raise FilterError(f"{name} must be at least {least}, got {value!r}")
     return number
+
+
+def real(value: Any, name: str) -> float:
+    try:
+        math.isnan(value)  # `float` would parse a str
+    except (TypeError, ValueError, OverflowError):
+        raise FilterError(f"{name} must be a real number, got {value!r}") from None
+    return float(value)
 
 
 def checked_axes(axes: Any, rank: int) -> list[int]:

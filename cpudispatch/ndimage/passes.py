@@ -50,20 +50,28 @@ def stages(
     shape: tuple[int, ...], dtype: np.dtype, result: np.dtype, passes: Sequence[Pass], fill: float
 ) -> Iterator[Stage]:
     """The first takes an array of `dtype`. Each gives one of `result`."""
-    # Whole sums wrap around alike in any order and at any time, unless a wrapped one is too long for a
-    # float. Floats differ only by their rounding.
-    is_exact = dtype.kind in "iu" and result != np.uint64 and all(each.is_whole for each in passes)
     has_fill = fill != 0 and any("constant" in each.modes for each in passes)
-    is_free = (result.kind == "f" or is_exact) and not has_fill
+    is_free = _commute(dtype, result, passes) and not has_fill
     waiting = sorted(passes, key=lambda each: each.axes) if is_free else list(passes)
     while waiting:
         own, fills, rounds = [waiting.pop(0)], [fill], False
         if waiting and _can_pair(shape, own[0].axes + waiting[0].axes) and own[0].is_box == waiting[0].is_box:
             own, fills, rounds = [*own, waiting.pop(0)], [fill, fill], not is_free
-        elif factors := _factors(shape, own[0]):
-            own, fills = factors, [fill, fill * factors[0].taps.sum()]
+        elif (math.isfinite(fill) or not has_fill) and (factors := _factors(shape, own[0])):
+            own, fills = factors, [fill, fill * float(factors[0].taps.sum())]
         yield _stage(shape, dtype, result, own, fills, rounds)
         dtype = result
+
+
+def _commute(dtype: np.dtype, result: np.dtype, passes: Sequence[Pass]) -> bool:
+    """Whether their order, and storing what lies between them, changes no more than the input's rounding."""
+    if result.kind == "f":
+        return np.can_cast(dtype, result)
+    if dtype.kind not in "iu" or result == np.uint64 or not all(each.is_whole for each in passes):
+        return False
+    # Whole sums wrap around alike at any time, while a float and the integer on their way both hold them.
+    largest = 2 ** (8 * dtype.itemsize) * math.prod(float(np.abs(each.taps).sum()) for each in passes)
+    return largest < (2**53 if result.itemsize == 8 else 2**31)
 
 
 def _can_pair(shape: tuple[int, ...], axes: list[int]) -> bool:
@@ -87,9 +95,9 @@ def _factors(shape: tuple[int, ...], dense: Pass) -> list[Pass]:
         row = row / taps[pivot]
     column = column / row.take([pivot[axes[1]]], axes[1])
     # Taps that came as float32 have its rounding.
-    epsilon = np.finfo(
-        _FLOAT32 if (taps.astype(_FLOAT32) == taps).all() and not dense.is_whole else _FLOAT64
-    ).eps
+    with np.errstate(over="ignore"):
+        is_single = not dense.is_whole and (taps.astype(_FLOAT32) == taps).all()
+    epsilon = np.finfo(_FLOAT32 if is_single else _FLOAT64).eps
     if (np.abs(column * row - taps) > 4 * epsilon * np.abs(taps)).any():
         return []
     return [dense._replace(taps=column), dense._replace(taps=row)]
@@ -145,7 +153,7 @@ def _stage(
     )
     # Truncation would turn a flat 100 into 99 wherever its sum is rounded down. So sums lean outwards.
     lean = 1 + (2 if first.is_box else 8 if work == _FLOAT32 else 32) * float(np.finfo(work).eps)
-    leans = result.kind in "iu" and result.itemsize <= 4
+    leans = result.kind in "iu"
     scales = [
         (lean if leans and not each.is_whole else 1) / (each.taps.size if each.is_box else 1) for each in own
     ]

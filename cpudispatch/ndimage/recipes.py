@@ -7,7 +7,7 @@ import numpy as np
 from numpy.polynomial.hermite_e import hermeval
 
 from ..base.arguments import check_elements
-from .arguments import FilterError, checked_axes, checked_mode, for_each, reach_before, whole
+from .arguments import FilterError, checked_axes, checked_mode, for_each, reach_before, real, whole
 from .passes import Pass
 
 _NO_SIGMA = 1e-15  # SciPy leaves an axis alone up to this
@@ -56,7 +56,7 @@ def gaussian_line(
     rank: int, axis: Any, sigma: Any, order: Any, mode: Any, radius: Any, truncate: Any
 ) -> list[Pass]:
     """A derivative of the Gaussian is the Gaussian times a Hermite polynomial."""
-    sigma, order = float(sigma), whole(order, "order", 0)
+    sigma, truncate, order = real(sigma, "sigma"), real(truncate, "truncate"), whole(order, "order", 0)
     if not (math.isfinite(sigma * truncate) and sigma):
         raise FilterError(f"sigma and truncate must be finite, and sigma not 0; got {sigma} and {truncate}")
     radius = whole(int(truncate * sigma + 0.5) if radius is None else radius, "the radius", 0)
@@ -71,7 +71,8 @@ def gaussian(
 ) -> list[Pass]:
     axes, given = checked_axes(axes, rank), {"sigma": sigma, "order": order, "mode": mode, "radius": radius}
     rows = zip(axes, *(for_each(value, len(axes), name) for name, value in given.items()), strict=True)
-    return [gaussian_line(rank, *row, truncate)[0] for row in rows if row[1] > _NO_SIGMA]  # type: ignore[call-arg]
+    blurred = [row for row in rows if real(row[1], "sigma") > _NO_SIGMA]
+    return [gaussian_line(rank, *row, truncate)[0] for row in blurred]  # type: ignore[call-arg]
 
 
 def box_line(rank: int, axis: Any, size: Any, mode: Any, origin: Any) -> list[Pass]:
@@ -84,7 +85,11 @@ def box_line(rank: int, axis: Any, size: Any, mode: Any, origin: Any) -> list[Pa
 def box(rank: int, axes: Any, size: Any, mode: Any, origin: Any) -> list[Pass]:
     axes, given = checked_axes(axes, rank), {"size": size, "mode": mode, "origin": origin}
     rows = zip(axes, *(for_each(value, len(axes), name) for name, value in given.items()), strict=True)
-    return [box_line(rank, axis, int(n), own, shift)[0] for axis, n, own, shift in rows if n > 1]
+    return [
+        box_line(rank, axis, n if math.isinf(n) else int(n), own, shift)[0]
+        for axis, n, own, shift in rows
+        if real(n, "size") > 1
+    ]
 
 
 def edges(rank: int, axis: Any, mode: Any, middle: int) -> list[Pass]:

@@ -8,7 +8,7 @@ import numpy as np
 from ..base import arrays, capacity
 from ..base.dtypes import as_dtype
 from ..functional.calls import remember
-from .arguments import FilterError, checked_output
+from .arguments import FilterError, checked_output, real
 from .passes import Pass, Stage, stages
 from .recipes import Weights
 
@@ -20,11 +20,7 @@ _BYTE = np.dtype(np.uint8)
 def _stages(
     recipe: Recipe, shape: tuple[int, ...], dtype: np.dtype, result: np.dtype, fill: Any, *arguments: Any
 ) -> list[Stage]:
-    try:
-        fill = float(fill)
-    except (TypeError, ValueError):
-        raise FilterError(f"cval must be a real number for a real input, got {fill!r}") from None
-    passes = recipe(len(shape), *arguments)
+    fill, passes = real(fill, "cval"), recipe(len(shape), *arguments)
     if passes and not shape:
         raise FilterError("input must have at least one axis")
     return list(stages(shape, as_dtype(dtype, "the type of input"), result, passes, fill))
@@ -58,6 +54,8 @@ def with_weights(
 ) -> np.ndarray:
     """A correlation conjugates complex weights, and a convolution does not."""
     weights = arrays.as_array(weights, "weights")
+    if weights.dtype.kind not in "biufcO":
+        as_dtype(weights.dtype, "the type of weights")
     if weights.dtype.kind != "c":
         return filtered(recipe, input, output, fill, _packed(weights), *arguments, is_flipped)
     x = arrays.as_array(input, "input")

@@ -125,16 +125,39 @@ def test_random_calls_agree_with_scipy(dtype, output):
             assert (y != expected).mean() < 0.01, (name, keywords)
 
 
-@pytest.mark.parametrize("dtype", ["u1", "u2", "i2"])
+@pytest.mark.parametrize("dtype", ["u1", "u2", "i2", "i8"])
 def test_a_flat_image_stays_flat(dtype):
-    x = (
-        np.repeat(np.linspace(np.iinfo(dtype).min, np.iinfo(dtype).max, 256), 36)
-        .astype(dtype)
-        .reshape(-1, 6, 6)
-    )
+    limits = np.iinfo("i4" if dtype == "i8" else dtype)
+    x = np.repeat(np.linspace(limits.min, limits.max, 256), 36).astype(dtype).reshape(-1, 6, 6)
     for size in (1, 3, 7, 25):
         np.testing.assert_array_equal(ndimage.gaussian_filter(x, size / 3, axes=(1, 2)), x)
         np.testing.assert_array_equal(ndimage.uniform_filter(x, size, axes=(1, 2)), x)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "output", "level"),
+    [("i4", "i4", 10**9), ("i4", "i2", 10**9), ("i8", "i8", 2**52), ("f8", "f4", 1e9)],
+)
+def test_differences_on_a_high_level_are_taken_before_the_smoothing(dtype, output, level):
+    x = np.random.default_rng(0).integers(0, 50, (5, 6, 40)).astype(dtype)
+    np.testing.assert_array_equal(
+        ndimage.sobel(x + level, output=output), scipy.ndimage.sobel(x, output=output)
+    )
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("column", "cval"), [([1, -1, 2, -2], np.inf), ([1, -1, 2, 3], np.inf), ([1e300] * 4, 0)]
+)
+def test_an_outer_product_with_extreme_values(column, cval):
+    arguments = np.ones((6, 7)), np.outer(column, [1, 2, 3]), None, "constant", cval
+    np.testing.assert_allclose(ndimage.correlate(*arguments), scipy.ndimage.correlate(*arguments))
+
+
+def test_the_gradient_of_booleans():
+    x = np.eye(6, dtype=bool)
+    ours, theirs = (each.gaussian_gradient_magnitude(x, 1) for each in (ndimage, scipy.ndimage))
+    np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
 @pytest.mark.parametrize("value", [1e20, np.inf, np.nan])
@@ -164,6 +187,11 @@ def test_an_outer_product_takes_two_passes_and_the_output_may_be_the_input(monke
         (lambda x: ndimage.sobel(x, mode="edge"), "mode not supported"),
         (lambda x: ndimage.sobel(x, 2), "within an array of 2 axes"),
         (lambda x: ndimage.gaussian_filter(x, [1, 2, 3]), "sigma must be one value, or one for each of 2"),
+        (lambda x: ndimage.gaussian_filter(x, None), "sigma must be a real number"),
+        (lambda x: ndimage.gaussian_filter1d(x, (1, 2)), "sigma must be a real number"),
+        (lambda x: ndimage.uniform_filter(x, np.inf), "size must be an integer"),
+        (lambda x: ndimage.laplace(x.astype(int), cval=None), "cval must be a real number"),
+        (lambda x: ndimage.correlate(x, np.array([["a"]])), "type of weights"),
         (lambda x: ndimage.gaussian_filter(x, 1e12), "at most"),
         (lambda x: ndimage.uniform_filter(x, output=np.empty(3)), "shape"),
         (lambda x: ndimage.laplace(np.ma.masked_equal(x, 1)), "mask"),
