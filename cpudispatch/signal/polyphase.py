@@ -59,8 +59,10 @@ def resampled(
 
     # All signals lie in one line, each a whole number of hops after the other.
     front, n = max(0, -min(each.start for each in every)), x.shape[-1]
-    reach = max(each.start + each.step * len(each.taps) + each.taps.shape[1] for each in every)
+    reach = max(each.start + each.step * (len(each.taps) - 1) + each.taps.shape[1] for each in every)
     signals = x.size // n
+    if periods == 1:  # the true hop may be far longer than the signal
+        hop = front + max(n, reach)
     pitch = periods if signals == 1 else -(-(front + max(n, (periods - 1) * hop + reach)) // hop)
     line = memory.empty((front + max(signals * pitch * hop + max(reach, 0), n),), real, "the padded signal")
     line[:] = 0

@@ -93,3 +93,10 @@ def test_fftconvolve(first, second, axes, types, mode):
 def test_bad_arguments(call, words):
     with pytest.raises(cd.Error, match=words):
         call()
+
+
+@pytest.mark.parametrize("shape", [(3000,), (100, 30)])
+@pytest.mark.parametrize(("up", "down"), [(1, 2**31 - 1), (100_001, 100_000)])
+def test_memory_follows_the_signal_whatever_the_factors(shape, up, down):
+    h, x = np.arange(1.0, 32), np.random.default_rng(0).random(shape)
+    np.testing.assert_allclose(signal.upfirdn(h, x, up, down), scipy.signal.upfirdn(h, x, up, down))
