@@ -11,7 +11,7 @@ import numpy as np
 
 from ..base import arrays
 from ..base.arguments import as_int
-from ..base.dtypes import is_8bit, is_half
+from ..base.dtypes import as_dtype, is_8bit, is_half
 from ..errors import ArgumentError, ArgumentTypeError
 from ..problem.einsum import Labelled, Labels, Pairing, contract, parse
 from .products import matmul
@@ -33,6 +33,9 @@ def einsum(subscripts: str, *operands: Any, out: Any = None) -> Any:
             f"subscripts must be a str such as 'ij,jk->ik', got {type(subscripts).__name__}"
         )
     given = [arrays.as_array(x, "an operand") for x in operands]
+    for x in given:
+        if x.dtype.kind not in "biufc":
+            as_dtype(x.dtype, "the type of an operand")
     plan = _plan(subscripts, *[x.shape for x in given])
     try:
         dtype = np.result_type(*given)

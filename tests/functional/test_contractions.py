@@ -107,3 +107,8 @@ def test_a_matrix_times_its_transpose_computes_one_triangle(shape, threads):
         cd.testing.check(impl)  # on two sides that differ, so the upper triangle shows what was done
     finally:
         cd.set_num_threads(usual)
+
+
+def test_objects_are_refused_at_any_size():
+    with pytest.raises(cd.Error, match="type of an operand"):
+        cd.einsum("i,i", np.ones(3, object), np.ones(3))

@@ -310,3 +310,11 @@ def test_mistakes_are_named():
         with pytest.raises(ValueError, match=words):
             mistake()
     assert chat.tokens == 7
+
+
+def test_a_call_without_tokens_or_with_a_ragged_mask_is_refused():
+    chat = loaded(GQA)[0].stateful()
+    with pytest.raises(cd.Error, match="at least one token"):
+        step(chat, IDS[:1, :0])
+    with pytest.raises(cd.Error, match="'attention_mask' is not an array"):
+        step(chat, IDS[:2, :2], attention_mask=[[1], [1, 1]])

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...base.arrays import as_array
 from ...errors import ArgumentError
 from ..feeds import Input, Inputs
 from .layout import CACHE_BRANCH, Lead
@@ -93,6 +94,8 @@ class TokenInputs:
             raise ArgumentError(f"input {name!r} is missing")
         feed[name] = value = self._needed[name].checked(feed[name])
         batch, tokens = (1 if axis is None or axis >= value.ndim else value.shape[axis] for axis in axes)
+        if name in _LEADS and not tokens:
+            raise ArgumentError(f"input {name!r} must have at least one token, got shape {list(value.shape)}")
         return batch, tokens
 
     def _history(
@@ -107,7 +110,8 @@ class TokenInputs:
             mask[:, : before.length] = before.mask
         if given is None:
             return History(total, mask)
-        given, name = np.asarray(given), self._mask.name
+        name = self._mask.name
+        given = as_array(given, f"input {name!r}")
         if given.ndim != 2 or len(given) != batch or given.shape[1] not in (tokens, width, total, fixed):
             raise ArgumentError(
                 f"input {name!r} must have shape [{batch}, {total}], or [{batch}, {tokens}] for the new "
