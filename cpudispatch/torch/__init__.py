@@ -13,7 +13,7 @@ from torch._dynamo.backends.common import aot_autograd
 from ..errors import ArgumentError, ArgumentTypeError
 from ..graph.options import Options
 from . import interpolation, training
-from .compiled import CompiledGraph, in_pytorchs_cache
+from .compiled import CompiledGraph, has_symbolic_floats, in_pytorchs_cache
 from .decompositions import DECOMPOSITIONS
 from .in_place import write_in_place
 from .reports import Report, report
@@ -54,7 +54,7 @@ def backend(
 
     with (
         nullcontext()
-        if is_training
+        if is_training or has_symbolic_floats(module)
         else in_pytorchs_cache((checked, keywords["precision"], keywords["freeze"]))
     ):
         return aot_autograd(

@@ -53,6 +53,13 @@ class CompiledGraph(OutputCode):
         """We have no such kernels."""
 
 
+def has_symbolic_floats(module: Any) -> bool:
+    """Tracing may fix such a float's value. The cache forgets that, and would serve the graph for others."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule))
+    values = (node.meta.get("example_value") for graph in graphs for node in graph.nodes)
+    return any(isinstance(value, torch.SymFloat) for value in values)
+
+
 @contextmanager
 def in_pytorchs_cache(options: Any) -> Iterator[None]:
     """Its key knows nothing of back ends, so a tag sets our graphs apart, by our source and options."""

@@ -215,3 +215,13 @@ def test_a_traced_graph_comes_from_pytorchs_cache(monkeypatch, tmp_path):
             close(run(ids), model(ids))
         hits.append(counts["autograd_cache_hit"] - before)
     assert hits == [0, 1, 0] and cd.torch.report().in_pytorch == {}
+
+
+def test_a_float_that_changes_is_not_taken_from_the_cache(monkeypatch, tmp_path):
+    def function(x, slope):
+        return torch.nn.functional.leaky_relu(x * slope, slope) + slope
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    x, compiled = torch.tensor([-8.0, 1]), torch.compile(function, backend="cpudispatch")
+    for slope in (0.5, 0.25, 3.0, 2.0):
+        assert torch.equal(compiled(x, slope), function(x, slope))
