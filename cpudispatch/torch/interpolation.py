@@ -42,7 +42,8 @@ class _Interpolate(torch.autograd.Function):
 def _interpolate(*arguments: Any, **keywords: Any) -> Any:
     (bound := inspect.signature(interpolate).bind(*arguments, **keywords)).apply_defaults()
     x, _, scales, mode, aligns, recomputes, antialias = bound.args
-    if antialias or mode not in _MODES or not x.requires_grad:
+    is_transformed = torch._C._are_functorch_transforms_active()  # as by `torch.func.grad`
+    if antialias or mode not in _MODES or not x.requires_grad or is_transformed:
         return interpolate(*bound.args)
     if scales is not None:
         each = scales if isinstance(scales, list | tuple) else [scales] * (x.ndim - 2)

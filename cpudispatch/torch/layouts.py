@@ -39,7 +39,7 @@ def keep_channels_last(forward: Any, backward: Any, results: int) -> None:
 def _change(graph: Any, given: set[Any], results: int) -> set[Any]:
     """Returns the nodes that have channels last. The `given` inputs do."""
     nodes = list(graph.nodes)
-    takers = native_nodes(nodes) | {node for node in nodes if node.target in _EITHER_WAY}
+    takers = native_nodes(nodes) | set(filter(_takes_either, nodes))
     images = set(given)
     for node in nodes:
         if (_source(node) in takers and _is_image(node, images)) or node in given:
@@ -65,6 +65,11 @@ def _change(graph: Any, given: set[Any], results: int) -> set[Any]:
             else:
                 user.replace_input_with(node, copy)
     return changed
+
+
+def _takes_either(node: Any) -> bool:
+    """A pool of three axes refuses channels last where there is no batch."""
+    return node.target in _EITHER_WAY and ("3d" not in str(node.target) or node.args[0].meta["val"].ndim == 5)
 
 
 def _source(node: Any) -> Any:

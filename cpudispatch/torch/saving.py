@@ -26,6 +26,10 @@ def save_less(joint: Any) -> None:
     """In the joint graph. A checkpoint is the user's own choice of what to save."""
     if any("recompute" in node.meta for node in joint.nodes):
         return
+    # The gradient of `amax` looks for the elements that equal it, and a second pass may round them otherwise.
+    comparisons = joint.find_nodes(op="call_function", target=aten.eq.Tensor)
+    if any(node.args[0].meta["val"].is_floating_point() for node in comparisons):
+        return
     for norm in joint.find_nodes(op="call_function", target=aten._native_batch_norm_legit_functional.default):
         results = {user.args[1]: user for user in norm.users if user.target is operator.getitem}
         if results.keys() >= {0, 1, 2} and norm.args[5] and norm.meta["val"][0].dtype.itemsize >= 4:

@@ -30,7 +30,7 @@ def _dropout(x: Any, p: float, is_training: bool | None) -> Any:
     """The same random numbers, from a mask that does not wait for `x`, and so cuts no part in two."""
     if is_training is False or not (x.dtype in _TYPES and x.is_cpu and 0 < p < 1):
         return NotImplemented
-    order = memory_order(x)  # in which they are drawn
+    order = memory_order(torch.empty_like(x))  # in which they are drawn
     drawn = aten.bernoulli.p(
         torch.empty([x.shape[at] for at in order], dtype=torch.bool, device="cpu"), 1 - p
     )

@@ -116,6 +116,20 @@ def test_dropout_of_channels_last_drops_what_eager_drops():
     check(model.to(**last), torch.randn(2, 3, 6, 6).to(**last), in_pytorch=("bernoulli", "empty"))
 
 
+def test_dropout_of_a_broadcast_view_drops_what_eager_drops():
+    def drop(x):
+        return F.dropout(x.mT[:, None].expand(4, 3, 5))
+
+    x, compiled = torch.randn(5, 4), torch.compile(drop, backend="cpudispatch")
+    torch.testing.assert_close(one_pass(nn.Module(), compiled, x), one_pass(nn.Module(), drop, x))
+
+
+def test_interpolation_under_a_function_transform():
+    slope = torch.func.grad(lambda x: F.interpolate(x, scale_factor=2.0).tanh().sum())
+    x, compiled = torch.randn(2, 3, 4, 4), torch.compile(slope, backend="cpudispatch")
+    torch.testing.assert_close(one_pass(nn.Module(), compiled, x), one_pass(nn.Module(), slope, x))
+
+
 class Branches(nn.ModuleList):
     def forward(self, x):
         return torch.cat([branch(x).flatten() for branch in self])
@@ -134,6 +148,18 @@ def test_each_backward_form_in_float64():
     x = torch.randn(3, 4, 9, dtype=torch.float64) * 3
     x[0, 0, :3] = torch.tensor([-3, 0, 3])
     check(Branches(curves + norms + layers).double(), x)
+
+
+def test_a_pool_across_channels():
+    pools = ("max_pool3d_with_indices", "max_pool3d_with_indices_backward")
+    check(nn.Sequential(nn.Conv2d(3, 8, 3), nn.MaxPool3d(2)), torch.randn(2, 3, 6, 6), in_pytorch=pools)
+
+
+def test_the_gradient_of_a_maximum_finds_it_in_half_precision():
+    x = torch.randn(60, 16, dtype=torch.bfloat16, requires_grad=True)
+    torch.compile(lambda x: F.gelu(x * 1.1).amax(1) * 2, backend="cpudispatch")(x).sum().backward()
+    rows = torch.arange(60), x.argmax(1)
+    assert x.grad.isfinite().all() and (x.grad[rows] > 0).all()
 
 
 def test_batch_statistics_far_from_zero():
