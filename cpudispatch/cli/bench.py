@@ -30,7 +30,7 @@ _RUNS_ONCE_MORE = 25  # of a peak that was not
 
 
 @dataclass
-class Row:
+class Timing:
     """One implementation on one problem."""
 
     problem: str
@@ -163,7 +163,7 @@ def _believable(samples: list[dict[str, float]], reached: dict[str, float]) -> d
     return {name: peak for name, peak in peaks.items() if reached[name] <= _CLOCK_DRIFT * peak}
 
 
-def _measure(node: Node, count: int, impls: list[Impl], seconds: float, cold: bool) -> list[Row]:
+def _measure(node: Node, count: int, impls: list[Impl], seconds: float, cold: bool) -> list[Timing]:
     workload = Workload(node)
     workload.expect_reference()
     rows = []
@@ -174,7 +174,7 @@ def _measure(node: Node, count: int, impls: list[Impl], seconds: float, cold: bo
         best = workload.time(runner, cold=cold)
         while time.perf_counter() < deadline:
             best = min(best, workload.time(runner, cold=cold))
-        row = Row(
+        row = Timing(
             problem=node.label,
             count=count,
             impl=impl.name,
@@ -192,7 +192,7 @@ def _measure(node: Node, count: int, impls: list[Impl], seconds: float, cold: bo
     return rows
 
 
-def _total(rows: list[Row], peaks: dict[str, float]) -> dict[str, Any]:
+def _total(rows: list[Timing], peaks: dict[str, float]) -> dict[str, Any]:
     """All problems together, each as often as it occurs."""
     time_ms = sum(row.count * row.time_ms for row in rows)
     share = None
@@ -202,7 +202,7 @@ def _total(rows: list[Row], peaks: dict[str, float]) -> dict[str, Any]:
     return {"time_ms": time_ms, "gflops": gflops, "share_of_peak": share}
 
 
-def _print(report: dict[str, Any], rows: list[Row], *, has_zeros: bool) -> None:
+def _print(report: dict[str, Any], rows: list[Timing], *, has_zeros: bool) -> None:
     def figures(time_ms: float, gflops: float, share_of_peak: float | None) -> list[str]:
         return [f"{time_ms:.3f}", f"{gflops:.1f}", "-" if share_of_peak is None else f"{share_of_peak:.0%}"]
 

@@ -21,7 +21,7 @@ from ..kernels.conv.winograd.family import Winograd
 from ..kernels.conv.winograd.integer import ExactWinograd, RoundedWinograd
 from ..kernels.fallback import Fallback
 from ..kernels.family import Family
-from ..kernels.filter.family import Filter
+from ..kernels.filter.family import LineFilter
 from ..kernels.gemm.block_quantized import BlockFullyConnected, BlockGemm
 from ..kernels.gemm.fully_connected import FullyConnected
 from ..kernels.gemm.matmul import Gemm
@@ -58,7 +58,7 @@ BUILT_IN: list[Family] = [
     BlockGemm(),
     BlockFullyConnected(),
     Fft(),
-    Filter(),
+    LineFilter(),
     NumbaTranspose(),
     ByQueries(),
     RoundedByQueries(),

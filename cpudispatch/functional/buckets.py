@@ -22,7 +22,7 @@ from .calls import remember
 MIN_FLOPS, MAX_FLOPS = 10**5, 2 * 10**10
 
 
-class Sizes(NamedTuple):
+class ChangingSizes(NamedTuple):
     """Which of a node's sizes change from call to call: these places in its argument `name`, or all of it."""
 
     name: str
@@ -79,7 +79,7 @@ def for_bucket(
 def runner_for(
     node: Node,
     impl: Name | None,
-    changing: Sizes | None,
+    changing: ChangingSizes | None,
     *,
     is_own: bool = False,
     shape: Any = None,

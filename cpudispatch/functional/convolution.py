@@ -9,7 +9,7 @@ from ..base import arrays, capacity
 from ..dispatch.names import Name
 from ..dispatch.runner import Runner
 from ..problem import ConvNode, ConvTransposeNode
-from .buckets import Sizes, runner_for
+from .buckets import ChangingSizes, runner_for
 from .calls import remember
 
 _OPTIONS = (
@@ -149,6 +149,6 @@ def _runner(
         **named,
     )
     channels = len(x_shape) - 1 if node.channels_last else 1
-    changing = Sizes("input_shape", [axis for axis in range(len(x_shape)) if axis != channels])
+    changing = ChangingSizes("input_shape", [axis for axis in range(len(x_shape)) if axis != channels])
     runner = runner_for(node, impl, changing, takes_bias=has_bias)
     return runner, None if has_residual else runner.shortcut()

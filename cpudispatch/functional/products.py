@@ -21,7 +21,7 @@ from ..kernels.operands import Strides
 from ..problem import GemmNode
 from ..problem.block_format import BlockFormat
 from ..problem.quantized_weights import QuantizedWeights
-from .buckets import Sizes, runner_for
+from .buckets import ChangingSizes, runner_for
 from .calls import remember
 
 # A smaller `a @ a.T` gains less from one triangle than finding that out takes.
@@ -296,7 +296,7 @@ def _new_call(
     if not quantized:
         quantization.check_range(node, {})
     strides = Strides(x=a.stored_strides(batch), weights=b.stored_strides(batch))
-    changing = None if batch or a.is_transposed or node.symmetric else Sizes("m")
+    changing = None if batch or a.is_transposed or node.symmetric else ChangingSizes("m")
     runner = runner_for(
         node,
         impl,

@@ -38,7 +38,7 @@ class Launch(Protocol):
 
 
 @dataclass(frozen=True)
-class Task:
+class DriverLaunch:
     """One `Step` of any driver. A view among its arguments stands for its ref.
 
     With `binds` it gives a late symbol its value.

@@ -13,12 +13,12 @@ import numpy as np
 from ..base import settings
 from ..base.symbols import Scope
 from ..dispatch import verbose
-from ..planning.plan import Call, Frame, Part, Plan, Targets, run_part
+from ..planning.plan import CallSizes, Frame, Part, Plan, Targets, run_part
 from ..planning.resources import Resources
 from ..problem.sizes import with_sizes
 from ..program.steps import PlacedStep
 from ..runtime.program import Program
-from .launches import Dispatch, Task
+from .launches import Dispatch, DriverLaunch
 from .linker import Linker
 from .report import Log
 from .schedule import Schedule, Spent
@@ -68,7 +68,7 @@ def _placed(schedule: Schedule, linker: Linker) -> Iterator[tuple[Placed, bool]]
             if isinstance(bound, list):
                 memory = linker.memory(opened, renaming)
                 bound = [PlacedStep(step, memory) for step in bound]
-            yield bound, isinstance(launch, Task) and launch.binds
+            yield bound, isinstance(launch, DriverLaunch) and launch.binds
 
 
 def _joined(bound: Sequence[tuple[Placed, bool]], schedule: Schedule) -> Iterator[tuple[Part, bool]]:
@@ -110,7 +110,7 @@ class ReportingPlan(Plan):
 
     def run(
         self,
-        call: Call,
+        call: CallSizes,
         inputs: Sequence[np.ndarray],
         resources: Resources,
         targets: Targets,

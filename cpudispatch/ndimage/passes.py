@@ -41,14 +41,14 @@ class Pass(NamedTuple):
         return not self.is_box and bool((self.taps == np.rint(self.taps)).all())
 
 
-class Stage(NamedTuple):
+class PreparedPass(NamedTuple):
     runner: Runner
     constants: Sequence[np.ndarray]  # its taps, scales and fills
 
 
 def stages(
     shape: tuple[int, ...], dtype: np.dtype, result: np.dtype, passes: Sequence[Pass], fill: float
-) -> Iterator[Stage]:
+) -> Iterator[PreparedPass]:
     """The first takes an array of `dtype`. Each gives one of `result`."""
     has_fill = fill != 0 and any("constant" in each.modes for each in passes)
     is_free = _commute(dtype, result, passes) and not has_fill
@@ -135,7 +135,7 @@ def _stage(
     own: list[Pass],
     fills: list[float],
     rounds: bool,
-) -> Stage:
+) -> PreparedPass:
     first, work = own[0], _work_type(dtype, result, own, fills[0])
     by_axis = {axis: each for each in own for axis in each.axes}
     each_axis = [(axis, by_axis.get(axis, first)) for axis in range(len(shape))]
@@ -159,7 +159,7 @@ def _stage(
     ]
     taps = np.empty(0) if first.is_box else np.concatenate([each.taps.ravel() for each in own])
     constants = [np.array(values, work) for values in (taps, scales, fills)]
-    return Stage(_runner((node,), ()), constants)
+    return PreparedPass(_runner((node,), ()), constants)
 
 
 @remember

@@ -9,7 +9,7 @@ from ..base import arrays, capacity
 from ..base.dtypes import as_dtype
 from ..functional.calls import remember
 from .arguments import FilterError, checked_output, real
-from .passes import Pass, Stage, stages
+from .passes import Pass, PreparedPass, stages
 from .recipes import Weights
 
 Recipe = Callable[..., list[Pass]]
@@ -19,7 +19,7 @@ _BYTE = np.dtype(np.uint8)
 @remember
 def _stages(
     recipe: Recipe, shape: tuple[int, ...], dtype: np.dtype, result: np.dtype, fill: Any, *arguments: Any
-) -> list[Stage]:
+) -> list[PreparedPass]:
     fill, passes = real(fill, "cval"), recipe(len(shape), *arguments)
     if passes and not shape:
         raise FilterError("input must have at least one axis")

@@ -1,6 +1,6 @@
 """Makes, keeps and stores the plans of a computation whose sizes change from call to call.
 
-inputs ──> signature ──> Trace ───────────> Plan ──────────> Call
+inputs ──> signature ──> Trace ───────────> Plan ──────────> CallSizes
            types, ranks  for all sizes that for a bucket     for these sizes
            0s and 1s     meet its guards    of sizes
 

@@ -81,7 +81,7 @@ class PythonPart:
         charge_python(time.perf_counter() - start)
 
 
-class Call(NamedTuple):
+class CallSizes(NamedTuple):
     """What follows from the sizes of a call's inputs."""
 
     sizes: Sequence[int]  # of all symbols; the late ones are 0
@@ -121,17 +121,17 @@ class Plan(Budgeted):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in vars(Budgeted)}
 
-    def call_for(self, sizes: list[int]) -> Call:
+    def call_for(self, sizes: list[int]) -> CallSizes:
         """For values of the early symbols that the guards admit."""
         shapes = self.guards.shapes(sizes)
         assert shapes is not None
         value = Valuation(zip(self._symbols, sizes, strict=False))
         with np.errstate(all="ignore"):
             tables = [np.asarray(make(*value(given)), dtype, "C") for make, given, dtype in self._tables]
-        return Call(sizes + [0] * (len(self._symbols) - len(sizes)), value, shapes, tables)
+        return CallSizes(sizes + [0] * (len(self._symbols) - len(sizes)), value, shapes, tables)
 
     def run(
-        self, call: Call, inputs: Sequence[np.ndarray], resources: Resources, targets: Targets, log: Any
+        self, call: CallSizes, inputs: Sequence[np.ndarray], resources: Resources, targets: Targets, log: Any
     ) -> list[np.ndarray]:
         """The outputs, from dense inputs. Only a plan that `can_report` gets a log."""
         return self._run(self._parts, call, inputs, resources, targets)[0]
@@ -139,7 +139,7 @@ class Plan(Budgeted):
     def _run(
         self,
         parts: Sequence[tuple[Part, bool]],
-        call: Call,
+        call: CallSizes,
         inputs: Sequence[np.ndarray],
         resources: Resources,
         targets: Targets,

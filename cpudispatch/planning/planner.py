@@ -13,7 +13,7 @@ from ..base import settings
 from ..base.symbols import Range, Scope
 from ..machine.threads import get_num_threads
 from .digests import name_of
-from .plan import Call, Plan, Targets
+from .plan import CallSizes, Plan, Targets
 from .resources import Plans, Resources, Shared, locks, remove
 from .signature import MAX_SIZE_LIST, Port, is_plain, new_symbols, signature_of
 from .trace import Outline, Traced, Tracer
@@ -67,7 +67,7 @@ class Planner:
         self._settings = [number for number, port in enumerate(ports) if port.is_setting]
         self._traces: dict[Hashable, tuple[Trace, ...]] = {}
         self._plans: Plans[Plan] = Plans(resources, self._dropped)
-        self._remembered: dict[Hashable, tuple[Trace, Plan, Call]] = {}
+        self._remembered: dict[Hashable, tuple[Trace, Plan, CallSizes]] = {}
         self._seen: set[int] = set()  # by hash
 
     def run(self, values: Sequence[Any], log: Any = None, targets: Targets = ()) -> list[Any]:
@@ -102,7 +102,7 @@ class Planner:
             values = trace.between(results, log) if trace.between else results
         return list(values)
 
-    def find(self, values: Sequence[Any], *, can_report: bool = False) -> tuple[Trace, Plan, Call]:
+    def find(self, values: Sequence[Any], *, can_report: bool = False) -> tuple[Trace, Plan, CallSizes]:
         """The first stage's plan for inputs like these. Only the contents of settings count."""
         key: Any = [(value.shape, value.dtype) if isinstance(value, np.ndarray) else None for value in values]
         key += [v.tobytes() for i in self._settings if is_plain(v := values[i]) and v.size <= MAX_SIZE_LIST]
@@ -115,7 +115,7 @@ class Planner:
             self._remember(key, found)
         return found
 
-    def _remember(self, key: Hashable, found: tuple[Trace, Plan, Call]) -> None:
+    def _remember(self, key: Hashable, found: tuple[Trace, Plan, CallSizes]) -> None:
         """Only shapes that come again. Keeping each of a decoder's would set off the cycle collector."""
         if (mark := hash(key)) not in self._seen:
             if len(self._seen) >= MAX_SEEN:

@@ -28,7 +28,7 @@ _LONG_WRITE_BYTES = 4 << 20
 _CHECKSUM_BYTES = 16
 
 
-class Record(NamedTuple):
+class StoredRecord(NamedTuple):
     """Its `label` is a second pickle, which is quick to open and says what the value is good for."""
 
     label: bytes
@@ -59,7 +59,7 @@ class Folder:
                 return sorted(os.listdir(self.path))
         return []
 
-    def read(self, name: str) -> Record | None:
+    def read(self, name: str) -> StoredRecord | None:
         """For one of `names()`."""
         try:
             content = (self.path / name).read_bytes()
@@ -68,16 +68,16 @@ class Folder:
         checksum, content = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
         if checksum == self._checksum(name, content):
             disk.touch(self.path / name)
-            return Record(*pickle.loads(content))
+            return StoredRecord(*pickle.loads(content))
         self.delete(name)
         return None
 
-    def hold(self, record: Record) -> dict[bytes, Held]:
+    def hold(self, record: StoredRecord) -> dict[bytes, Held]:
         """Open its packs. This and `load` raise LookupError or OSError if something is missing or damaged."""
         self._packs.scan()
         return {key: self._packs.hold(key) for key, _ in record.arrays if isinstance(key, bytes)}
 
-    def load(self, record: Record, held: dict[bytes, Held]) -> Any:
+    def load(self, record: StoredRecord, held: dict[bytes, Held]) -> Any:
         small = memory.empty(len(record.small))
         small.data[:] = record.small
         buffers = [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...kernels.attention.appending import append_rows, append_rows_arguments
 from ..caches import Append, Banked
-from ..launches import Task
+from ..launches import DriverLaunch
 from ..views import View
 from .context import Lowering, lowers
 
@@ -33,5 +33,5 @@ def _append(lowering: Lowering, op: Append) -> View:
     views["flag"] = lowering.flag(
         f"node {op.origins[0].name!r} got a length that does not fit a cache of", room
     )
-    lowering.launch(Task(append_rows, args | views, items, seconds))
+    lowering.launch(DriverLaunch(append_rows, args | views, items, seconds))
     return y

@@ -18,7 +18,7 @@ from ...kernels.ops.choosing import (
 )
 from ...runtime.program import SUSPEND_SECONDS
 from ..choosing import Best, Positions, Suppress
-from ..launches import Task
+from ..launches import DriverLaunch
 from ..views import View
 from .context import Lowering, lowers
 
@@ -35,7 +35,7 @@ _INT64 = np.dtype(np.int64)
 def _positions(lowering: Lowering, op: Positions) -> View:
     y = View.allocate(op.y.shape, op.y.dtype)
     args = {"x": lowering.dense(lowering.view(op.x)), "y": y, "length": op.x.size}
-    lowering.launch(Task(list_positions, args, 1, example(op.x.size) * _SECONDS_PER_ELEMENT))
+    lowering.launch(DriverLaunch(list_positions, args, 1, example(op.x.size) * _SECONDS_PER_ELEMENT))
     return y
 
 
@@ -51,7 +51,7 @@ def _best(lowering: Lowering, op: Best) -> View:
     budget = math.ceil(SUSPEND_SECONDS / _sink_seconds(op.y.shape[-1]))
     if resumes := upper(length) > budget:
         args |= {"progress": View.allocate((items,), _INT64), "budget": budget}
-    lowering.launch(Task(find_best, args, items, seconds, resumes=resumes))
+    lowering.launch(DriverLaunch(find_best, args, items, seconds, resumes=resumes))
     return y
 
 
@@ -80,5 +80,7 @@ def _suppress(lowering: Lowering, op: Suppress) -> View:
         state = View.allocate((items, words), _INT64)
         args |= {"state": state, "state_bytes": 8 * words, "pairs_per_sink": per_sink}
         args |= {"budget": ceil_div(pairs, max(upper(items), 1))}
-    lowering.launch(Task(suppress, args, items, seconds, 0 if resumes else upper(8 * words), resumes=resumes))
+    lowering.launch(
+        DriverLaunch(suppress, args, items, seconds, 0 if resumes else upper(8 * words), resumes=resumes)
+    )
     return y

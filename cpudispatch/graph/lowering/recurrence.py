@@ -11,7 +11,7 @@ from ...compile.drivers import ceil_div
 from ...kernels.ops.recurrent import recurrent_step
 from ...kernels.ops.recurrent_driver import TABLE_BYTES, recur
 from ...runtime.program import SUSPEND_SECONDS
-from ..launches import Task
+from ..launches import DriverLaunch
 from ..recurrence import Recurrence
 from ..views import View
 from .context import Lowering, lowers
@@ -57,5 +57,5 @@ def _recurrence(lowering: Lowering, op: Recurrence) -> View:
     }
     seconds = example(steps * batch) * directions * step_seconds / rows
     scratch = TABLE_BYTES + 6 * units * dtype.itemsize
-    lowering.launch(Task(recur, args | numbers, items, seconds, scratch, resumes=resumes))
+    lowering.launch(DriverLaunch(recur, args | numbers, items, seconds, scratch, resumes=resumes))
     return y

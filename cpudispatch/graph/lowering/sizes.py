@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...kernels.copying.driver import copy_words
 from .. import ops
-from ..launches import Task
+from ..launches import DriverLaunch
 from ..shape_arithmetic import objects
 from ..views import View
 from .context import Lowering, lowers
@@ -13,7 +13,9 @@ from .context import Lowering, lowers
 @lowers(ops.Sizes)
 def _sizes(lowering: Lowering, op: ops.Sizes) -> View:
     y, count = View.allocate(op.y.shape, op.y.dtype), len(op.values)
-    lowering.launch(Task(copy_words, {"source": objects(op.values, (count,)), "target": y, "count": count}))
+    lowering.launch(
+        DriverLaunch(copy_words, {"source": objects(op.values, (count,)), "target": y, "count": count})
+    )
     return y
 
 
@@ -26,5 +28,5 @@ def _table(lowering: Lowering, op: ops.Table) -> View:
 def _trim(lowering: Lowering, op: ops.Trim) -> View:
     length = op.y.shape[0]
     args = {"source": lowering.view(op.count), "target": lowering.cell(length), "count": 1}
-    lowering.launch(Task(copy_words, args, binds=True))
+    lowering.launch(DriverLaunch(copy_words, args, binds=True))
     return lowering.view(op.x).along(0, 0, length)

@@ -28,7 +28,7 @@ _MAX_SCRATCH = 64 << 20
 _ITEM_TERMS = 1 << 27  # about 10 ms, for which Ctrl-C may have to wait
 
 
-class Axis(NamedTuple):
+class FilterAxis(NamedTuple):
     """As `driver.AXIS`."""
 
     size: int
@@ -39,22 +39,22 @@ class Axis(NamedTuple):
 
 
 class Folded(NamedTuple):
-    outer: list[Axis]
-    h: Axis
-    w: Axis
+    outer: list[FilterAxis]
+    h: FilterAxis
+    w: FilterAxis
     channels: int
 
     @staticmethod
     def of(node: FilterNode) -> "Folded":
         strides = dense_strides(node.input_shape, node.dtype.itemsize)
         sizes = node.input_shape, node.kernel_size, node.before, map(MODES.index, node.mode), strides
-        axes = [Axis(*each) for each in zip(*sizes, strict=True) if each[:2] != (1, 1)]
+        axes = [FilterAxis(*each) for each in zip(*sizes, strict=True) if each[:2] != (1, 1)]
         channels = 1
         while axes and axes[-1].taps == 1:
             channels *= axes.pop().size
         if channels > MAX_CHANNELS or not axes:
-            axes, channels = [*axes, Axis(channels)], 1
-        *outer, h, w = [Axis(1), *axes]
+            axes, channels = [*axes, FilterAxis(channels)], 1
+        *outer, h, w = [FilterAxis(1), *axes]
         return Folded(outer, h, w, channels)
 
     @property
@@ -79,7 +79,7 @@ def _lines(node: FilterNode, folded: Folded) -> tuple[int, int]:
     return folded.depth * folded.h.taps, 1 + (folded.w.taps.bit_length() // 2 if node.form == BOX else 0)
 
 
-class Filter(Family):
+class LineFilter(Family):
     name = "filter"
     flags = ImplDescType.jit
     key = Key(frozenset({"FilterNode"}))

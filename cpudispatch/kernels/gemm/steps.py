@@ -23,7 +23,7 @@ from ..tile.finishing import RECORD_BYTES, Centring, Finishing, Scratch
 from ..tile.generator import UNROLL, Tile, by_columns, by_rows
 from ..tile.outlier_split import by_split_rows
 from ..tile.panels import Panels
-from ..tile.walks import Block, Skipping, may_split, splitting
+from ..tile.walks import InputBlock, Skipping, may_split, splitting
 from .driver import multiply
 from .product import NATIVE, RESHAPED, GemmPlan, Product
 from .rules import seconds_on_one_thread
@@ -262,7 +262,7 @@ class Blocks:
         columns = example(least(args["columns_per_item"], product.n))
         shape = tile.rows, tile.columns // self.isa.lanes(product.sum_dtype)
         depth = min(self.plan.depth_chunk, example(product.k))
-        block = Block(rows, columns // panels.width, depth, shape, tile.columns // panels.width)
+        block = InputBlock(rows, columns // panels.width, depth, shape, tile.columns // panels.width)
         if skipping := Skipping.best(panels, block, self.target):
             args["walk"] = skipping.record(panels, tile, rows, operands)
             args["spare"] = self.scratch.take(skipping.spare_bytes(panels, args["row_chunk"]))

@@ -84,7 +84,7 @@ def may_skip(panels: Panels, input_dtype: np.dtype, zeros: float | None) -> bool
     return is_float and zeros != 0 and upper(panels.words) >= MIN_SLICE
 
 
-class Block(NamedTuple):
+class InputBlock(NamedTuple):
     """What a driver multiplies after one look, and the plain tile that it would do that with."""
 
     rows: int
@@ -106,7 +106,7 @@ class Skipping:
     limit: float  # the share of inputs that are not zero, up to which it is the faster
 
     @staticmethod
-    def best(panels: Panels, block: Block, target: Target) -> "Skipping | None":
+    def best(panels: Panels, block: InputBlock, target: Target) -> "Skipping | None":
         """None where it is not expected to win."""
         isa, costs = panels.isa, target.costs
         lanes, width = (

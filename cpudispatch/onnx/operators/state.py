@@ -18,7 +18,7 @@ DOMAIN, READ, APPEND, LAST = "cpudispatch", "ReadCache", "AppendToCache", "LastT
 FIRST_LENGTH = 20
 
 
-class Place(NamedTuple):
+class BankPlace(NamedTuple):
     """What a node's `caches` has for each position at which it gets a bank."""
 
     bank: str

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from onnx import helper
 
-from ..operators.state import APPEND, DOMAIN, FIRST_LENGTH, LAST, READ, Place
+from ..operators.state import APPEND, DOMAIN, FIRST_LENGTH, LAST, READ, BankPlace
 from ..script import Script
 from ..source import SourceNode
 from .layout import LAST_PLACES, Variant
@@ -20,10 +20,10 @@ from .sites import branches, is_windowed, producers_of, sites_of
 
 def with_state(script: Script, variant: Variant) -> Script:
     producers, places = producers_of(script.nodes), {}
-    sites: dict[SourceNode, dict[int | None, Place]] = defaultdict(dict)
+    sites: dict[SourceNode, dict[int | None, BankPlace]] = defaultdict(dict)
     for bank in variant.banks:
         for number, (present, past) in enumerate(bank.pairs):
-            places[past] = Place(bank.name, bank.length_name, number, bank.axis, bank.dtype, bank.stored)
+            places[past] = BankPlace(bank.name, bank.length_name, number, bank.axis, bank.dtype, bank.stored)
             for site in sites_of(producers, present, past) or ():
                 sites[site.node][site.position] = places[past]
     # A layer that borrows a window's cache finds all tokens there too.
@@ -48,7 +48,7 @@ def with_state(script: Script, variant: Variant) -> Script:
 
 
 def _rewritten(
-    nodes: Sequence[SourceNode], sites: dict[SourceNode, dict[int | None, Place]], whole: set[str]
+    nodes: Sequence[SourceNode], sites: dict[SourceNode, dict[int | None, BankPlace]], whole: set[str]
 ) -> list[SourceNode]:
     result = []
     for node in nodes:
@@ -76,7 +76,7 @@ def _with_branches(node: SourceNode, inner: list[list[SourceNode]]) -> SourceNod
     return node
 
 
-def _on_banks(node: SourceNode, places: dict[int, Place]) -> SourceNode:
+def _on_banks(node: SourceNode, places: dict[int, BankPlace]) -> SourceNode:
     """The node with a bank at each of these positions, and their lengths after all its own inputs."""
     node = copy.copy(node)
     inputs = [places[at].bank if at in places else name for at, name in enumerate(node.inputs)]
@@ -86,7 +86,7 @@ def _on_banks(node: SourceNode, places: dict[int, Place]) -> SourceNode:
     return node
 
 
-def _reading(past: str, place: Place) -> SourceNode:
+def _reading(past: str, place: BankPlace) -> SourceNode:
     return _on_banks(_node(READ, [""], past), {0: place})
 
 

@@ -42,7 +42,7 @@ from ...tile.finishing import Centring, Scratch
 from ...tile.generator import UNROLL, Tile, by_rows
 from ...tile.outlier_split import by_split_rows
 from ...tile.panels import Panels
-from ...tile.walks import Block, Skipping, may_skip, may_split, splitting
+from ...tile.walks import InputBlock, Skipping, may_skip, may_split, splitting
 from .. import staging
 from ..family import BlockFamily
 from ..geometry import (
@@ -75,7 +75,7 @@ class DirectPlan(BlockPlan):
     )
 
 
-class Patch(NamedTuple):
+class InputPatch(NamedTuple):
     layout: staging.Layout
     axes: Sequence[Axis]  # of one piece
     pieces: Sequence[staging.Piece]
@@ -283,7 +283,7 @@ class Direct(BlockFamily):
             return None
         pixels, whole = math.prod(plan.block(axes_of(node))), min(plan.chunk, panels.outputs // panels.width)
         depth = balanced(run * node.weight_shape[1], plan.reduction, UNROLL)
-        return Skipping.best(panels, Block(pixels, whole, depth, (plan.rows, plan.vectors)), target)
+        return Skipping.best(panels, InputBlock(pixels, whole, depth, (plan.rows, plan.vectors)), target)
 
     def _share_computed(self, node: ConvNode) -> float:
         return 1
@@ -310,14 +310,14 @@ class Direct(BlockFamily):
     def _patch_bytes(self, node: ConvNode, how: Arithmetic, block: Extents) -> int:
         return patch_pixels(self._window_axes(node), block) * node.in_channels * how.patch_dtype.itemsize
 
-    def _patch(self, node: ConvNode, how: Arithmetic, views: Strides, block: Extents) -> Patch:
+    def _patch(self, node: ConvNode, how: Arithmetic, views: Strides, block: Extents) -> InputPatch:
         axes = axes_of(node, views)
         if self._reads_in_place(node, how):
             layout = staging.input_in_place(node, views)
         else:
             extents = tuple(axis.patch(size) for axis, size in zip(axes, block, strict=True))
             layout = staging.interleaved(how.patch_dtype, extents, self._pitch(node, how))
-        return Patch(layout, axes, [(0, 0, 0, 0)], staging.tap_offsets(axes, layout.strides))
+        return InputPatch(layout, axes, [(0, 0, 0, 0)], staging.tap_offsets(axes, layout.strides))
 
     def _passes(
         self, node: ConvNode, how: Arithmetic, panels: Panels, run: int, reduction: int
@@ -368,11 +368,11 @@ class Im2col(Direct):
     def _patch_bytes(self, node: ConvNode, how: Arithmetic, block: Extents) -> int:
         return math.prod((*block, *node.kernel_size, node.in_channels, how.patch_dtype.itemsize))
 
-    def _patch(self, node: ConvNode, how: Arithmetic, views: Strides, block: Extents) -> Patch:
+    def _patch(self, node: ConvNode, how: Arithmetic, views: Strides, block: Extents) -> InputPatch:
         axes, tap_bytes = axes_of(node, views), node.in_channels * how.patch_dtype.itemsize
         pieces = [(*place, tap * tap_bytes) for tap, place in enumerate(tap_places(axes))]
         layout = staging.interleaved(how.patch_dtype, block, staging.spread(len(pieces) * tap_bytes))
-        return Patch(
+        return InputPatch(
             layout, [axis._replace(kernel=1) for axis in axes], pieces, [piece[3] for piece in pieces]
         )
 

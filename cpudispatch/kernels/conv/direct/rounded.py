@@ -30,7 +30,7 @@ from ...tile.generator import Tile, by_rows
 from ...tile.panels import Panels
 from ...tile.rounded_panels import RoundedPanels, Slices
 from ...tile.rounding import round_rows
-from ...tile.walks import Block, Skipping
+from ...tile.walks import InputBlock, Skipping
 from .. import staging
 from ..geometry import Extents, axes_of, count_blocks, patch_pixels
 from .driver import PASS, convolve
@@ -170,7 +170,7 @@ class RoundedDirect(Direct):
             return None
         pairs = in_pairs(self.weight_format(node, plan, target).plain, how)
         whole, words = min(plan.chunk, pairs.outputs // pairs.width), Slices.of(node.in_channels).size // 2
-        return Skipping.best(pairs, Block(pixels, whole, words, (plan.rows, plan.vectors)), target)
+        return Skipping.best(pairs, InputBlock(pixels, whole, words, (plan.rows, plan.vectors)), target)
 
     def _patch_bytes(self, node: ConvNode, how: Arithmetic, block: Extents) -> int:
         size = 2 if self._reads_in_place(node, how) else 6
