@@ -148,6 +148,8 @@ class Translation:
             if call.name in _JUMPING and (len(set(types.values())) > 1 or not _holds(floats.pop(), limits)):
                 raise Declined
             operands |= {x: rounded(g, operands[x], types[x]) for x in halves}
+        elif call.name in _CONVERSIONS:  # a value that is compared must equal its wider copy
+            operands |= {x: rounded(g, operands[x], types[x]) for x in halves if _is_compared(x)}
         return call, operands
 
     def form(self, like: Any) -> tuple[tuple[int, ...], np.dtype]:
@@ -162,6 +164,10 @@ class Translation:
 
 def _type_of(node: Any) -> np.dtype:
     return TYPES[node.meta["val"].dtype]
+
+
+def _is_compared(node: Any) -> bool:
+    return any(getattr(user.target, "_opname", None) in _JUMPING for user in node.users)
 
 
 def _holds(dtype: np.dtype, arguments: Sequence[Any]) -> bool:

@@ -225,3 +225,12 @@ def test_a_float_that_changes_is_not_taken_from_the_cache(monkeypatch, tmp_path)
     x, compiled = torch.tensor([-8.0, 1]), torch.compile(function, backend="cpudispatch")
     for slope in (0.5, 0.25, 3.0, 2.0):
         assert torch.equal(compiled(x, slope), function(x, slope))
+
+
+def test_a_half_value_equals_its_wider_copy():
+    def function(x):
+        y = x * 1.1
+        return y == y.float().amax(1, keepdim=True), y != y.double()
+
+    x = torch.randn(9, 5, dtype=torch.bfloat16)
+    torch.testing.assert_close(torch.compile(function, backend="cpudispatch")(x), function(x))

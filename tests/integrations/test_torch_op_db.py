@@ -116,7 +116,8 @@ def check(cases, tolerance=1e-4):
     for name, found, expected in zip(
         names, outcomes(compiled, groups), outcomes(run_all, groups), strict=True
     ):
-        if name.startswith("topk") and tolerance > 1e-4:  # which of equal elements it takes is not defined
+        # Half types and integers have equal elements, and which of them `topk` takes is not defined.
+        if name.startswith("topk") and expected[0][0].dtype not in (torch.float32, torch.float64):
             found, expected = found[0][0], expected[0][0]
         largest = [
             x.nan_to_num(0, 0, 0).abs().max().item()
